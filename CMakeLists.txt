@@ -1,0 +1,82 @@
+cmake_minimum_required(VERSION 3.21)
+project(rushlight VERSION 0.1.0 LANGUAGES C)
+
+option(RUSH_PYTHON "Build the Python extension" OFF)
+option(RUSH_TESTS "Build the C tests" OFF)
+option(RUSH_WERROR "Treat warnings as errors" OFF)
+set(RUSH_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# Kernels say where they want a fused multiply-add; the compiler may not add its own.
+add_compile_options(-Wall -Wextra -Wshadow -Wvla -Wstrict-prototypes -Wmissing-prototypes
+                    -ffp-contract=off -fno-math-errno)
+if(RUSH_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(RUSH_SANITIZE)
+  add_compile_options(-fsanitize=${RUSH_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${RUSH_SANITIZE})
+endif()
+
+find_package(OpenMP REQUIRED COMPONENTS C)
+find_package(Threads REQUIRED)
+
+add_library(rush_internal INTERFACE)
+target_include_directories(rush_internal INTERFACE include src)
+target_compile_definitions(rush_internal INTERFACE _DEFAULT_SOURCE)
+target_link_libraries(rush_internal INTERFACE OpenMP::OpenMP_C Threads::Threads m)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
+list(FILTER sources EXCLUDE REGEX "/src/cpu/kernels/")
+add_library(rush_core OBJECT ${sources})
+target_link_libraries(rush_core PRIVATE rush_internal)
+set(objects $<TARGET_OBJECTS:rush_core>)
+
+# Everything in src/cpu/kernels is built once for each instruction set.
+file(GLOB kernel_sources CONFIGURE_DEPENDS src/cpu/kernels/*.c)
+function(add_kernels isa)
+  string(TOUPPER ${isa} macro)
+  add_library(rush_kernels_${isa} OBJECT ${kernel_sources})
+  target_link_libraries(rush_kernels_${isa} PRIVATE rush_internal)
+  target_compile_definitions(rush_kernels_${isa} PRIVATE KERNELS_${macro})
+  target_compile_options(rush_kernels_${isa} PRIVATE ${ARGN})
+  set(objects ${objects} $<TARGET_OBJECTS:rush_kernels_${isa}> PARENT_SCOPE)
+endfunction()
+
+if(kernel_sources)
+  add_kernels(portable)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    add_kernels(avx2 -mavx2 -mfma -mf16c)
+    add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  endif()
+endif()
+
+add_library(rushlight_static STATIC ${objects})
+set_target_properties(rushlight_static PROPERTIES OUTPUT_NAME rushlight)
+target_link_libraries(rushlight_static PUBLIC rush_internal)
+
+if(RUSH_PYTHON)
+  add_subdirectory(python)
+endif()
+
+if(NOT SKBUILD)
+  add_library(rushlight SHARED ${objects})
+  set_target_properties(rushlight PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+  target_link_libraries(rushlight PRIVATE rush_internal)
+  include(GNUInstallDirs)
+  install(TARGETS rushlight rushlight_static)
+  install(FILES include/rushlight.h TYPE INCLUDE)
+endif()
+
+if(RUSH_TESTS)
+  enable_testing()
+  add_subdirectory(tests/c)
+endif()

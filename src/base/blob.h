@@ -1,0 +1,45 @@
+/* The shared, immutable bytes of a constant, and the packed forms that back ends derive from them.
+ *
+ * Every program compiled over one blob shares its forms. Once a form can give the plain bytes back
+ * and nobody has pinned them, they are dropped, so a weight is held once. All functions are safe
+ * from any thread, except that blob_settle must not run beside a reader of borrowed bytes. */
+#ifndef RUSH_BASE_BLOB_H
+#define RUSH_BASE_BLOB_H
+
+#include "base/status.h"
+
+typedef struct blob blob;
+
+/* Both give one reference. blob_new owns uninitialised bytes, which the caller fills through
+ * `data` before sharing the blob. blob_borrow reads the caller's bytes until blob_settle. */
+status blob_new(size_t bytes, blob **result, void **data);
+status blob_borrow(const void *data, size_t bytes, blob **result);
+
+blob *blob_retain(blob *b);
+void blob_release(blob *b);
+size_t blob_size(const blob *b);
+
+/* Keeps the plain bytes in memory until blob_unpin, unpacking them from a form if they were
+ * dropped. */
+status blob_pin(blob *b);
+void blob_unpin(blob *b);
+
+/* The plain bytes of a pinned blob. blob_settle may move them, so ask again for each run. */
+const void *blob_data(const blob *b);
+
+/* Ends a borrow, and drops what need not be kept: copies borrowed bytes if they are pinned or no
+ * form can restore them; frees unpinned plain bytes that a form can restore. */
+status blob_settle(blob *b);
+
+/* A way to pack. A form is identified by this struct's address and the bytes of its key. */
+typedef struct blob_packing {
+    void (*pack)(const void *key, const void *plain, void *packed);
+    /* Writes every plain byte. NULL when the form loses some. */
+    void (*unpack)(const void *key, const void *packed, void *plain);
+} blob_packing;
+
+/* Finds or makes a form of `bytes` bytes, which lives as long as the blob. */
+status blob_form(blob *b, const blob_packing *packing, const void *key, size_t key_bytes,
+                 size_t bytes, const void **packed);
+
+#endif

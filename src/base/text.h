@@ -1,0 +1,18 @@
+/* A growing string that remembers running out of memory, so that its writer checks once. */
+#ifndef RUSH_BASE_TEXT_H
+#define RUSH_BASE_TEXT_H
+
+#include "base/status.h"
+
+#include <stdbool.h>
+
+/* A zeroed text is empty and ready. `chars` is NULL or terminated; free it with memory_free. */
+typedef struct text {
+    char *chars;
+    size_t length, capacity;
+    bool failed;
+} text;
+
+void text_append(text *t, const char *format, ...) PRINTF_LIKE(2, 3);
+
+#endif

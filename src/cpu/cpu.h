@@ -1,0 +1,21 @@
+/* The CPU back end, one for each instruction set. */
+#ifndef RUSH_CPU_CPU_H
+#define RUSH_CPU_CPU_H
+
+#include "runtime/backend.h"
+
+typedef enum cpu_isa { ISA_PORTABLE, ISA_AVX2, ISA_AVX512, ISA_COUNT } cpu_isa;
+
+/* NULL if this machine or this build lacks the instruction set. */
+const backend *cpu_backend_for(cpu_isa isa);
+
+/* The best that the machine has, capped by RUSHLIGHT_ISA. An unknown name there is RUSH_INVALID. */
+status cpu_backend(const backend **result);
+
+/* OpenMP's thread count for the calling thread; 1 in a forked child, where its pool is gone. */
+int cpu_default_threads(void);
+
+/* `wanted`, or 1 in a forked child. */
+int cpu_usable_threads(int wanted);
+
+#endif

@@ -1,0 +1,15 @@
+/* The kernels that multiply: matmul, convolution and attention. */
+#ifndef RUSH_CPU_DENSE_H
+#define RUSH_CPU_DENSE_H
+
+#include "cpu/phase.h"
+
+/* Each takes a node of its family, or a fused node whose anchor is one. */
+status prepare_matmul(const kernel_table *kernels, value n, arena *lasting, prepared *result);
+status prepare_conv(const kernel_table *kernels, value n, arena *lasting, prepared *result);
+
+void plan_matmul(planning *p);
+void plan_conv(planning *p);
+void plan_attention(planning *p);
+
+#endif

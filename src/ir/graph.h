@@ -1,0 +1,128 @@
+/* The graph: functional SSA nodes in execution order, and the builder that checks each new one. */
+#ifndef RUSH_IR_GRAPH_H
+#define RUSH_IR_GRAPH_H
+
+#include "base/blob.h"
+#include "base/memory.h"
+#include "ir/ops.h"
+#include "ir/size.h"
+
+typedef struct type {
+    dtype dtype;
+    int rank;
+    const dim *shape;
+} type;
+
+/* A strided view of a blob, so that slicing or transposing a weight copies nothing. */
+typedef struct constant {
+    blob *blob;
+    size_t offset; /* in bytes */
+    layout layout;
+} constant;
+
+typedef struct graph graph;
+typedef struct node node;
+
+/* A value is the node that computes it. */
+typedef const node *value;
+
+enum { REALS_MAX = 2, REGIONS_MAX = 2 };
+
+/* What a node computes. The arrays are borrowed, and graph_emit copies them. */
+typedef struct operation {
+    opcode op;
+    int operand_count, attr_count;
+    const value *operands;
+    const dim *attrs;
+    double reals[REALS_MAX];
+    graph *regions[REGIONS_MAX];
+} operation;
+
+struct node {
+    operation is;
+    int id;    /* its place in graph.nodes */
+    type type; /* a bool scalar, never read, for a tuple or a node with no result */
+    /* The axes of its buffer from the outermost to the innermost; NULL is row-major. Set by the
+     * layout pass. It changes speed and never meaning. */
+    const uint8_t *order;
+    const constant *constant; /* of a constant node */
+    const type *results;      /* of a tuple */
+    int result_count;
+    const char *name;   /* of an input or a host node, or NULL */
+    const char *origin; /* the user's source line, or NULL */
+};
+
+/* A region is a graph too. It is closed, seeing only its own inputs, and belongs to its root. */
+struct graph {
+    sizes *sizes;
+    node **nodes;
+    value *inputs;
+    value *outputs;
+    int node_count, input_count, output_count;
+    struct graph_builder *builder; /* private: capacities, the arena, the first error */
+};
+
+/* Over `s`, which it retains, or over a new table if that is NULL. NULL if memory ran out. */
+graph *graph_create(sizes *s);
+void graph_destroy(graph *g);
+
+/* The builder remembers its first error, in a region as in its root. From then on every call below
+ * returns a harmless placeholder and adds nothing, so a caller checks once. A failed call leaves
+ * the graph as it was, and after graph_take_error building may go on. */
+bool graph_failed(const graph *g);
+
+/* Returns the remembered error, sets the thread's message to it, and forgets it. */
+status graph_take_error(graph *g);
+
+/* Remembers an error of the caller's own, adding the current origin to the message. */
+value graph_fail(graph *g, status code, const char *format, ...) PRINTF_LIKE(3, 4);
+
+/* The source line, copied, that new nodes and errors carry. */
+void graph_set_origin(graph *g, const char *origin);
+
+/* A new, empty region, for one node of `g`. */
+graph *graph_region(graph *g);
+
+/* Inputs may be added at any time. */
+value graph_input(graph *g, type t, const char *name);
+void graph_output(graph *g, value v);
+
+/* Retains the blob. */
+value graph_constant(graph *g, const constant *c);
+value graph_real(graph *g, dtype t, double x);
+value graph_integer(graph *g, dtype t, int64_t x);
+
+/* Applies the operator's shape rule. A test of symbolic sizes that is not settled leaves a guard
+ * (size_decide); one that is false is the error RUSH_INVALID. */
+value graph_emit(graph *g, const operation *what);
+
+/* A tuple of the given types. A run-time symbol that stands alone as a size there, and that no
+ * earlier node binds, is bound by this one; any other size is checked, as a guard is. */
+value graph_host(graph *g, int64_t id, const char *name, const value *operands, int operand_count,
+                 const type *results, int result_count);
+
+/* The operator, the operands' types and the origin, for messages: "take of f32[8, 4], i64[2], in
+ * Head.forward (model.py:41)". */
+void node_describe(const graph *g, value v, text *out);
+
+/* Whether `v` is a constant of one element, and if so its value. */
+bool value_as_real(value v, double *x);
+
+/* The anchor of a fused node, or NULL. It is a node of the region. */
+value fused_anchor(value fused);
+
+/* A new graph, over a clone of the sizes, that computes `outputs` from `inputs`. Any value may be
+ * named as an input, which cuts off what computed it; the graph's own inputs must be among them if
+ * they are needed. With `keep_effects`, every effect is kept; without, none is. */
+status graph_extract(const graph *g, const value *inputs, int input_count, const value *outputs,
+                     int output_count, bool keep_effects, graph **result);
+
+/* Checks all that the builder does, and that run-time symbols are bound once and before use. */
+status graph_verify(const graph *g);
+
+/* The text form. What is printed parses back to the same graph, constants included, unless
+ * `brief` leaves out those of more than a few elements. */
+status graph_print(const graph *g, bool brief, text *out);
+status graph_parse(const char *source, size_t length, graph **result);
+
+#endif

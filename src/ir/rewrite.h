@@ -1,0 +1,18 @@
+/* Building a graph from another: one walk in order, with a map from old values to new. */
+#ifndef RUSH_IR_REWRITE_H
+#define RUSH_IR_REWRITE_H
+
+#include "ir/graph.h"
+
+/* Adds to `to` a node like `n` on other operands, keeping its attributes, order, name and origin,
+ * and bringing its sizes up to date with the guards. Its regions are `regions`, made with
+ * graph_region(to), or copies of its own if that is NULL. Works for every kind of node. */
+value graph_copy_node(graph *to, value n, const value *operands, graph *const *regions);
+
+/* Sets the order of a node of `g`, copying it. */
+void graph_set_order(graph *g, value v, const uint8_t *order);
+
+/* Zeroed memory that lives as long as `g`. NULL, with the error remembered, if there is none. */
+void *graph_alloc(graph *g, size_t count, size_t size);
+
+#endif

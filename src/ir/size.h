@@ -1,0 +1,98 @@
+/* Symbolic sizes: integer expressions over symbols, and the guards that tests of them leave. */
+#ifndef RUSH_IR_SIZE_H
+#define RUSH_IR_SIZE_H
+
+#include "base/text.h"
+
+#include <stdbool.h>
+
+/* A number stands for itself. Values below DIM_LOWEST name an expression in a `sizes` table.
+ * Expressions are interned as polynomials over symbols and irreducible terms, so two that are equal
+ * by algebra are the same dim. A condition is a dim whose value is 0 or 1. */
+typedef int64_t dim;
+
+#define DIM_LOWEST (-((int64_t)1 << 62))
+
+static inline bool dim_is_number(dim d) {
+    return d >= DIM_LOWEST;
+}
+
+/* One table serves a graph, its regions, and every graph that a pass makes from it. It remembers
+ * its first failure (no memory, overflow, a division by zero), after which results are 0. */
+typedef struct sizes sizes;
+
+sizes *sizes_create(void);
+sizes *sizes_retain(sizes *s);
+void sizes_release(sizes *s);
+
+/* An independent copy in which every dim of `s` means the same. */
+sizes *sizes_clone(const sizes *s);
+
+/* Returns the remembered failure, sets the thread's message to it, and forgets it. */
+status sizes_take_error(sizes *s);
+
+enum { NO_HINT = -1 };
+
+typedef struct symbol {
+    const char *name; /* NULL for s0, s1, ... */
+    int64_t min, max; /* inclusive, and never negative */
+    int64_t hint;     /* the value while recording, or NO_HINT */
+    bool at_run_time; /* bound by a node of the graph, and not before the run starts */
+} symbol;
+
+/* Symbols are numbered from 0 in the order of their making. */
+dim size_symbol(sizes *s, symbol description);
+int sizes_symbol_count(const sizes *s);
+const symbol *sizes_symbol(const sizes *s, int index);
+
+/* The symbol's number if `d` is a lone symbol, or -1. */
+int size_symbol_index(const sizes *s, dim d);
+
+/* Division and remainder round towards minus infinity, as in Python. NOT ignores `b`. */
+typedef enum size_op {
+    SIZE_ADD,
+    SIZE_SUB,
+    SIZE_MUL,
+    SIZE_DIV,
+    SIZE_MOD,
+    SIZE_MIN,
+    SIZE_LARGER, /* the maximum; <stdint.h> owns the name SIZE_MAX */
+    SIZE_EQ,
+    SIZE_LT,
+    SIZE_LE,
+    SIZE_AND,
+    SIZE_OR,
+    SIZE_NOT,
+    SIZE_OP_COUNT
+} size_op;
+
+/* Simplifies by algebra, by the symbols' ranges and by the guards so far: a condition that these
+ * settle comes back as the number 0 or 1. */
+dim size_apply(sizes *s, size_op op, dim a, dim b);
+
+/* `d` rewritten under the guards so far, which may have tied a symbol to a number or another. */
+dim size_simplify(sizes *s, dim d);
+
+/* The value of `d` at the hints. False if one of its symbols has none. */
+bool size_hint(const sizes *s, dim d, int64_t *hint);
+
+/* Whether the condition holds at the hints, recording that answer as a guard unless it is already
+ * settled. Without hints it is taken to hold, and so becomes a check for each run. */
+bool size_decide(sizes *s, dim condition);
+
+/* The conditions, all true, under which the graphs over this table are valid. */
+int sizes_guard_count(const sizes *s);
+dim sizes_guard(const sizes *s, int index);
+
+enum { UNBOUND = -1 };
+
+/* Evaluates with one value for each symbol, without changing the table. False if a symbol that
+ * `d` needs is UNBOUND, or the arithmetic overflows or divides by zero. */
+bool size_evaluate(const sizes *s, dim d, const int64_t *symbols, int64_t *result);
+
+/* Sets used[i] for each symbol that `d` reads. */
+void size_mark_symbols(const sizes *s, dim d, bool *used);
+
+void size_print(const sizes *s, dim d, text *out);
+
+#endif

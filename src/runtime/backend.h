@@ -1,0 +1,76 @@
+/* The interface between the runtime, which owns order and memory, and a back end's kernels. */
+#ifndef RUSH_RUNTIME_BACKEND_H
+#define RUSH_RUNTIME_BACKEND_H
+
+#include "ir/target.h"
+
+/* A tensor in a plan: its layout is known, its address is not. A run supplies one base address for
+ * each buffer, aligned to an element at least. */
+typedef struct view {
+    layout layout;
+    int buffer;
+    int64_t offset; /* in bytes */
+} view;
+
+/* What a back end works out once for a node, for every plan of its program. */
+typedef struct prepared {
+    const void *state;
+    /* Bit i is set if operand i is a constant that `state` holds in packed form. Its view then has
+     * a layout but no buffer, and the program does not keep its plain bytes. */
+    uint32_t packed_operands;
+} prepared;
+
+/* One kernel to plan, with every size known. The result is not empty, is dense in the node's
+ * order, and overlaps no operand. Operands have any strides, and may be empty. */
+typedef struct step step;
+
+struct step {
+    const graph *graph;
+    value node; /* never a view, an input, a constant, a result or a node that splits */
+    prepared prepared;
+    const int64_t *attrs; /* the node's, evaluated */
+    const view *operands;
+    view result; /* unset for a guard */
+
+    /* A new buffer, aligned to MEMORY_ALIGNMENT, that lives for this step only. */
+    status (*scratch)(const step *self, size_t bytes, int *buffer);
+    void *planner;
+};
+
+/* A back end's plan for one native segment at one set of sizes. Immutable once it is built, so any
+ * number of threads may run it at once, each with its own buffers. */
+typedef struct schedule schedule;
+
+typedef struct schedule_run {
+    void *const *buffers;
+    void *workspace; /* of schedule_workspace bytes, aligned to MEMORY_ALIGNMENT */
+    double *seconds; /* NULL, or one entry for each step, to which its time is added */
+    int64_t *guard;  /* receives the id of a guard that fails */
+} schedule_run;
+
+typedef struct backend backend;
+
+struct backend {
+    const char *name; /* "cpu/avx2" */
+    target target;    /* without `evaluate` */
+
+    /* `lasting` lives as long as the program. Packed weights are forms of their blobs. */
+    status (*prepare)(const backend *self, value n, arena *lasting, prepared *result);
+
+    status (*schedule_create)(const backend *self, int threads, schedule **result);
+    void (*schedule_destroy)(schedule *s);
+
+    /* Appends a step. Nothing that `what` points to outlives the call, but its graph and node. */
+    status (*schedule_step)(schedule *s, const step *what);
+
+    /* Appends a step that copies between views of one dtype and shape, with any strides. */
+    status (*schedule_copy)(schedule *s, const view *to, const view *from);
+
+    /* The bytes that a run needs for the back end's own use. */
+    size_t (*schedule_workspace)(const schedule *s);
+
+    /* Runs the steps in order, allocating nothing, and stops at the first that fails. */
+    status (*schedule_run)(const schedule *s, const schedule_run *run);
+};
+
+#endif

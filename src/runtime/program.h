@@ -1,0 +1,69 @@
+/* A compiled graph: optimised once, planned for each set of sizes, and run from any thread. */
+#ifndef RUSH_RUNTIME_PROGRAM_H
+#define RUSH_RUNTIME_PROGRAM_H
+
+#include "runtime/backend.h"
+
+typedef struct program program;
+
+/* Runs the passes on a copy of `g`, over a clone of its sizes, and packs the weights. The program
+ * keeps every input and output of `g`, and does not refer to `g` afterwards. */
+status program_create(const graph *g, const backend *be, program **result);
+void program_destroy(program *p);
+
+/* The optimised graph. */
+const graph *program_graph(const program *p);
+
+/* How many plans the program holds now. The number is bounded. */
+int program_plan_count(program *p);
+
+/* Time for each kernel, summed over the runs that were given this profile. A zeroed one is ready.
+ */
+typedef struct profile_row {
+    value node;     /* in the program's graph or one of its regions; NULL for a plain copy */
+    char label[96]; /* its operators and sizes: "matmul+add+gelu [128, 768] x [768, 3072]" */
+    int64_t calls;
+    double seconds, flops;
+} profile_row;
+
+typedef struct profile {
+    profile_row *rows;
+    size_t count, capacity;
+} profile;
+
+void profile_free(profile *p);
+
+/* One run's surroundings. Callbacks are made on the calling thread, outside any parallel region,
+ * and may run this program or another. A status that they return ends the run with that status. */
+typedef struct call {
+    const tensor *inputs;
+
+    /* One for each symbol. Those left UNBOUND are bound from the inputs' shapes, or by the graph.
+     * After a run it holds every value that was bound. */
+    int64_t *symbols;
+
+    int threads; /* at least 1 */
+    void *context;
+
+    /* Asks, once for each output, for memory to hold it in the row-major layout `l`. */
+    status (*allocate)(void *context, int output, const layout *l, void **data);
+
+    /* Runs a host node. The operands are valid, and read-only, until it returns. It describes the
+     * results in memory that stays valid until the next callback or the end of the run. */
+    status (*host)(void *context, value n, const tensor *operands, tensor *results);
+
+    profile *profile; /* or NULL */
+
+    /* Set on RUSH_GUARD_FAILED: a guard node's id, or -1 for a condition on sizes. */
+    int64_t failed_guard;
+} call;
+
+/* The index of the first size guard that these symbols break, or -1. Guards that need an UNBOUND
+ * symbol are passed over. */
+int program_failed_guard(const program *p, const int64_t *symbols);
+
+/* Inputs of the wrong dtype, rank or size are RUSH_INVALID. Inputs are never written. A failed run
+ * leaves the outputs undefined and the program as good as before. */
+status program_run(program *p, call *c);
+
+#endif
