@@ -30,6 +30,9 @@ size_t data_bytes_in_use(void);
 /* For tests: the allocation that is `countdown` from now fails, once. Negative disarms. */
 void memory_fail_after(int64_t countdown);
 
+/* For tests: whether that failure is still to come. */
+bool memory_failure_pending(void);
+
 /* A zeroed arena is empty and ready. */
 typedef struct arena {
     struct arena_chunk *chunks;

@@ -13,6 +13,9 @@ typedef rush_dtype dtype;
 size_t dtype_size(dtype t);
 const char *dtype_name(dtype t); /* "bool", "u8", ... "bf16", "f32", "f64" */
 
+/* False if there is none of that name. */
+bool dtype_find(const char *name, size_t length, dtype *t);
+
 static inline bool dtype_is_float(dtype t) {
     return t >= RUSH_F16;
 }

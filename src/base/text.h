@@ -15,4 +15,13 @@ typedef struct text {
 
 void text_append(text *t, const char *format, ...) PRINTF_LIKE(2, 3);
 
+/* What has been written so far, never NULL. */
+const char *text_chars(const text *t);
+
+/* RUSH_NO_MEMORY if anything was lost. */
+status text_status(const text *t);
+
+/* Leaves it empty and ready. */
+void text_free(text *t);
+
 #endif

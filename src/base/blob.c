@@ -1,0 +1,208 @@
+/* Constants' bytes: who holds them, and the packed forms that stand in for them. */
+#include "base/blob.h"
+
+#include "base/memory.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <string.h>
+
+/* A blob this small keeps its bytes inside itself, so that a scalar costs one allocation. */
+enum { INLINE_BYTES = 8 };
+
+typedef struct form {
+    struct form *next;
+    const blob_packing *packing;
+    void *packed;
+    size_t key_bytes;
+    max_align_t key[];
+} form;
+
+struct blob {
+    atomic_int references;
+    size_t bytes;
+    _Atomic(const void *) plain; /* NULL once dropped */
+    pthread_mutex_t lock;        /* over all that follows, and over changes to `plain` */
+    void *owned;                 /* `plain`, if it came from data_new */
+    bool borrowed;
+    int pins;
+    form *forms;
+    union {
+        int64_t integer;
+        double real;
+        unsigned char bytes[INLINE_BYTES];
+    } small;
+};
+
+static blob *blob_create(size_t bytes) {
+    blob *b = memory_new(1, sizeof *b);
+    if (b)
+        *b = (blob){.references = 1, .bytes = bytes, .lock = PTHREAD_MUTEX_INITIALIZER};
+    return b;
+}
+
+/* Room for the plain bytes, which the caller fills before publishing them. */
+static void *own_bytes(blob *b) {
+    if (b->bytes <= INLINE_BYTES)
+        return b->small.bytes;
+    b->owned = data_new(b->bytes);
+    return b->owned;
+}
+
+status blob_new(size_t bytes, blob **result, void **data) {
+    blob *b = blob_create(bytes);
+    void *plain = b ? own_bytes(b) : NULL;
+    if (!plain) {
+        blob_release(b);
+        return RUSH_NO_MEMORY;
+    }
+    b->plain = plain;
+    *result = b;
+    *data = plain;
+    return RUSH_OK;
+}
+
+status blob_borrow(const void *data, size_t bytes, blob **result) {
+    blob *b = blob_create(bytes);
+    if (!b)
+        return RUSH_NO_MEMORY;
+    b->borrowed = bytes > 0;
+    b->plain = b->borrowed ? data : b->small.bytes;
+    *result = b;
+    return RUSH_OK;
+}
+
+blob *blob_retain(blob *b) {
+    atomic_fetch_add_explicit(&b->references, 1, memory_order_relaxed);
+    return b;
+}
+
+void blob_release(blob *b) {
+    if (!b || atomic_fetch_sub_explicit(&b->references, 1, memory_order_acq_rel) > 1)
+        return;
+    while (b->forms) {
+        form *f = b->forms;
+        b->forms = f->next;
+        data_free(f->packed);
+        memory_free(f);
+    }
+    data_free(b->owned);
+    pthread_mutex_destroy(&b->lock);
+    memory_free(b);
+}
+
+size_t blob_size(const blob *b) {
+    return b->bytes;
+}
+
+const void *blob_data(const blob *b) {
+    return b->plain;
+}
+
+static const form *lossless_form(const blob *b) {
+    const form *f = b->forms;
+    while (f && !f->packing->unpack)
+        f = f->next;
+    return f;
+}
+
+static status restore_plain(blob *b) {
+    if (b->plain)
+        return RUSH_OK;
+    void *plain = own_bytes(b);
+    if (!plain)
+        return RUSH_NO_MEMORY;
+    const form *f = lossless_form(b);
+    f->packing->unpack(f->key, f->packed, plain);
+    b->plain = plain;
+    return RUSH_OK;
+}
+
+static void drop_plain(blob *b) {
+    b->plain = NULL;
+    data_free(b->owned);
+    b->owned = NULL;
+    b->borrowed = false;
+}
+
+status blob_pin(blob *b) {
+    pthread_mutex_lock(&b->lock);
+    status result = restore_plain(b);
+    if (result == RUSH_OK)
+        b->pins++;
+    pthread_mutex_unlock(&b->lock);
+    return result;
+}
+
+void blob_unpin(blob *b) {
+    pthread_mutex_lock(&b->lock);
+    b->pins--;
+    pthread_mutex_unlock(&b->lock);
+}
+
+static status end_borrow(blob *b) {
+    void *plain = own_bytes(b);
+    if (!plain)
+        return RUSH_NO_MEMORY;
+    memcpy(plain, b->plain, b->bytes);
+    b->plain = plain;
+    b->borrowed = false;
+    return RUSH_OK;
+}
+
+status blob_settle(blob *b) {
+    status result = RUSH_OK;
+    pthread_mutex_lock(&b->lock);
+    if (b->pins == 0 && lossless_form(b))
+        drop_plain(b);
+    else if (b->borrowed)
+        result = end_borrow(b);
+    pthread_mutex_unlock(&b->lock);
+    return result;
+}
+
+static const form *find_form(const blob *b, const blob_packing *packing, const void *key,
+                             size_t key_bytes) {
+    for (const form *f = b->forms; f; f = f->next) {
+        if (f->packing == packing && f->key_bytes == key_bytes &&
+            (key_bytes == 0 || memcmp(f->key, key, key_bytes) == 0))
+            return f;
+    }
+    return NULL;
+}
+
+static const form *add_form(blob *b, const blob_packing *packing, const void *key, size_t key_bytes,
+                            size_t bytes) {
+    bool was_dropped = !b->plain;
+    form *f = memory_new(1, sizeof *f + key_bytes);
+    void *packed = f ? data_new(bytes) : NULL;
+    if (!packed || restore_plain(b) != RUSH_OK) {
+        data_free(packed);
+        memory_free(f);
+        return NULL;
+    }
+    f->next = b->forms;
+    f->packing = packing;
+    f->packed = packed;
+    f->key_bytes = key_bytes;
+    if (key_bytes > 0)
+        memcpy(f->key, key, key_bytes);
+    packing->pack(f->key, b->plain, packed);
+    b->forms = f;
+    if (was_dropped)
+        drop_plain(b);
+    return f;
+}
+
+status blob_form(blob *b, const blob_packing *packing, const void *key, size_t key_bytes,
+                 size_t bytes, const void **packed) {
+    pthread_mutex_lock(&b->lock);
+    const form *f = find_form(b, packing, key, key_bytes);
+    if (!f)
+        f = add_form(b, packing, key, key_bytes, bytes);
+    pthread_mutex_unlock(&b->lock);
+    if (!f)
+        return RUSH_NO_MEMORY;
+    *packed = f->packed;
+    return RUSH_OK;
+}

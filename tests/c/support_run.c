@@ -1,0 +1,101 @@
+/* Running programs, graphs and single operations on samples, for the C tests. */
+#include "support.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+const backend *next_backend(const backend *previous) {
+    bool passed = previous == NULL;
+    for (int isa = 0; isa < ISA_COUNT; isa++) {
+        const backend *be = cpu_backend_for((cpu_isa)isa);
+        if (be && passed)
+            return be;
+        passed = passed || be == previous;
+    }
+    return NULL;
+}
+
+static void *zeroed(int count, size_t size) {
+    void *block = calloc((size_t)count + 1, size);
+    if (!block)
+        fail_msg("no memory for %d items", count);
+    return block;
+}
+
+static status allocate_output(void *context, int output, const layout *l, void **data) {
+    sample *s = (sample *)context + output;
+    *s = sample_zeros(l->dtype, l->rank, l->shape, PLACE_DENSE);
+    memset(s->block, 0x7b, (size_t)layout_count(l) * dtype_size(l->dtype));
+    *data = s->tensor.data;
+    return RUSH_OK;
+}
+
+status run_program(program *p, int threads, const sample *inputs, sample *outputs) {
+    const graph *g = program_graph(p);
+    tensor *tensors = zeroed(g->input_count, sizeof *tensors);
+    for (int i = 0; i < g->input_count; i++)
+        tensors[i] = inputs[i].tensor;
+    int symbol_count = sizes_symbol_count(g->sizes);
+    int64_t *symbols = zeroed(symbol_count, sizeof *symbols);
+    for (int i = 0; i < symbol_count; i++)
+        symbols[i] = UNBOUND;
+    for (int i = 0; i < g->output_count; i++)
+        outputs[i] = (sample){0};
+
+    call c = {.inputs = tensors,
+              .symbols = symbols,
+              .threads = threads,
+              .context = outputs,
+              .allocate = allocate_output};
+    status result = program_run(p, &c);
+    if (result != RUSH_OK)
+        samples_free(outputs, g->output_count);
+    free(symbols);
+    free(tensors);
+    return result;
+}
+
+status run_graph(const backend *be, int threads, const graph *g, const sample *inputs,
+                 sample *outputs) {
+    for (int i = 0; i < g->output_count; i++)
+        outputs[i] = (sample){0};
+    program *p = NULL;
+    TRY(program_create(g, be, &p));
+    status result = run_program(p, threads, inputs, outputs);
+    program_destroy(p);
+    return result;
+}
+
+status run_operation(const backend *be, int threads, const operation *what, const sample *operands,
+                     sample *output) {
+    graph *g = graph_create(NULL);
+    assert_non_null(g);
+    value *values = zeroed(what->operand_count, sizeof(value));
+    sample *inputs = zeroed(what->operand_count, sizeof *inputs);
+    int input_count = 0;
+    for (int i = 0; i < what->operand_count; i++) {
+        values[i] = add_sample(g, &operands[i]);
+        if (!operands[i].constant)
+            inputs[input_count++] = operands[i];
+    }
+    operation filled = *what;
+    filled.operands = values;
+    graph_output(g, graph_emit(g, &filled));
+
+    *output = (sample){0};
+    status result = graph_take_error(g);
+    if (result == RUSH_OK)
+        result = run_graph(be, threads, g, inputs, output);
+    free(inputs);
+    free((void *)values);
+    graph_destroy(g);
+    return result;
+}
+
+status run_text(const backend *be, int threads, const char *source, const sample *inputs,
+                sample *outputs) {
+    graph *g = parse_graph(source);
+    status result = run_graph(be, threads, g, inputs, outputs);
+    graph_destroy(g);
+    return result;
+}
