@@ -20,6 +20,16 @@ typedef struct prepared {
     uint32_t packed_operands;
 } prepared;
 
+static inline bool operand_is_packed(const prepared *p, int operand) {
+    return operand < 32 && (p->packed_operands >> operand & 1U) != 0;
+}
+
+/* The anchor of a fused node that has one, or else the node itself. */
+static inline value node_main(value n) {
+    value anchor = n->is.op == OP_FUSED ? fused_anchor(n) : NULL;
+    return anchor ? anchor : n;
+}
+
 /* One kernel to plan, with every size known. The result is not empty, is dense in the node's
  * order, and overlaps no operand. Operands have any strides, and may be empty. */
 typedef struct step step;
@@ -28,7 +38,7 @@ struct step {
     const graph *graph;
     value node; /* never a view, an input, a constant, a result or a node that splits */
     prepared prepared;
-    const int64_t *attrs; /* the node's, evaluated */
+    const int64_t *attrs; /* those of node_main(node), evaluated */
     const view *operands;
     view result; /* unset for a guard */
 

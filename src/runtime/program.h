@@ -9,16 +9,28 @@ typedef struct program program;
 /* Runs the passes on a copy of `g`, over a clone of its sizes, and packs the weights. The program
  * keeps every input and output of `g`, and does not refer to `g` afterwards. */
 status program_create(const graph *g, const backend *be, program **result);
+/* The same without the passes: the reference against which they are tested. */
+status program_create_unoptimized(const graph *g, const backend *be, program **result);
 void program_destroy(program *p);
+
+/* What the passes are told of a back end, with `evaluate` filled in. */
+typedef struct program_target {
+    target target;
+    const backend *backend;
+} program_target;
+
+program_target program_target_for(const backend *be);
 
 /* The optimised graph. */
 const graph *program_graph(const program *p);
 
-/* How many plans the program holds now. The number is bounded. */
+/* Each native segment keeps this many plans, and drops the one that it used longest ago. */
+enum { SEGMENT_PLANS_MAX = 64 };
+
+/* How many plans the program holds now. */
 int program_plan_count(program *p);
 
-/* Time for each kernel, summed over the runs that were given this profile. A zeroed one is ready.
- */
+/* Time for each kernel, summed over the runs given this profile. A zeroed one is ready. */
 typedef struct profile_row {
     value node;     /* in the program's graph or one of its regions; NULL for a plain copy */
     char label[96]; /* its operators and sizes: "matmul+add+gelu [128, 768] x [768, 3072]" */
@@ -39,7 +51,8 @@ typedef struct call {
     const tensor *inputs;
 
     /* One for each symbol. Those left UNBOUND are bound from the inputs' shapes, or by the graph.
-     * After a run it holds every value that was bound. */
+     * A node that would bind one that is already bound checks it instead. After a run it holds
+     * every value that was bound. */
     int64_t *symbols;
 
     int threads; /* at least 1 */

@@ -1,0 +1,235 @@
+/* Runs the nodes between native segments: bind, host, if and while. */
+#include "runtime/execution.h"
+
+#include <string.h>
+
+/* How many iterations a stack holds at first when the count of trips is not known. */
+enum { FIRST_STACK_CAPACITY = 16 };
+
+static void *data_of(const execution *e, const routine *r, value v) {
+    return v->constant ? constant_data(v->constant) : e->slots[r->slots[v->id]].tensor.data;
+}
+
+static const layout *layout_of(const execution *e, const routine *r, value v) {
+    return v->constant ? &v->constant->layout : &e->slots[r->slots[v->id]].tensor.layout;
+}
+
+static bool is_true(const execution *e, const routine *r, value v) {
+    return *(const uint8_t *)data_of(e, r, v) != 0;
+}
+
+/* Makes a vacant slot refer to the value too. */
+static void share(const execution *e, const routine *r, value v, held *to) {
+    to->tensor.data = data_of(e, r, v);
+    to->tensor.layout = *layout_of(e, r, v);
+    to->owner = v->constant ? NULL : block_retain(e->slots[r->slots[v->id]].owner);
+}
+
+/* Gives a vacant slot, whose dense layout is set, memory of its own. */
+static status slot_allocate(execution *e, held *slot) {
+    size_t bytes = 0;
+    TRY(layout_bytes(&slot->tensor.layout, &bytes));
+    slot->owner = block_take(e->workspace, bytes);
+    if (!slot->owner)
+        return RUSH_NO_MEMORY;
+    slot->tensor.data = slot->owner->data;
+    return RUSH_OK;
+}
+
+static held *input_slot(const execution *e, const routine *r, int input) {
+    return &e->slots[r->slots[r->graph->inputs[input]->id]];
+}
+
+static held *result_slots(const execution *e, const stage *s) {
+    return &e->slots[s->routine->slots[s->segment.control->id]];
+}
+
+static void release_outputs(execution *e, const routine *r) {
+    for (int i = 0; i < r->graph->output_count; i++)
+        if (!r->graph->outputs[i]->constant)
+            slot_release(e, &e->slots[r->slots[r->graph->outputs[i]->id]]);
+}
+
+static status settle_size(execution *e, value n, dim d, int64_t size) {
+    TRY(symbols_bind(e, n, d, size));
+    return symbols_expect(e, n, d, size);
+}
+
+static status run_bind(execution *e, const stage *s, value n) {
+    int64_t size = element_as_int(data_of(e, s->routine, n->is.operands[0]), RUSH_I64);
+    return settle_size(e, n, n->is.attrs[0], size);
+}
+
+/* One result's size may be an expression of a symbol that a later result binds. */
+static status check_host_results(execution *e, value n, const tensor *results) {
+    for (int i = 0; i < n->result_count; i++) {
+        const type *wanted = &n->results[i];
+        const layout *given = &results[i].layout;
+        if (given->dtype != wanted->dtype || given->rank != wanted->rank)
+            return fail_at(e->program->graph, n, RUSH_INVALID,
+                           "a result has another dtype or rank than the graph says");
+        for (int axis = 0; axis < given->rank; axis++)
+            TRY(symbols_bind(e, n, wanted->shape[axis], given->shape[axis]));
+    }
+    for (int i = 0; i < n->result_count; i++)
+        for (int axis = 0; axis < n->results[i].rank; axis++)
+            TRY(symbols_expect(e, n, n->results[i].shape[axis], results[i].layout.shape[axis]));
+    return RUSH_OK;
+}
+
+static status run_host(execution *e, const stage *s, value n) {
+    call *c = e->call;
+    if (!c->host)
+        return fail_at(e->program->graph, n, RUSH_UNSUPPORTED, "nothing is here to run it");
+    tensor *operands = e->host_tensors;
+    tensor *results = operands + n->is.operand_count;
+    for (int i = 0; i < n->is.operand_count; i++) {
+        operands[i].data = data_of(e, s->routine, n->is.operands[i]);
+        operands[i].layout = *layout_of(e, s->routine, n->is.operands[i]);
+    }
+    memset(results, 0, (size_t)n->result_count * sizeof(tensor));
+    TRY(c->host(c->context, n, operands, results));
+    TRY(check_host_results(e, n, results));
+
+    held *slots = result_slots(e, s);
+    for (int i = 0; i < n->result_count; i++) {
+        TRY(evaluate_type(e->sizes, &n->results[i], NULL, c->symbols, &slots[i].tensor.layout));
+        TRY(slot_allocate(e, &slots[i]));
+        tensor_copy(&slots[i].tensor, &results[i]);
+    }
+    return RUSH_OK;
+}
+
+static status run_if(execution *e, const stage *s, value n) {
+    const routine *branch = s->regions[is_true(e, s->routine, n->is.operands[0]) ? 0 : 1];
+    for (int i = 1; i < n->is.operand_count; i++)
+        share(e, s->routine, n->is.operands[i], input_slot(e, branch, i - 1));
+    TRY(run_routine(e, branch));
+    for (int i = 0; i < n->result_count; i++)
+        share(e, branch, branch->graph->outputs[i], &result_slots(e, s)[i]);
+    release_outputs(e, branch);
+    return RUSH_OK;
+}
+
+/* A running while node. Between iterations, its result slots hold the carried values and the
+ * stacks, whose first axis is their capacity. */
+typedef struct loop {
+    value node;
+    const routine *outside, *body;
+    held *results;
+    int carried;
+    int64_t limit, trips, capacity;
+} loop;
+
+/* Gives a stack room for `capacity` iterations, keeping those that it has. */
+static status resize_stack(execution *e, const loop *l, int result) {
+    const type *stacked = &l->node->results[result];
+    dim shape[RANK_MAX];
+    memcpy(shape, stacked->shape, (size_t)stacked->rank * sizeof(dim));
+    shape[0] = l->capacity;
+    type grown_type = {stacked->dtype, stacked->rank, shape};
+    held grown = {0};
+    TRY(evaluate_type(e->sizes, &grown_type, NULL, e->call->symbols, &grown.tensor.layout));
+    TRY(slot_allocate(e, &grown));
+
+    held *stack = &l->results[result];
+    if (l->trips > 0)
+        memcpy(grown.tensor.data, stack->tensor.data,
+               (size_t)layout_count(&stack->tensor.layout) * dtype_size(stacked->dtype));
+    slot_release(e, stack);
+    *stack = grown;
+    return RUSH_OK;
+}
+
+static status resize_stacks(execution *e, loop *l, int64_t capacity) {
+    l->capacity = capacity;
+    for (int i = l->carried; i < l->node->result_count; i++)
+        TRY(resize_stack(e, l, i));
+    return RUSH_OK;
+}
+
+static void push(const execution *e, const loop *l, int result) {
+    value v = l->body->graph->outputs[1 + result];
+    const tensor *stack = &l->results[result].tensor;
+    const layout *from = layout_of(e, l->body, v);
+    size_t bytes = (size_t)layout_count(from) * dtype_size(from->dtype);
+    char *row = (char *)stack->data + (size_t)l->trips * bytes;
+    if (bytes == 0)
+        return;
+    if (layout_is_dense(from, NULL)) {
+        memcpy(row, data_of(e, l->body, v), bytes);
+    } else {
+        tensor to = {row, layout_dense(from->dtype, from->rank, from->shape, NULL)};
+        tensor_copy(&to, &(tensor){data_of(e, l->body, v), *from});
+    }
+}
+
+static status enter_iteration(execution *e, loop *l) {
+    held *iteration = input_slot(e, l->body, 0);
+    iteration->tensor.layout.dtype = RUSH_I64;
+    iteration->tensor.layout.rank = 0;
+    TRY(slot_allocate(e, iteration));
+    *(int64_t *)iteration->tensor.data = l->trips;
+    for (int i = 0; i < l->carried; i++) {
+        *input_slot(e, l->body, 1 + i) = l->results[i];
+        l->results[i].owner = NULL;
+    }
+    for (int i = 1 + l->carried; i < l->node->is.operand_count; i++)
+        share(e, l->outside, l->node->is.operands[i], input_slot(e, l->body, i));
+    return RUSH_OK;
+}
+
+static status iterate(execution *e, loop *l, bool *go) {
+    if (l->trips == l->capacity)
+        TRY(resize_stacks(e, l, l->capacity ? 2 * l->capacity : FIRST_STACK_CAPACITY));
+    TRY(enter_iteration(e, l));
+    TRY(run_routine(e, l->body));
+
+    const value *outputs = l->body->graph->outputs;
+    *go = is_true(e, l->body, outputs[0]);
+    for (int i = 0; i < l->carried; i++)
+        share(e, l->body, outputs[1 + i], &l->results[i]);
+    for (int i = l->carried; i < l->node->result_count; i++)
+        push(e, l, i);
+    release_outputs(e, l->body);
+    l->trips++;
+    return RUSH_OK;
+}
+
+static status run_while(execution *e, const stage *s, value n) {
+    int64_t *symbols = e->call->symbols;
+    loop l = {.node = n,
+              .outside = s->routine,
+              .body = s->regions[0],
+              .results = result_slots(e, s),
+              .carried = (int)n->is.attrs[WHILE_CARRIED]};
+    TRY(evaluate_size(e->sizes, n->is.attrs[WHILE_LIMIT], symbols, &l.limit));
+    dim trips = n->is.attrs[WHILE_TRIPS];
+    int64_t expected = trips;
+    if (!dim_is_number(trips) && !size_evaluate(e->sizes, trips, symbols, &expected))
+        expected = 0;
+    TRY(resize_stacks(e, &l, expected > 0 ? expected : 0));
+    for (int i = 0; i < l.carried; i++)
+        share(e, l.outside, n->is.operands[1 + i], &l.results[i]);
+
+    int bound_outside = e->bound_count;
+    bool go = is_true(e, l.outside, n->is.operands[0]);
+    while (go && (l.limit < 0 || l.trips < l.limit)) {
+        while (e->bound_count > bound_outside)
+            symbols[e->bound[--e->bound_count]] = UNBOUND;
+        TRY(iterate(e, &l, &go));
+    }
+    for (int i = l.carried; i < n->result_count; i++)
+        l.results[i].tensor.layout.shape[0] = l.trips;
+    return settle_size(e, n, trips, l.trips);
+}
+
+status run_control(execution *e, const stage *s) {
+    value n = s->segment.control;
+    switch (n->is.op) {
+    case OP_BIND: return run_bind(e, s, n);
+    case OP_HOST: return run_host(e, s, n);
+    case OP_IF: return run_if(e, s, n);
+    default: return run_while(e, s, n);
+    }
+}

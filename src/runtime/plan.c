@@ -1,0 +1,352 @@
+/* Plans a segment: lays out every value, gives it a buffer, and hands the steps to the back end. */
+#include "runtime/plan.h"
+
+#include "runtime/temporaries.h"
+
+enum { NO_BUFFER = -1 };
+
+/* A value of the segment, incoming or computed. */
+typedef struct placed placed;
+
+struct placed {
+    layout layout;
+    int64_t offset;  /* in bytes, within the storage */
+    placed *storage; /* the value whose buffer it lies in; itself unless it is a view */
+
+    /* The rest is of a storage. */
+    int buffer;
+    int last_read; /* a node's id */
+};
+
+typedef struct planner {
+    const stage *stage;
+    const segment *segment;
+    const graph *graph;
+    const int64_t *symbols;
+    plan *plan;
+
+    arena scratch;
+    placed *incoming, *computed;
+    view *operands; /* room for any node's */
+    int64_t *attrs; /* the same */
+    temporaries temporaries;
+    int *step_buffers; /* the scratch buffers of the step being planned */
+    size_t step_buffer_count, step_buffer_capacity;
+} planner;
+
+status evaluate_size(const sizes *table, dim d, const int64_t *symbols, int64_t *result) {
+    *result = d;
+    if (dim_is_number(d) || size_evaluate(table, d, symbols, result))
+        return RUSH_OK;
+    text spelling = {0};
+    size_print(table, d, &spelling);
+    fail(RUSH_INVALID, "the size %s needs an unbound symbol, overflows or divides by zero",
+         spelling.chars ? spelling.chars : "");
+    memory_free(spelling.chars);
+    return RUSH_INVALID;
+}
+
+status evaluate_type(const sizes *table, const type *t, const uint8_t *order,
+                     const int64_t *symbols, layout *result) {
+    layout sized = {.dtype = t->dtype, .rank = t->rank};
+    for (int axis = 0; axis < t->rank; axis++) {
+        TRY(evaluate_size(table, t->shape[axis], symbols, &sized.shape[axis]));
+        if (sized.shape[axis] < 0)
+            return fail(RUSH_INVALID, "a size comes to %lld", (long long)sized.shape[axis]);
+    }
+    size_t bytes = 0;
+    TRY(layout_bytes(&sized, &bytes));
+    *result = layout_dense(t->dtype, t->rank, sized.shape, order);
+    return RUSH_OK;
+}
+
+static size_t dense_bytes(const layout *l) {
+    return (size_t)layout_count(l) * dtype_size(l->dtype);
+}
+
+static placed *find(const planner *p, value v) {
+    if (v->id >= p->segment->first && node_is_native(v))
+        return &p->computed[v->id - p->segment->first];
+    int low = 0;
+    for (int high = p->segment->incoming_count - 1; low < high;) {
+        int middle = low + (high - low) / 2;
+        if (p->segment->incoming[middle]->id < v->id)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return &p->incoming[low];
+}
+
+static view view_of(const placed *v) {
+    if (layout_count(&v->layout) == 0)
+        return (view){.layout = v->layout, .buffer = BUFFER_EMPTY};
+    return (view){.layout = v->layout, .buffer = v->storage->buffer, .offset = v->offset};
+}
+
+/* Layouts. */
+
+static void place_incoming(planner *p, const held *slots) {
+    const routine *r = p->stage->routine;
+    for (int i = 0; i < p->segment->incoming_count; i++) {
+        value v = p->segment->incoming[i];
+        placed *here = &p->incoming[i];
+        here->layout = v->constant ? v->constant->layout : slots[r->slots[v->id]].tensor.layout;
+        here->storage = here;
+        here->buffer = v->constant && !r->pinned[v->id] ? NO_BUFFER : BUFFER_INCOMING + i;
+    }
+}
+
+static status evaluate_attrs(planner *p, value n) {
+    const operation *main = &node_main(n)->is;
+    for (int i = 0; i < main->attr_count; i++)
+        TRY(evaluate_size(p->graph->sizes, main->attrs[i], p->symbols, &p->attrs[i]));
+    return RUSH_OK;
+}
+
+/* Turns `here`, which is dense and not empty, into a view of `from` if the strides allow. */
+static void place_view(opcode op, const int64_t *attrs, const placed *from, placed *here) {
+    layout l = from->layout;
+    int64_t offset = from->offset;
+    if (op == OP_RESHAPE) {
+        if (!layout_reshape(&l, here->layout.rank, here->layout.shape))
+            return;
+    } else if (op == OP_EXPAND) {
+        l = layout_broadcast(&l, here->layout.rank, here->layout.shape);
+    } else if (op == OP_PERMUTE) {
+        for (int axis = 0; axis < l.rank; axis++) {
+            l.shape[axis] = from->layout.shape[attrs[axis]];
+            l.strides[axis] = from->layout.strides[attrs[axis]];
+        }
+    } else {
+        int64_t axis = attrs[SLICE_AXIS];
+        offset += attrs[SLICE_START] * l.strides[axis] * (int64_t)dtype_size(l.dtype);
+        l.shape[axis] = attrs[SLICE_LENGTH];
+        if (l.shape[axis] > 1)
+            l.strides[axis] *= attrs[SLICE_STEP];
+    }
+    here->layout = l;
+    here->offset = offset;
+    here->storage = from->storage;
+}
+
+static status place_node(planner *p, value n) {
+    placed *here = find(p, n);
+    bool is_view = op_table[n->is.op].family == FAMILY_VIEW;
+    TRY(evaluate_type(p->graph->sizes, &n->type, is_view ? NULL : n->order, p->symbols,
+                      &here->layout));
+    here->storage = here;
+    here->buffer = NO_BUFFER;
+    if (is_view && layout_count(&here->layout) > 0) {
+        TRY(evaluate_attrs(p, n));
+        place_view(n->is.op, p->attrs, find(p, n->is.operands[0]), here);
+    }
+    here->last_read = n->id;
+    for (int i = 0; i < n->is.operand_count; i++)
+        find(p, n->is.operands[i])->storage->last_read = n->id;
+    return RUSH_OK;
+}
+
+/* Buffers that outlive the segment. */
+
+/* A storage whose bytes are exactly an output's is computed in the caller's memory. */
+static void place_outputs(planner *p) {
+    for (int i = 0; i < p->segment->output_count; i++) {
+        const placed *v = find(p, p->graph->outputs[p->segment->outputs[i]]);
+        const layout *l = &v->layout;
+        p->plan->output_layouts[i] = layout_dense(l->dtype, l->rank, l->shape, NULL);
+        if (v->storage->buffer == NO_BUFFER && layout_is_dense(l, NULL) &&
+            layout_count(l) == layout_count(&v->storage->layout))
+            v->storage->buffer = p->plan->first_output + i;
+    }
+}
+
+static void place_outgoing(planner *p) {
+    plan *made = p->plan;
+    made->first_temporary = made->first_block;
+    for (int i = 0; i < p->segment->outgoing_count; i++) {
+        const placed *v = find(p, p->segment->outgoing[i]);
+        if (v->storage->buffer == NO_BUFFER) {
+            v->storage->buffer = made->first_temporary++;
+            made->block_bytes[v->storage->buffer - made->first_block] =
+                dense_bytes(&v->storage->layout);
+        }
+        made->outgoing[i] = view_of(v);
+    }
+}
+
+/* Steps. */
+
+static status take_temporary(planner *p, size_t bytes, int *buffer) {
+    int index = 0;
+    TRY(temporaries_take(&p->temporaries, bytes, &index));
+    *buffer = p->plan->first_temporary + index;
+    return RUSH_OK;
+}
+
+static status take_scratch(const step *self, size_t bytes, int *buffer) {
+    planner *p = self->planner;
+    if (!memory_reserve(&p->step_buffers, &p->step_buffer_capacity, p->step_buffer_count + 1,
+                        sizeof(int)))
+        return RUSH_NO_MEMORY;
+    TRY(take_temporary(p, bytes, buffer));
+    p->step_buffers[p->step_buffer_count++] = *buffer;
+    return RUSH_OK;
+}
+
+static void free_if_last_read(planner *p, placed *storage, int id) {
+    if (storage->last_read != id || storage->buffer < p->plan->first_temporary)
+        return;
+    temporaries_give(&p->temporaries, storage->buffer - p->plan->first_temporary);
+    storage->buffer = NO_BUFFER;
+}
+
+/* Copies `from` to a buffer, in row-major order. */
+static status add_copy(planner *p, value copied, const placed *from, int buffer) {
+    const layout *l = &from->layout;
+    view source = view_of(from);
+    view target_view = {layout_dense(l->dtype, l->rank, l->shape, NULL), buffer, 0};
+    p->plan->steps[p->plan->step_count++] = (step_source){copied, true};
+    return p->plan->backend->schedule_copy(p->plan->schedule, &target_view, &source);
+}
+
+static status add_kernel(planner *p, value n, const placed *here) {
+    TRY(evaluate_attrs(p, n));
+    for (int i = 0; i < n->is.operand_count; i++)
+        p->operands[i] = view_of(find(p, n->is.operands[i]));
+    step what = {.graph = p->graph,
+                 .node = n,
+                 .prepared = p->stage->routine->prepared[n->id],
+                 .attrs = p->attrs,
+                 .operands = p->operands,
+                 .result = view_of(here),
+                 .scratch = take_scratch,
+                 .planner = p};
+    p->plan->steps[p->plan->step_count++] = (step_source){n, false};
+    TRY(p->plan->backend->schedule_step(p->plan->schedule, &what));
+    for (; p->step_buffer_count > 0; p->step_buffer_count--)
+        temporaries_give(&p->temporaries,
+                         p->step_buffers[p->step_buffer_count - 1] - p->plan->first_temporary);
+    return RUSH_OK;
+}
+
+static status add_node(planner *p, value n) {
+    placed *here = find(p, n);
+    if (n->is.op == OP_GUARD)
+        return add_kernel(p, n, here);
+    if (here->storage != here || layout_count(&here->layout) == 0)
+        return RUSH_OK;
+    if (here->buffer == NO_BUFFER)
+        TRY(take_temporary(p, dense_bytes(&here->layout), &here->buffer));
+    if (n->is.op == OP_RESHAPE)
+        return add_copy(p, n->is.operands[0], find(p, n->is.operands[0]), here->buffer);
+    return add_kernel(p, n, here);
+}
+
+/* Copies out, from number `*next` on, the outputs that are ready once node `id` is. */
+static status add_outputs(planner *p, int id, int *next) {
+    for (; *next < p->segment->output_count; ++*next) {
+        value output = p->graph->outputs[p->segment->outputs[*next]];
+        if (output->id > id)
+            break;
+        const placed *v = find(p, output);
+        int buffer = p->plan->first_output + *next;
+        if (v->storage->buffer != buffer && layout_count(&v->layout) > 0)
+            TRY(add_copy(p, output, v, buffer));
+    }
+    return RUSH_OK;
+}
+
+static status add_steps(planner *p) {
+    int next_output = 0;
+    for (int id = p->segment->first; id < p->segment->end; id++) {
+        value n = p->graph->nodes[id];
+        if (!node_is_native(n))
+            continue;
+        TRY(add_node(p, n));
+        TRY(add_outputs(p, id, &next_output));
+        for (int i = 0; i < n->is.operand_count; i++)
+            free_if_last_read(p, find(p, n->is.operands[i])->storage, id);
+        free_if_last_read(p, find(p, n), id);
+    }
+    return add_outputs(p, p->segment->end, &next_output);
+}
+
+static status allocate_tables(planner *p) {
+    const segment *part = p->segment;
+    size_t nodes = (size_t)(part->end - part->first);
+    int operands = 0;
+    int attrs = 0;
+    for (int id = part->first; id < part->end; id++) {
+        value n = p->graph->nodes[id];
+        if (n->is.operand_count > operands)
+            operands = n->is.operand_count;
+        if (node_main(n)->is.attr_count > attrs)
+            attrs = node_main(n)->is.attr_count;
+    }
+    p->incoming = arena_new(&p->scratch, (size_t)part->incoming_count, sizeof(placed));
+    p->computed = arena_new(&p->scratch, nodes, sizeof(placed));
+    p->operands = arena_new(&p->scratch, (size_t)operands, sizeof(view));
+    p->attrs = arena_new(&p->scratch, (size_t)attrs, sizeof(int64_t));
+
+    plan *made = p->plan;
+    made->first_output = BUFFER_INCOMING + part->incoming_count;
+    made->first_block = made->first_output + part->output_count;
+    made->output_layouts = arena_new(&made->memory, (size_t)part->output_count, sizeof(layout));
+    made->block_bytes = arena_new(&made->memory, (size_t)part->outgoing_count, sizeof(size_t));
+    made->outgoing = arena_new(&made->memory, (size_t)part->outgoing_count, sizeof(view));
+    made->steps = arena_new(&made->memory, nodes + (size_t)part->output_count, sizeof(step_source));
+    bool complete = p->incoming && p->computed && p->operands && p->attrs && made->output_layouts &&
+                    made->block_bytes && made->outgoing && made->steps;
+    return complete ? RUSH_OK : RUSH_NO_MEMORY;
+}
+
+static status plan_segment(planner *p, const held *slots, int threads) {
+    plan *made = p->plan;
+    TRY(allocate_tables(p));
+    place_incoming(p, slots);
+    for (int id = p->segment->first; id < p->segment->end; id++)
+        if (node_is_native(p->graph->nodes[id]))
+            TRY(place_node(p, p->graph->nodes[id]));
+    place_outputs(p);
+    place_outgoing(p);
+
+    TRY(made->backend->schedule_create(made->backend, threads, &made->schedule));
+    TRY(add_steps(p));
+
+    made->buffer_count = made->first_temporary + (int)p->temporaries.count;
+    made->temporary_offsets = arena_new(&made->memory, p->temporaries.count, sizeof(size_t));
+    if (!made->temporary_offsets)
+        return RUSH_NO_MEMORY;
+    return temporaries_lay_out(&p->temporaries, made->backend->schedule_workspace(made->schedule),
+                               made->temporary_offsets, &made->workspace_bytes);
+}
+
+status plan_create(const backend *be, const stage *s, const held *slots, const call *c,
+                   plan **result) {
+    plan *made = memory_new(1, sizeof(plan));
+    if (!made)
+        return RUSH_NO_MEMORY;
+    made->backend = be;
+    planner p = {.stage = s,
+                 .segment = &s->segment,
+                 .graph = s->routine->graph,
+                 .symbols = c->symbols,
+                 .plan = made};
+    status outcome = plan_segment(&p, slots, c->threads);
+    arena_free(&p.scratch);
+    temporaries_free(&p.temporaries);
+    memory_free(p.step_buffers);
+    if (outcome == RUSH_OK)
+        *result = made;
+    else
+        plan_destroy(made);
+    return outcome;
+}
+
+void plan_destroy(plan *p) {
+    if (p->schedule)
+        p->backend->schedule_destroy(p->schedule);
+    arena_free(&p->memory);
+    memory_free(p);
+}

@@ -1,0 +1,44 @@
+/* The memory that runs work in, kept between runs and shared by every program. */
+#ifndef RUSH_RUNTIME_POOL_H
+#define RUSH_RUNTIME_POOL_H
+
+#include "base/memory.h"
+#include "base/status.h"
+
+/* Holds a value that outlives its segment. Counted, since views and loops share it. */
+typedef struct block {
+    void *data;
+    size_t capacity;
+    int references;
+    struct block *next_idle;
+} block;
+
+/* All the memory of one run. It serves one run at a time, and so needs no lock. */
+typedef struct workspace workspace;
+
+/* Each program joins the pool while it lives. The last to leave frees the pool's memory. */
+void pool_join(void);
+void pool_leave(void);
+
+status pool_take(workspace **result);
+/* Every block must have been released. */
+void pool_give(workspace *w);
+
+/* The areas that a workspace keeps at the largest size lately asked of them. */
+typedef enum area { AREA_STATE, AREA_BUFFERS, AREA_TENSORS, AREA_COUNT } area;
+
+/* Uninitialised and aligned. Asking again for an area loses what it held. NULL if memory ran out.
+ */
+void *workspace_area(workspace *w, area which, size_t bytes);
+
+/* Uninitialised and aligned, with one reference. NULL if memory ran out. */
+block *block_take(workspace *w, size_t bytes);
+/* Both accept NULL. */
+void block_release(workspace *w, block *b);
+static inline block *block_retain(block *b) {
+    if (b)
+        b->references++;
+    return b;
+}
+
+#endif

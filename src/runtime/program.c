@@ -1,0 +1,132 @@
+/* Making and destroying programs, and evaluating constants for the passes. */
+#include "passes/passes.h"
+#include "runtime/plan.h"
+
+static status keep_input_types(program *p, const graph *g) {
+    p->input_types = arena_new(&p->memory, (size_t)g->input_count, sizeof(type));
+    if (!p->input_types)
+        return RUSH_NO_MEMORY;
+    for (int i = 0; i < g->input_count; i++) {
+        type t = g->inputs[i]->type;
+        t.shape = arena_copy(&p->memory, t.shape, (size_t)t.rank * sizeof(dim));
+        if (!t.shape)
+            return RUSH_NO_MEMORY;
+        p->input_types[i] = t;
+    }
+    return RUSH_OK;
+}
+
+static status list_late_guards(program *p) {
+    const sizes *table = p->graph->sizes;
+    int symbols = sizes_symbol_count(table);
+    p->late_guards = arena_new(&p->memory, (size_t)sizes_guard_count(table), sizeof(dim));
+    bool *used = arena_new(&p->memory, (size_t)symbols, sizeof(bool));
+    if (!p->late_guards || !used)
+        return RUSH_NO_MEMORY;
+    for (int i = 0; i < sizes_guard_count(table); i++) {
+        bool late = false;
+        size_mark_symbols(table, sizes_guard(table, i), used);
+        for (int k = 0; k < symbols; k++) {
+            late |= used[k] && sizes_symbol(table, k)->at_run_time;
+            used[k] = false;
+        }
+        if (late)
+            p->late_guards[p->late_guard_count++] = sizes_guard(table, i);
+    }
+    return RUSH_OK;
+}
+
+static status compile(program *p, const graph *g, bool with_passes) {
+    TRY(graph_verify(g));
+    TRY(keep_input_types(p, g));
+    TRY(graph_extract(g, g->inputs, g->input_count, g->outputs, g->output_count, true, &p->graph));
+    if (with_passes) {
+        program_target t = program_target_for(p->backend);
+        TRY(optimize(&p->graph, &t.target));
+    }
+    TRY(list_late_guards(p));
+    return routines_build(p);
+}
+
+static status create(const graph *g, const backend *be, bool with_passes, program **result) {
+    program *p = memory_new(1, sizeof(program));
+    if (!p)
+        return RUSH_NO_MEMORY;
+    if (pthread_mutex_init(&p->lock, NULL) != 0) {
+        memory_free(p);
+        return fail(RUSH_NO_MEMORY, "no resources for a lock");
+    }
+    p->backend = be;
+    pool_join();
+    status outcome = compile(p, g, with_passes);
+    if (outcome == RUSH_OK)
+        *result = p;
+    else
+        program_destroy(p);
+    return outcome;
+}
+
+status program_create(const graph *g, const backend *be, program **result) {
+    return create(g, be, true, result);
+}
+
+status program_create_unoptimized(const graph *g, const backend *be, program **result) {
+    return create(g, be, false, result);
+}
+
+void program_destroy(program *p) {
+    if (!p)
+        return;
+    plans_clear(p);
+    for (size_t i = 0; i < p->pin_count; i++)
+        blob_unpin(p->pins[i]);
+    memory_free(p->pins);
+    if (p->graph)
+        graph_destroy(p->graph);
+    arena_free(&p->memory);
+    pthread_mutex_destroy(&p->lock);
+    memory_free(p);
+    pool_leave();
+}
+
+const graph *program_graph(const program *p) {
+    return p->graph;
+}
+
+static status allocate_constant(void *context, int output, const layout *l, void **data) {
+    constant *made = (constant *)context + output;
+    size_t bytes = 0;
+    TRY(layout_bytes(l, &bytes));
+    made->layout = *l;
+    return blob_new(bytes, &made->blob, data);
+}
+
+static status run_for_constants(program *p, constant *results) {
+    int count = sizes_symbol_count(p->graph->sizes);
+    int64_t *symbols = arena_new(&p->memory, (size_t)count, sizeof(int64_t));
+    if (!symbols)
+        return RUSH_NO_MEMORY;
+    for (int i = 0; i < count; i++)
+        symbols[i] = UNBOUND;
+    call c = {.symbols = symbols, .threads = 1, .context = results, .allocate = allocate_constant};
+    return program_run(p, &c);
+}
+
+static status evaluate(const target *self, const graph *g, constant *results) {
+    program *p = NULL;
+    TRY(program_create_unoptimized(g, ((const program_target *)self)->backend, &p));
+    for (int i = 0; i < g->output_count; i++)
+        results[i] = (constant){0};
+    status outcome = run_for_constants(p, results);
+    for (int i = 0; outcome != RUSH_OK && i < g->output_count; i++)
+        if (results[i].blob)
+            blob_release(results[i].blob);
+    program_destroy(p);
+    return outcome;
+}
+
+program_target program_target_for(const backend *be) {
+    program_target t = {be->target, be};
+    t.target.evaluate = evaluate;
+    return t;
+}

@@ -1,0 +1,66 @@
+/* A program's insides: what is worked out once about each graph, for every size. */
+#ifndef RUSH_RUNTIME_ROUTINE_H
+#define RUSH_RUNTIME_ROUTINE_H
+
+#include "passes/split.h"
+#include "runtime/program.h"
+
+#include <pthread.h>
+
+/* A run keeps each value that crosses segments in a slot. No region is ever entered twice at once,
+ * so slots are numbered over the whole program. */
+enum { NO_SLOT = -1 };
+
+typedef struct routine routine;
+
+/* A native segment, and the control node that follows it. */
+typedef struct stage {
+    segment segment;
+    const routine *routine;
+    const routine *regions[REGIONS_MAX];
+    bool has_work; /* false if the segment has no nodes to compute and no outputs to deliver */
+    int cache;     /* its place in program.caches */
+
+    int *symbols; /* those that the segment's sizes read */
+    int symbol_count;
+    int *last_reads; /* the slots that nothing needs once the stage has run */
+    int last_read_count;
+} stage;
+
+/* The program's graph, or the region of an if or a while. Its arrays are indexed by node id. */
+struct routine {
+    const graph *graph;
+    int *slots; /* a tuple has one for each result, starting here */
+    prepared *prepared;
+    bool *pinned; /* of a constant: something reads its plain bytes */
+    stage *stages;
+    int stage_count;
+};
+
+struct program {
+    const backend *backend;
+    graph *graph;
+    arena memory;
+    routine root;
+
+    /* As the caller declared them, before guards tied any symbols. */
+    type *input_types;
+    /* The size guards that read a run-time symbol. */
+    dim *late_guards;
+    int late_guard_count;
+
+    blob **pins;
+    size_t pin_count, pin_capacity;
+
+    /* What a run must make room for. */
+    int slot_count, key_length_max, host_tensors_max;
+
+    pthread_mutex_t lock; /* over the caches */
+    struct plan **caches; /* one list for each stage, the latest used first */
+    int cache_count;
+};
+
+/* Fills in `root`, the pins and the counts from the program's graph, and packs the weights. */
+status routines_build(program *p);
+
+#endif
