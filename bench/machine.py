@@ -1,0 +1,33 @@
+"""The processor's name, and its peak rate of multiply-adds as fma_peak.c measures it."""
+
+import os
+import platform
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+from bench.results import Peak
+
+
+def describe() -> str:
+    cpuinfo = Path("/proc/cpuinfo").read_text()
+    fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", cpuinfo, re.MULTILINE))
+    if len(fields) < 3:
+        return platform.machine()
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
+
+
+class PeakMeter:
+    def __init__(self, folder: Path, threads: int) -> None:
+        self.program = folder / "fma_peak"
+        self.environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+        compiler = shlex.split(os.environ.get("CC", "cc"))
+        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"]
+        source = Path(__file__).with_name("fma_peak.c")
+        subprocess.run([*compiler, *flags, source, "-o", self.program], check=True)
+
+    def measure(self) -> Peak:
+        output = subprocess.check_output([self.program], env=self.environment, text=True)
+        flops, instruction_set = output.split()
+        return Peak(float(flops), instruction_set)

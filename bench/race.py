@@ -1,0 +1,78 @@
+"""Runs the peers on one workload, in turns, so that a noisy moment falls on all of them alike."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from statistics import median
+
+from bench.peers import Peer, Setting
+from bench.results import Measurement, Race
+from bench.store import Store
+from bench.trial import Trial
+from bench.worker import Worker, WorkerError
+from bench.workloads import Workload
+
+
+def progress(message: str, end: str = "\n") -> None:
+    print(message, end=end, file=sys.stderr, flush=True)
+
+
+def run(
+    workload: Workload, peers: list[Peer], setting: Setting, rounds: int, profile: bool
+) -> Race:
+    with Worker(setting.store, setting.threads) as maker:
+        race = Race(workload.name, workload.title, workload.rows, maker.call(Store.fill, workload))
+    with ExitStack() as stack:
+        workers = {}
+        for peer in peers:
+            if peer.fused and workload.rows is None:
+                continue
+            worker = stack.enter_context(Worker(Trial(peer, setting), setting.threads))
+            race.peers[peer.name] = _compile(peer, worker, setting)
+            if not race.peers[peer.name].failure:
+                workers[peer.name] = worker
+        _take_turns(race, workers, rounds)
+        for name, worker in workers.items():
+            _finish(race.peers[name], worker, profile)
+    return race
+
+
+@contextmanager
+def _noting_failure(measurement: Measurement) -> Iterator[None]:
+    try:
+        yield
+    except WorkerError as error:
+        measurement.failure = measurement.failure or str(error)
+
+
+def _compile(peer: Peer, worker: Worker[Trial], setting: Setting) -> Measurement:
+    progress(f"  {peer.title}: ", end="")
+    measurement = Measurement()
+    measurement.compile_cached = peer.name == "inductor" and setting.inductor_cache.exists()
+    with _noting_failure(measurement):
+        if peer.reads_onnx:
+            with Worker(setting.store, setting.threads) as exporter:
+                measurement.export_seconds = exporter.call(Store.export, peer.fused)
+        measurement.compile_seconds = worker.call(Trial.compile)
+    progress(measurement.failure or f"ready in {measurement.compile_seconds:.3f} s")
+    return measurement
+
+
+def _take_turns(race: Race, workers: dict[str, Worker[Trial]], rounds: int) -> None:
+    progress("  timing ", end="")
+    order = list(workers)
+    for _ in range(rounds):
+        for name in order:
+            with _noting_failure(race.peers[name]):
+                race.peers[name].rounds.append(median(workers[name].call(Trial.take_turn)))
+        order = order[1:] + order[:1]
+        progress(".", end="")
+    progress("")
+
+
+def _finish(measurement: Measurement, worker: Worker[Trial], profile: bool) -> None:
+    with _noting_failure(measurement):
+        measurement.error = worker.call(Trial.verify)
+        measurement.peak_bytes = worker.call(Trial.peak_bytes)
+        if profile:
+            measurement.profile = worker.call(Trial.profile)

@@ -1,0 +1,166 @@
+"""Results as Markdown, laid out so that it also reads well in a terminal."""
+
+from collections.abc import Callable, Iterator
+from statistics import geometric_mean, quantiles
+
+from bench import targets
+from bench.peers import PEERS
+from bench.results import Measurement, Race, Results
+
+RIVALS = {
+    "eager": ("eager",),
+    "Inductor": ("inductor",),
+    "ORT": targets.ORT,
+    "OpenVINO": ("openvino",),
+}
+
+
+def markdown(results: Results, brief: bool) -> str:
+    """The whole report, or if `brief`, only what someone tuning a kernel looks at."""
+    sections = [_heading(results), _times(results), _speedups(results), _shares_of_peak(results)]
+    if not brief:
+        sections += [_compile_times(results), _memory(results), _errors(results)]
+        sections += [_cold_starts(results), _verdicts(results)]
+    sections += [*_profiles(results), _failures(results)]
+    return "\n\n".join(section for section in sections if section) + "\n"
+
+
+def _table(title: str, note: str, rows: list[list[str]]) -> str:
+    """The first row is the header; every column but the first is set to the right."""
+    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    lines = []
+    for first, *rest in [rows[0], rule, *rows[1:]]:
+        cells = [cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True)]
+        lines.append(f"| {' | '.join([first.ljust(widths[0]), *cells])} |")
+    return "\n".join([f"## {title}", "", note, "", *lines])
+
+
+def _by_peer(results: Results, cell: Callable[[Race, Measurement], str]) -> list[list[str]]:
+    def text(race: Race, peer: str) -> str:
+        if peer not in race.peers:
+            return ""
+        return "failed" if race.peers[peer].failure else cell(race, race.peers[peer])
+
+    header = ["workload", *(PEERS[peer].title for peer in results.peers)]
+    rows = [[race.title, *(text(race, peer) for peer in results.peers)] for race in results.races]
+    return [header, *rows]
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+
+
+def _heading(results: Results) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
+    return (
+        f"# Benchmark\n\n{results.machine}, {results.threads} threads, fp32. Measured FMA peak: "
+        f"{results.peak.flops / 1e9:.0f} GFLOP/s with {results.peak.instruction_set}.\n{versions}."
+    )
+
+
+def _times(results: Results) -> str:
+    def cell(_: Race, each: Measurement) -> str:
+        text = _figure(each.seconds * 1e3)
+        if len(each.rounds) < 2:
+            return text
+        low, _middle, high = quantiles(each.rounds, method="inclusive")
+        return f"{text} ±{(high - low) / 2 / each.seconds:.0%}"
+
+    note = "The median of the rounds, and half of their interquartile range."
+    return _table("Milliseconds per call", note, _by_peer(results, cell))
+
+
+def _speedups(results: Results) -> str:
+    columns = [["workload", *(race.title for race in results.races), "geometric mean"]]
+    for peer in ("live", "frozen"):
+        for title, rival in RIVALS.items():
+            ratios = [race.speedup(peer, *rival) for race in results.races]
+            if known := [ratio for ratio in ratios if ratio]:
+                ratios.append(geometric_mean(known))
+                columns.append([f"{peer} / {title}", *(f"{r:.2f}" if r else "" for r in ratios)])
+    if len(columns) == 1:
+        return ""
+    note = "Above 1, Rushlight is faster. ORT is the faster of ONNX Runtime's two exports."
+    return _table("Rushlight's speed", note, [list(row) for row in zip(*columns, strict=True)])
+
+
+def _shares_of_peak(results: Results) -> str:
+    peak = results.peak.flops
+    rows = _by_peer(results, lambda race, each: f"{race.flops / each.seconds / peak:.0%}")
+    work = ["GFLOP", *(f"{race.flops / 1e9:.3g}" for race in results.races)]
+    for row, cell in zip(rows, work, strict=True):
+        row.insert(1, cell)
+    note = "Counts matmuls, direct convolutions and attention."
+    return _table("Share of the FMA peak", note, rows)
+
+
+def _compile_times(results: Results) -> str:
+    def cell(_: Race, each: Measurement) -> str:
+        export = f"{each.export_seconds:.0f} + " if each.export_seconds else ""
+        return export + _figure(each.compile_seconds) + (" cached" if each.compile_cached else "")
+
+    note = (
+        "The compile and the first call. ORT and OpenVINO start from an ONNX file; if this run\n"
+        "made it, the export's time stands before the plus sign."
+    )
+    return _table("Seconds to the first answer", note, _by_peer(results, cell))
+
+
+def _memory(results: Results) -> str:
+    note = (
+        "The rise in the peak resident size of the peer's own process, from loading the model to\n"
+        "the last call. The ONNX export and Inductor's C++ compiler are not counted."
+    )
+    rows = _by_peer(results, lambda _, each: f"{each.peak_bytes / 2**20:.0f}")
+    return _table("Peak memory in MiB", note, rows)
+
+
+def _errors(results: Results) -> str:
+    note = "The largest difference from eager's output, over that output's largest magnitude."
+    return _table("Error", note, _by_peer(results, lambda _, each: f"{each.error:.0e}"))
+
+
+def _cold_starts(results: Results) -> str:
+    if not results.cold_starts:
+        return ""
+    rows = [["workload", "import", "compile and first call", "eager call", "limit"]]
+    for start in results.cold_starts:
+        times = start.import_seconds, start.first_seconds, start.eager_seconds, start.limit_seconds
+        cells = ["failed" if start.failure else _figure(seconds * 1e3) for seconds in times]
+        rows.append([f"{start.title}, {start.peer}", *cells])
+    note = "A fresh process with no compiler on PATH. The limit is two eager calls and 100 ms."
+    return _table("Cold start in milliseconds", note, rows)
+
+
+def _verdicts(results: Results) -> str:
+    words = {True: "met", False: "MISSED", None: "not measured"}
+    lines = [
+        f"- {verdict.target}: **{words[verdict.met]}**"
+        + (f" ({verdict.detail})" if verdict.detail else "")
+        for verdict in targets.judge(results)
+    ]
+    note = f"A workload at {targets.NEAR_PEAK:.0%} of the FMA peak has met its ratio."
+    return "\n".join(["## Targets", "", note, "", *lines])
+
+
+def _profiles(results: Results) -> Iterator[str]:
+    for race in results.races:
+        for peer, each in race.peers.items():
+            if each.profile:
+                yield f"## {race.title}, {peer}\n\n```\n{each.profile.rstrip()}\n```"
+
+
+def _failures(results: Results) -> str:
+    lines = [
+        f"- {race.title}, {PEERS[peer].title}: {each.failure}"
+        for race in results.races
+        for peer, each in race.peers.items()
+        if each.failure
+    ]
+    lines += [
+        f"- {start.title}, cold start, {start.peer}: {start.failure}"
+        for start in results.cold_starts
+        if start.failure
+    ]
+    return "\n".join(["## Failures", "", *lines]) if lines else ""

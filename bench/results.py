@@ -1,0 +1,79 @@
+"""What a run measured."""
+
+from dataclasses import dataclass, field
+from statistics import median
+
+
+@dataclass
+class Measurement:
+    """One peer on one workload. If `failure` is set, the figures mean nothing."""
+
+    failure: str | None = None
+    export_seconds: float | None = None  # None if there is no export, or an earlier run made it
+    compile_seconds: float = 0.0  # with the first call
+    compile_cached: bool = False
+    rounds: list[float] = field(default_factory=list)  # each round's median seconds per call
+    error: float = 0.0
+    peak_bytes: int = 0
+    profile: str = ""
+
+    @property
+    def seconds(self) -> float:
+        return median(self.rounds)
+
+
+@dataclass
+class Race:
+    """Every peer on one workload."""
+
+    name: str
+    title: str
+    rows: int | None
+    flops: int
+    peers: dict[str, Measurement] = field(default_factory=dict)
+
+    def seconds(self, *peers: str) -> float | None:
+        """The time of the fastest of `peers`; None if none of them ran and was right."""
+        ran = [self.peers[name] for name in peers if name in self.peers]
+        return min((each.seconds for each in ran if not each.failure), default=None)
+
+    def speedup(self, peer: str, *over: str) -> float | None:
+        ours, theirs = self.seconds(peer), self.seconds(*over)
+        return theirs / ours if ours and theirs else None
+
+    def share_of_peak(self, peer: str, peak: "Peak") -> float | None:
+        seconds = self.seconds(peer)
+        return self.flops / seconds / peak.flops if seconds else None
+
+
+@dataclass
+class Peak:
+    flops: float  # per second
+    instruction_set: str
+
+
+@dataclass
+class ColdStart:
+    """Rushlight's first answer in a fresh process. Times are in seconds."""
+
+    title: str
+    peer: str
+    failure: str | None = None
+    import_seconds: float = 0.0
+    first_seconds: float = 0.0  # the compile and the first call
+    eager_seconds: float = 0.0
+
+    @property
+    def limit_seconds(self) -> float:
+        return 2 * self.eager_seconds + 0.1
+
+
+@dataclass
+class Results:
+    machine: str
+    threads: int
+    versions: dict[str, str]
+    peers: list[str]
+    peak: Peak
+    races: list[Race]
+    cold_starts: list[ColdStart]

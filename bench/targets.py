@@ -1,0 +1,102 @@
+"""The speed that Rushlight promises, and whether a run's results reach it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+from bench.results import Race, Results
+from bench.workloads import WORKLOADS
+
+ORT = ("ort", "ort_fused")  # the faster of the two counts
+NEAR_PEAK = 0.85  # a workload at this share of the FMA peak has met its ratio
+MEAN_SPEEDUP = 1.2
+
+
+@dataclass(frozen=True)
+class Verdict:
+    target: str
+    met: bool | None  # None if the run has too little to say
+    detail: str
+
+
+@dataclass(frozen=True)
+class Check:
+    """One workload's part in a target."""
+
+    met: bool | None
+    detail: str
+
+
+def judge(results: Results) -> Iterator[Verdict]:
+    races = results.races
+    transformers = [(race, race.rows) for race in races if race.rows]
+    yield _every(
+        "Frozen: no workload is slower than ONNX Runtime",
+        [_ratio(results, race, "frozen", ORT, 1.0) for race in races],
+    )
+    yield _mean_speedup(results)
+    yield _every(
+        "Live: transformers take at most 15% longer than frozen, or 35% below 128 rows",
+        [
+            _ratio(results, race, "live", ("frozen",), 1 / (1.15 if rows >= 128 else 1.35))
+            for race, rows in transformers
+        ],
+    )
+    for rival, title in [("eager", "eager"), ("inductor", "Inductor")]:
+        yield _every(
+            f"Live: every workload beats {title}",
+            [_ratio(results, race, "live", (rival,), 1.0) for race in races],
+        )
+    yield _every(
+        "Cold start: the compile and first call take at most two eager calls and 100 ms",
+        [
+            Check(
+                not start.failure and start.first_seconds <= start.limit_seconds,
+                f"{start.title} {start.peer}",
+            )
+            for start in results.cold_starts
+        ],
+    )
+
+
+def _near_peak(results: Results, race: Race, peer: str) -> bool:
+    return (race.share_of_peak(peer, results.peak) or 0) >= NEAR_PEAK
+
+
+def _ratio(results: Results, race: Race, peer: str, over: tuple[str, ...], least: float) -> Check:
+    if peer in race.peers and race.peers[peer].failure:
+        return Check(False, f"{race.title} failed")
+    speedup = race.speedup(peer, *over)
+    if speedup is None:
+        return Check(None, race.title)
+    met = speedup >= least or _near_peak(results, race, peer)
+    return Check(met, f"{race.title} takes {1 / speedup - 1:.0%} longer")
+
+
+def _every(target: str, checks: list[Check]) -> Verdict:
+    missed = [check.detail for check in checks if check.met is False]
+    unknown = [check.detail for check in checks if check.met is None]
+    if missed:
+        return Verdict(target, False, "; ".join(missed))
+    if len(unknown) == len(checks):
+        return Verdict(target, None, "")
+    if unknown:
+        return Verdict(target, None, "nothing to compare for " + "; ".join(unknown))
+    return Verdict(target, True, f"on {len(checks)} of {len(checks)}")
+
+
+def _mean_speedup(results: Results) -> Verdict:
+    target = f"Frozen: the geometric mean is at least {MEAN_SPEEDUP} times ONNX Runtime's speed"
+    measured, credited = [], []
+    for race in results.races:
+        if speedup := race.speedup("frozen", *ORT):
+            measured.append(speedup)
+            near_peak = _near_peak(results, race, "frozen")
+            credited.append(max(speedup, MEAN_SPEEDUP) if near_peak else speedup)
+    if len(measured) < len(WORKLOADS):
+        return Verdict(target, None, f"{len(measured)} of {len(WORKLOADS)} workloads compared")
+    mean = geometric_mean(credited)
+    detail = f"{geometric_mean(measured):.2f}"
+    if credited != measured:
+        detail += f", or {mean:.2f} counting {MEAN_SPEEDUP} for those at {NEAR_PEAK:.0%} of peak"
+    return Verdict(target, round(mean, 9) >= MEAN_SPEEDUP, detail)
