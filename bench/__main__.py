@@ -82,7 +82,8 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
     peers = [PEERS[name] for name in options.peers]
     worker.preload(["bench.race", *(workload.module for workload in workloads)])
     meter = machine.PeakMeter(scratch, options.threads)
-    peaks, races, cold_starts = [], [], []
+    peaks = [meter.measure()]  # and again after each workload, in case this was a noisy moment
+    races, cold_starts = [], []
     for number, workload in enumerate(workloads, 1):
         race.progress(f"[{number}/{len(workloads)}] {workload.title}")
         store = Store.of(workload, options.cache)

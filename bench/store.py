@@ -95,7 +95,7 @@ def count_flops(model: nn.Module, x: Tensor) -> int:
     attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     with FlopCounterMode(display=False, custom_mapping={attention: _attention_flops}) as counter:
         model(x)
-    return counter.get_total_flops()
+    return int(counter.get_total_flops())
 
 
 def _attention_flops(

@@ -1,0 +1,95 @@
+# Each target sets up what it needs: a virtual environment, packages, an up-to-date extension.
+#
+#   make demo      compile a pretrained model and use it
+#   make test      the C tests, then the Python tests; ARGS goes to pytest
+#   make bench     time Rushlight beside its peers; ARGS="--help" lists the options
+#   make lint      clang-format, clang-tidy, ruff and mypy
+#   make format    rewrite the sources in the project's style
+#   make clean     remove what was built, but keep the virtual environment
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build/release
+CMAKE_FLAGS ?=
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+C_FILES := $(shell find include src python tests bench examples -name '*.[ch]')
+CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DRUSH_PYTHON=ON \
+             -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_FLAGS)
+
+.PHONY: demo test test-c test-python bench lint lint-c lint-python format clean extension cmocka
+.NOTPARALLEL:
+.SECONDARY:
+
+demo: $(VENV)/extra-demo extension
+	$(BIN)/python examples/demo.py
+
+test: test-c test-python
+
+test-c: $(VENV)/build-tools cmocka
+	$(CONFIGURE) -DRUSH_TESTS=ON
+	cmake --build $(BUILD) -j $(JOBS)
+	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
+
+test-python: $(VENV)/extra-test extension
+	$(BIN)/python -m pytest $(ARGS)
+
+bench: $(VENV)/extra-bench extension
+	$(BIN)/python -m bench $(ARGS)
+
+lint: lint-python lint-c
+
+lint-python: $(VENV)/extra-lint
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy
+
+lint-c: $(VENV)/build-tools cmocka
+	clang-format --dry-run --Werror $(C_FILES)
+	$(CONFIGURE) -DRUSH_TESTS=ON
+	printf '%s\n' $(filter-out bench/% examples/% %.h,$(C_FILES)) \
+	    | xargs -P $(JOBS) -n 4 clang-tidy --quiet -p $(BUILD)
+
+format: $(VENV)/extra-lint
+	clang-format -i $(C_FILES)
+	$(BIN)/python -m ruff check --select I --fix .
+	$(BIN)/python -m ruff format .
+
+clean:
+	rm -rf build dist python/rushlight/*.so .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	find bench examples python tests -name __pycache__ -prune -exec rm -rf {} +
+
+# Ninja knows what has changed, so this always asks it. The module lands in python/rushlight.
+extension: $(VENV)/build-tools
+	$(CONFIGURE)
+	cmake --build $(BUILD) -j $(JOBS) --target _native
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+	    || { echo "Rushlight needs Python 3.11 or later: run make PYTHON=python3.11" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/build-tools: | $(VENV)/pyvenv.cfg
+	printf 'cmake_minimum_required(VERSION 3.21)' | cmake -P /dev/stdin 2>/dev/null \
+	    || $(BIN)/python -m pip install cmake
+	command -v ninja >/dev/null || $(BIN)/python -m pip install ninja
+	touch $@
+
+# Installs one of pyproject.toml's extras, and points the environment at python/ with nothing built.
+$(VENV)/extra-%: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	SKBUILD_WHEEL_CMAKE=false SKBUILD_EDITABLE_MODE=inplace \
+	    $(BIN)/python -m pip install --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+cmocka:
+	@if echo '#include <cmocka.h>' | $(CC) -E - >/dev/null 2>&1; then :; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+	    apt-get update && apt-get install -y --no-install-recommends libcmocka-dev; \
+	else \
+	    echo "The C tests need cmocka: sudo apt-get install libcmocka-dev" \
+	         "(Fedora: sudo dnf install libcmocka-devel)" >&2; \
+	    exit 1; \
+	fi
