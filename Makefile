@@ -80,7 +80,7 @@ $(VENV)/build-tools: | $(VENV)/pyvenv.cfg
 
 # Installs one of pyproject.toml's extras, and points the environment at python/ with nothing built.
 $(VENV)/extra-%: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
-	SKBUILD_WHEEL_CMAKE=false SKBUILD_EDITABLE_MODE=inplace \
+	SKBUILD_WHEEL_CMAKE=false SKBUILD_WHEEL_PY_API=py3 SKBUILD_EDITABLE_MODE=inplace \
 	    $(BIN)/python -m pip install --constraint constraints.txt --editable '.[$*]'
 	touch $@
 
