@@ -12,6 +12,8 @@
  *   vec_less, vec_less_equal, vec_equal, vec_is_nan, vec_select(mask, yes, no), mask_any
  *   vec_sqrt, vec_floor, vec_ceil, vec_trunc, vec_round
  *   vec_sum(v), vec_largest(v) across the lanes; the latter may pass over a NaN
+ *   vec_sum_four(a, b, c, d)   their four sums, in the first four lanes
+ *   vec_load_bytes(p)          VEC_LANES unsigned bytes, as floats
  *   vec_transpose(rows)        of VEC_LANES vectors, in place
  *   vec_load_f16, vec_store_f16
  * No load or store needs more than an element's alignment. */

@@ -119,6 +119,17 @@ ALWAYS_INLINE float vec_sum(vec v) {
     return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
 }
 
+ALWAYS_INLINE vec vec_sum_four(vec a, vec b, vec c, vec d) {
+    vec ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
+    vec cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
+    vec halves = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
+    return halves + _mm256_permute2f128_ps(halves, halves, 1);
+}
+
+ALWAYS_INLINE vec vec_load_bytes(const uint8_t *p) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)p)));
+}
+
 ALWAYS_INLINE float vec_largest(vec v) {
     __m128 four = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
     __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));

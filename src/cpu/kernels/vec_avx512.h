@@ -99,6 +99,22 @@ ALWAYS_INLINE float vec_sum(vec v) {
     return _mm512_reduce_add_ps(v);
 }
 
+ALWAYS_INLINE vec vec_sum_four(vec a, vec b, vec c, vec d) {
+    vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
+    vec cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
+    vec quarters = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
+    vec halves = quarters + _mm512_shuffle_f32x4(quarters, quarters, 0x4e);
+    return halves + _mm512_shuffle_f32x4(halves, halves, 0xb1);
+}
+
+ALWAYS_INLINE vec vec_load_bytes(const uint8_t *p) {
+    typedef uint8_t bytes __attribute__((vector_size(VEC_LANES)));
+    typedef int32_t integers __attribute__((vector_size(sizeof(vec))));
+    bytes narrow;
+    memcpy(&narrow, p, sizeof narrow);
+    return __builtin_convertvector(__builtin_convertvector(narrow, integers), vec);
+}
+
 ALWAYS_INLINE float vec_largest(vec v) {
     return _mm512_reduce_max_ps(v);
 }

@@ -103,6 +103,14 @@ ALWAYS_INLINE float vec_sum(vec v) {
     return (v[0] + v[2]) + (v[1] + v[3]);
 }
 
+ALWAYS_INLINE vec vec_sum_four(vec a, vec b, vec c, vec d) {
+    return (vec){vec_sum(a), vec_sum(b), vec_sum(c), vec_sum(d)};
+}
+
+ALWAYS_INLINE vec vec_load_bytes(const uint8_t *p) {
+    return (vec){p[0], p[1], p[2], p[3]};
+}
+
 ALWAYS_INLINE float vec_largest(vec v) {
     vec pairs = vec_max_fast(v, (vec){v[2], v[3], v[0], v[1]});
     return pairs[0] > pairs[1] ? pairs[0] : pairs[1];

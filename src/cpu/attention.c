@@ -1,0 +1,284 @@
+/* Attention in blocks. A task takes some queries of one head through the keys a block at a time,
+ * keeping for each query a running softmax, so that the scores never leave the cache. */
+#include "cpu/dense.h"
+
+#include "cpu/wide.h"
+
+#include <math.h>
+#include <string.h>
+
+/* The most queries that share one packing of the keys and values, and the most keys in a block. */
+enum { BLOCK_QUERIES = 264, BLOCK_KEYS = 256 };
+
+/* The queries whose scores exist at one time. */
+enum { STRIP_QUERIES = 12 };
+
+typedef struct attention {
+    view q, k, v, mask, y; /* with adjacent elements along the last axis */
+    bool masked, causal;
+    bool packs; /* whether enough queries read the keys and values to repay packing them */
+    float scale;
+    int64_t block_keys, query_blocks, blocks, tasks;
+    int64_t scores_stride, sums_stride;
+    int64_t values_at, scores_at, sums_at, states_at; /* floats into local memory, after the keys */
+} attention;
+
+/* Some queries of one head, and the block of keys that they have come to. */
+typedef struct head {
+    const float *q, *k, *v;
+    const char *mask;
+    int64_t first, queries;
+    int64_t first_key, keys;
+    float *local;
+} head;
+
+static void *head_data(const worker *w, const view *v, int64_t image, int64_t index) {
+    int64_t at = image * v->layout.strides[0] + index * v->layout.strides[1];
+    return (char *)view_data(w, v) + at * (int64_t)dtype_size(v->layout.dtype);
+}
+
+static bool packs_values(const attention *a, const dense_kernels *k) {
+    return a->packs || a->v.layout.shape[3] % k->lanes != 0;
+}
+
+static void pack_block(const attention *a, const dense_kernels *k, const head *h) {
+    const layout *keys = &a->k.layout;
+    const layout *values = &a->v.layout;
+    if (a->packs) {
+        const strided_matrix transposed = {h->k + h->first_key * keys->strides[2], keys->shape[3],
+                                           h->keys, 1, keys->strides[2]};
+        k->pack(&transposed, h->local, k->tile_columns, keys->shape[3] * k->tile_columns);
+    }
+    if (packs_values(a, k)) {
+        const int64_t width = panel_width(k, values->shape[3]);
+        const strided_matrix rows = {h->v + h->first_key * values->strides[2], h->keys,
+                                     values->shape[3], values->strides[2], 1};
+        k->pack(&rows, h->local + a->values_at, width, h->keys * width);
+    }
+}
+
+static void score(const attention *a, const dense_kernels *k, const head *h, int64_t query,
+                  int64_t rows, int64_t keys) {
+    const int64_t depth = a->q.layout.shape[3];
+    block_product call = {.rows = rows,
+                          .columns = keys,
+                          .depth = depth,
+                          .a = h->q + query * a->q.layout.strides[2],
+                          .a_stride = a->q.layout.strides[2],
+                          .c = h->local + a->scores_at,
+                          .c_stride = a->scores_stride};
+    if (a->packs) {
+        call.columns = whole_parts(keys, k->lanes);
+        call.b = h->local;
+        call.b_stride = k->tile_columns;
+        call.panel_stride = depth * k->tile_columns;
+        k->multiply(&call);
+    } else {
+        call.b_stride = a->k.layout.strides[2];
+        call.b = h->k + h->first_key * call.b_stride;
+        k->dot(&call);
+    }
+}
+
+/* Turns one query's scores for `keys` keys into weights. */
+static void weigh(const attention *a, const dense_kernels *k, const head *h, int64_t query,
+                  float *scores, int64_t keys) {
+    const int64_t seen = a->causal ? larger(0, smaller(keys, query + 1 - h->first_key)) : keys;
+    float scale = 1;
+    if (a->masked) {
+        const int64_t at = query * a->mask.layout.strides[2] + h->first_key;
+        if (a->mask.layout.dtype == RUSH_BOOL)
+            k->keep_mask(scores, seen, a->scale, (const uint8_t *)h->mask + at);
+        else
+            k->add_mask(scores, seen, a->scale, (const float *)h->mask + at);
+    } else if (a->scale > 0) {
+        scale = a->scale;
+    } else {
+        k->scale(scores, scores, seen, a->scale);
+    }
+    softmax_state *states = (softmax_state *)(h->local + a->states_at);
+    float *sums = h->local + a->sums_at + (query - h->first) * a->sums_stride;
+    k->softmax_step(&states[query - h->first], scores, seen, scale, sums, a->sums_stride);
+    if (seen < keys)
+        memset(scores + seen, 0, (size_t)(keys - seen) * sizeof(float));
+}
+
+static void sum_values(const attention *a, const dense_kernels *k, const head *h, int64_t query,
+                       int64_t rows, int64_t keys) {
+    block_product call = {.rows = rows,
+                          .columns = a->sums_stride,
+                          .depth = keys,
+                          .a = h->local + a->scores_at,
+                          .a_stride = a->scores_stride,
+                          .c = h->local + a->sums_at + (query - h->first) * a->sums_stride,
+                          .c_stride = a->sums_stride,
+                          .accumulates = h->first_key > 0};
+    if (packs_values(a, k)) {
+        call.b = h->local + a->values_at;
+        call.b_stride = panel_width(k, a->v.layout.shape[3]);
+        call.panel_stride = h->keys * call.b_stride;
+    } else {
+        call.b_stride = a->v.layout.strides[2];
+        call.b = h->v + h->first_key * call.b_stride;
+        call.panel_stride = k->tile_columns;
+    }
+    k->multiply(&call);
+}
+
+static void attend_to_block(const attention *a, const dense_kernels *k, const head *h) {
+    pack_block(a, k, h);
+    const int64_t end = h->first + h->queries;
+    for (int64_t query = h->first; query < end; query += STRIP_QUERIES) {
+        const int64_t rows = smaller(STRIP_QUERIES, end - query);
+        const int64_t keys = a->causal ? smaller(h->keys, query + rows - h->first_key) : h->keys;
+        if (keys <= 0)
+            continue;
+        score(a, k, h, query, rows, keys);
+        for (int64_t r = 0; r < rows; r++)
+            weigh(a, k, h, query + r, h->local + a->scores_at + r * a->scores_stride, keys);
+        sum_values(a, k, h, query, rows, keys);
+    }
+}
+
+static void attend(const attention *a, const worker *w, int64_t block) {
+    const dense_kernels *k = w->kernels->dense;
+    const int64_t *shape = a->y.layout.shape;
+    const int64_t image = block / a->query_blocks / shape[1];
+    const int64_t index = block / a->query_blocks % shape[1];
+    const int64_t group = index / (shape[1] / a->k.layout.shape[1]);
+    const int64_t strips = parts_of(shape[2], STRIP_QUERIES);
+    const int64_t part = block % a->query_blocks;
+    const int64_t end =
+        smaller(shape[2], share_start(strips, a->query_blocks, part + 1) * STRIP_QUERIES);
+    head h = {.q = head_data(w, &a->q, image, index),
+              .k = head_data(w, &a->k, image, group),
+              .v = head_data(w, &a->v, image, group),
+              .mask = a->masked ? head_data(w, &a->mask, image, index) : NULL,
+              .first = share_start(strips, a->query_blocks, part) * STRIP_QUERIES,
+              .local = w->local};
+    h.queries = end - h.first;
+
+    softmax_state *states = (softmax_state *)(h.local + a->states_at);
+    for (int64_t i = 0; i < h.queries; i++)
+        states[i] = (softmax_state){.largest = -INFINITY};
+    const int64_t keys = a->causal ? smaller(a->k.layout.shape[2], end) : a->k.layout.shape[2];
+    for (; h.first_key < keys; h.first_key += a->block_keys) {
+        h.keys = smaller(a->block_keys, keys - h.first_key);
+        attend_to_block(a, k, &h);
+    }
+
+    float *y = head_data(w, &a->y, image, index);
+    for (int64_t i = 0; i < h.queries; i++) {
+        float *row = y + (h.first + i) * a->y.layout.strides[2];
+        if (states[i].sum == 0)
+            memset(row, 0, (size_t)shape[3] * sizeof(float));
+        else
+            k->scale(row, h.local + a->sums_at + i * a->sums_stride, shape[3], 1 / states[i].sum);
+    }
+}
+
+static void attention_task(const void *params, int64_t task, const worker *w) {
+    const attention *a = params;
+    const int64_t end = share_start(a->blocks, a->tasks, task + 1);
+    for (int64_t block = share_start(a->blocks, a->tasks, task); block < end; block++)
+        attend(a, w, block);
+}
+
+static bool has_rows(const layout *l, dtype t) {
+    return l->dtype == t && (l->shape[l->rank - 1] == 1 || l->strides[l->rank - 1] == 1);
+}
+
+static view plan_rows(planning *p, const view *v) {
+    return has_rows(&v->layout, RUSH_F32) ? *v : plan_dense(p, v, RUSH_F32, NULL);
+}
+
+/* The mask as [B, H, L, S]. If it has to be copied, it is spread along the keys alone. */
+static view plan_mask(planning *p, const view *given, const int64_t *shape) {
+    const dtype t = given->layout.dtype == RUSH_BOOL ? RUSH_BOOL : RUSH_F32;
+    view mask = *given;
+    mask.layout = layout_broadcast(&mask.layout, 4, shape);
+    if (has_rows(&mask.layout, t))
+        return mask;
+    for (int axis = 0; axis < 3; axis++)
+        if (mask.layout.strides[axis] == 0)
+            mask.layout.shape[axis] = 1;
+    mask = plan_dense(p, &mask, t, NULL);
+    mask.layout = layout_broadcast(&mask.layout, 4, shape);
+    return mask;
+}
+
+/* With one query for each head, the heads that share keys become the queries of one head. */
+static void fold_heads(view *v, int64_t groups) {
+    layout *l = &v->layout;
+    l->shape[2] = l->shape[1] / groups;
+    l->strides[2] = l->strides[1];
+    l->shape[1] = groups;
+    l->strides[1] *= l->shape[2];
+}
+
+static void choose_blocks(const planning *p, attention *a) {
+    const int64_t *shape = a->y.layout.shape;
+    const int64_t heads = shape[0] * shape[1];
+    const int64_t keys = larger(1, a->k.layout.shape[2]);
+    const int64_t strips = parts_of(shape[2], STRIP_QUERIES);
+    const double strip_cycles = (double)smaller(shape[2] + 2, STRIP_QUERIES) * (double)keys *
+                                (double)(a->q.layout.shape[3] + shape[3] + 32) /
+                                (double)(2 * p->kernels->dense->lanes);
+    const int64_t wanted = plan_task_count(p, heads * strips, strip_cycles);
+    a->query_blocks = parts_of(shape[2], BLOCK_QUERIES);
+    if (wanted > 1 && heads % p->threads != 0)
+        a->query_blocks =
+            smaller(strips, larger(a->query_blocks, parts_of(4 * (int64_t)p->threads, heads)));
+    a->blocks = heads * a->query_blocks;
+    a->tasks = wanted > 1 ? smaller(a->blocks, larger(wanted, 32 * p->threads)) : 1;
+    a->block_keys =
+        whole_parts(parts_of(keys, parts_of(keys, BLOCK_KEYS)), p->kernels->dense->tile_columns);
+}
+
+/* Returns the bytes that a task needs. */
+static size_t lay_out_local(const dense_kernels *k, attention *a) {
+    const int64_t queries = smaller(BLOCK_QUERIES, a->y.layout.shape[2]);
+    const int64_t width = a->v.layout.shape[3];
+    a->scores_stride = whole_parts(a->block_keys, LINE_FLOATS) + LINE_FLOATS;
+    a->sums_stride = whole_parts(width, k->lanes);
+    a->values_at = whole_parts(a->q.layout.shape[3] * a->block_keys, LINE_FLOATS);
+    a->scores_at = a->values_at + whole_parts(packed_floats(k, a->block_keys, width), LINE_FLOATS);
+    a->sums_at = a->scores_at + STRIP_QUERIES * a->scores_stride;
+    a->states_at = a->sums_at + queries * a->sums_stride;
+    return (size_t)a->states_at * sizeof(float) + (size_t)queries * sizeof(softmax_state);
+}
+
+void plan_attention(planning *p) {
+    const step *s = p->step;
+    if (!computes_in_f32(s->result.layout.dtype)) {
+        plan_wide_attention(p);
+        return;
+    }
+    attention a = {.masked = s->node->is.operand_count > 3,
+                   .causal = s->attrs[0] != 0,
+                   .scale = (float)s->node->is.reals[0]};
+    a.q = plan_rows(p, &s->operands[0]);
+    a.k = plan_rows(p, &s->operands[1]);
+    a.v = plan_rows(p, &s->operands[2]);
+    const int64_t *shape = s->result.layout.shape;
+    if (a.masked) {
+        const int64_t scores[4] = {shape[0], shape[1], shape[2], a.k.layout.shape[2]};
+        a.mask = plan_mask(p, &s->operands[3], scores);
+    }
+    const bool direct = has_rows(&s->result.layout, RUSH_F32);
+    const view y = direct ? s->result : plan_result(p, RUSH_F32, NULL);
+    a.y = y;
+    if (shape[2] == 1 && !a.causal) {
+        const int64_t groups = a.k.layout.shape[1];
+        fold_heads(&a.q, groups);
+        fold_heads(&a.y, groups);
+        if (a.masked)
+            fold_heads(&a.mask, groups);
+    }
+    a.packs = a.y.layout.shape[2] > p->kernels->dense->tile_rows;
+    choose_blocks(p, &a);
+    const size_t local_bytes = lay_out_local(p->kernels->dense, &a);
+    plan_phase(p, attention_task, &a, sizeof a, a.tasks, local_bytes);
+    if (!direct)
+        plan_finish(p, &y);
+}

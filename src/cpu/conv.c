@@ -1,0 +1,256 @@
+/* Plans a convolution: chooses its algorithm, and brings the direct one to a product. */
+#include "cpu/conv.h"
+
+#include "cpu/dense.h"
+#include "cpu/wide.h"
+
+#include <string.h>
+
+const uint8_t CHANNELS_LAST[4] = {0, 2, 3, 1};
+
+layout grouped_weights(const layout *weights, int64_t groups) {
+    layout l = {.dtype = weights->dtype, .rank = 5};
+    memcpy(l.shape + 1, weights->shape, 4 * sizeof(int64_t));
+    memcpy(l.strides + 1, weights->strides, 4 * sizeof(int64_t));
+    l.shape[0] = groups;
+    l.shape[1] /= groups;
+    l.strides[0] = l.shape[1] * l.strides[1];
+    return l;
+}
+
+view plan_adjacent_channels(planning *p, const view *x) {
+    if (x->layout.dtype == RUSH_F32 && (x->layout.strides[1] == 1 || x->layout.shape[1] == 1))
+        return *x;
+    return plan_dense(p, x, RUSH_F32, CHANNELS_LAST);
+}
+
+place plan_reordered_weights(planning *p, int64_t groups, const uint8_t *order) {
+    if (p->step->prepared.state)
+        return (place){.fixed = p->step->prepared.state};
+    view weights = p->step->operands[1];
+    weights.layout = grouped_weights(&weights.layout, groups);
+    weights = plan_dense(p, &weights, RUSH_F32, order);
+    return place_of(&weights);
+}
+
+/* A matrix for each group. False if one stride does not cover the window. */
+static bool filter_layout(const layout *weights, int64_t groups, weight_layout *result) {
+    const int64_t *shape = weights->shape;
+    const int64_t *strides = weights->strides;
+    weight_layout l = {.count = groups,
+                       .channels = shape[1],
+                       .taps = shape[2] * shape[3],
+                       .columns = shape[0] / groups,
+                       .matrix_stride = shape[0] / groups * strides[0],
+                       .channel_stride = strides[1],
+                       .tap_stride = shape[3] == 1 ? strides[2] : strides[3],
+                       .column_stride = strides[0]};
+    if (l.taps > 1 && (l.channels == 1 || l.channel_stride == l.taps * l.tap_stride)) {
+        l.channels *= l.taps;
+        l.channel_stride = l.tap_stride;
+        l.taps = 1;
+    }
+    *result = l;
+    return shape[2] == 1 || shape[3] == 1 || strides[2] == shape[3] * strides[3];
+}
+
+static bool is_depthwise(const layout *weights, int64_t groups) {
+    return groups > 1 && weights->shape[1] == 1;
+}
+
+status prepare_conv(const kernel_table *kernels, value n, arena *lasting, prepared *result) {
+    (void)lasting;
+    *result = (prepared){0};
+    const constant *c = constant_weights(n);
+    if (!c)
+        return RUSH_OK;
+    value conv = dense_node(n);
+    const int64_t groups = conv->is.attrs[CONV_GROUPS];
+    const layout grouped = grouped_weights(&c->layout, groups);
+    if (conv->is.op == OP_CONV_TRANSPOSE)
+        return prepare_reordered(c, &grouped, TRANSPOSED_ORDER, result);
+    if (is_depthwise(&c->layout, groups))
+        return prepare_reordered(c, &grouped, DEPTHWISE_ORDER, result);
+    weight_layout l;
+    if (!filter_layout(&c->layout, groups, &l))
+        return RUSH_OK;
+    return prepare_panels(kernels->dense, c, &l, result);
+}
+
+/* A copy of the image with its padding, so that every window lies in memory. */
+typedef struct padding {
+    view from, to;
+    int64_t top, left;
+    bool planar; /* whether a row is a run for each channel, or one run of whole pixels */
+    int64_t tasks;
+} padding;
+
+static void pad_row(const padding *p, const float *from, float *to) {
+    const layout *x = &p->from.layout;
+    const int64_t channels = x->shape[1];
+    const int64_t width = p->to.layout.shape[3];
+    const int64_t left = from ? smaller(p->left, width) : width;
+    const int64_t copied = smaller(x->shape[3], width - left);
+    const int64_t *strides = p->to.layout.strides;
+
+    const bool planar = p->planar;
+    const int64_t pixel = strides[3];
+    for (int64_t c = 0; c < (planar ? channels : 1); c++) {
+        float *run = to + c * strides[1];
+        memset(run, 0, (size_t)(left * pixel) * sizeof(float));
+        memset(run + (left + copied) * pixel, 0,
+               (size_t)((width - left - copied) * pixel) * sizeof(float));
+        if (planar && copied > 0)
+            memcpy(run + left, from + c * x->strides[1], (size_t)copied * sizeof(float));
+    }
+    if (planar || copied == 0)
+        return;
+    if (x->strides[3] == pixel && pixel == channels) {
+        memcpy(to + left * pixel, from, (size_t)(copied * pixel) * sizeof(float));
+        return;
+    }
+    for (int64_t i = 0; i < copied; i++)
+        memcpy(to + (left + i) * pixel, from + i * x->strides[3], (size_t)channels * sizeof(float));
+}
+
+static void pad_task(const void *params, int64_t task, const worker *w) {
+    const padding *p = params;
+    const layout *from = &p->from.layout;
+    const layout *to = &p->to.layout;
+    const int64_t rows = to->shape[0] * to->shape[2];
+    const int64_t end = share_start(rows, p->tasks, task + 1);
+    for (int64_t row = share_start(rows, p->tasks, task); row < end; row++) {
+        int64_t image = row / to->shape[2];
+        int64_t y = row % to->shape[2];
+        const float *source = NULL;
+        if (y >= p->top && y - p->top < from->shape[2])
+            source = (const float *)view_data(w, &p->from) + image * from->strides[0] +
+                     (y - p->top) * from->strides[2];
+        pad_row(p, source,
+                (float *)view_data(w, &p->to) + image * to->strides[0] + y * to->strides[2]);
+    }
+}
+
+/* How far the windows reach, counted from the start of the padding. */
+static int64_t padded_size(const conv_axis *a) {
+    return conv_source(a, a->output - 1, a->window - 1) + a->before + 1;
+}
+
+static bool is_padded(const conv_axis *a) {
+    return a->before > 0 || padded_size(a) > a->input;
+}
+
+/* Pixels lie an odd number of cache lines apart, or those of a window would crowd a few sets. */
+static int64_t spread_pixel_stride(int64_t channels) {
+    return channels % (8 * LINE_FLOATS) == 0 ? channels + LINE_FLOATS : channels;
+}
+
+static view plan_padded(planning *p, const conv_shape *s, const view *image) {
+    const layout *l = &image->layout;
+    const bool planar = l->dtype == RUSH_F32 && l->strides[3] == 1 && l->shape[1] < LINE_FLOATS;
+    padding pad = {.top = s->y.before, .left = s->x.before, .planar = planar};
+    pad.from = planar ? *image : plan_adjacent_channels(p, image);
+    const int64_t channels = l->shape[1];
+    const int64_t shape[4] = {s->images, spread_pixel_stride(channels), padded_size(&s->y),
+                              padded_size(&s->x)};
+    pad.to = plan_scratch(p, RUSH_F32, 4, shape, planar ? NULL : CHANNELS_LAST);
+    pad.to.layout.shape[1] = channels;
+    pad.tasks = plan_task_count(p, shape[0] * shape[2], (double)(channels * shape[3]) / 2);
+    plan_phase(p, pad_task, &pad, sizeof pad, pad.tasks, 0);
+    return pad.to;
+}
+
+/* Whether the nest's offsets are evenly spaced, and if so how far apart. */
+static bool nest_is_even(const nest *n, int64_t *stride) {
+    int64_t count = 1;
+    *stride = 1;
+    for (int i = 2; i >= 0; i--) {
+        if (count == 1 && n->shape[i] > 1)
+            *stride = n->strides[i];
+        if (n->shape[i] > 1 && n->strides[i] != count * *stride)
+            return false;
+        count *= n->shape[i];
+    }
+    return true;
+}
+
+/* Sets the product's right operand, and the distance between its groups. */
+static void plan_filters(planning *p, const conv_shape *s, product *what) {
+    if (p->step->prepared.state) {
+        what->b = (place){.fixed = p->step->prepared.state};
+        what->packed = true;
+        what->batch[0].b_stride = packed_floats(p->kernels->dense, what->depth, what->columns);
+        return;
+    }
+    view weights = p->step->operands[1];
+    if (weights.layout.dtype != RUSH_F32 ||
+        !filter_layout(&weights.layout, s->groups, &what->b_layout)) {
+        weights = plan_dense(p, &weights, RUSH_F32, NULL);
+        filter_layout(&weights.layout, s->groups, &what->b_layout);
+    }
+    what->b = place_of(&weights);
+    what->batch[0].b_stride = what->b_layout.matrix_stride;
+}
+
+static void plan_direct(planning *p, const conv_shape *s, const view *y) {
+    view x = p->step->operands[0];
+    if (s->inputs > 0 && (is_padded(&s->y) || is_padded(&s->x)))
+        x = plan_padded(p, s, &x);
+    else if (x.layout.dtype != RUSH_F32 || x.layout.shape[1] >= LINE_FLOATS)
+        x = plan_adjacent_channels(p, &x);
+
+    const int64_t *strides = x.layout.strides;
+    product what = {
+        .rows = s->images * s->y.output * s->x.output,
+        .columns = s->outputs,
+        .depth = s->inputs * s->y.window * s->x.window,
+        .a = place_of(&x),
+        .pixels = {{s->images, s->y.output, s->x.output},
+                   {strides[0], strides[2] * s->y.stride, strides[3] * s->x.stride}},
+        .window = {{s->inputs, s->y.window, s->x.window},
+                   {strides[1], strides[2] * s->y.dilation, strides[3] * s->x.dilation}},
+        .c = place_of(y),
+        .c_stride = s->groups * s->outputs,
+        .batch_rank = 1,
+        .batch = {{.size = s->groups, .a_stride = s->inputs * strides[1], .c_stride = s->outputs}},
+    };
+    int64_t depth_stride = 0;
+    what.gathered = !nest_is_even(&what.pixels, &what.a_stride) ||
+                    !nest_is_even(&what.window, &depth_stride) || depth_stride != 1;
+    plan_filters(p, s, &what);
+    what.finishing = plan_finishing(p, y, CHANNELS_LAST);
+    plan_product(p, &what);
+}
+
+static conv_axis describe_axis(const step *s, int which) {
+    return (conv_axis){.input = s->operands[0].layout.shape[2 + which],
+                       .output = s->result.layout.shape[2 + which],
+                       .window = s->operands[1].layout.shape[2 + which],
+                       .stride = s->attrs[CONV_STRIDE + which],
+                       .dilation = s->attrs[CONV_DILATION + which],
+                       .before = s->attrs[CONV_BEFORE + which]};
+}
+
+void plan_conv(planning *p) {
+    const step *s = p->step;
+    const int64_t groups = s->attrs[CONV_GROUPS];
+    const conv_shape shape = {.images = s->result.layout.shape[0],
+                              .groups = groups,
+                              .inputs = s->operands[0].layout.shape[1] / groups,
+                              .outputs = s->result.layout.shape[1] / groups,
+                              .y = describe_axis(s, 0),
+                              .x = describe_axis(s, 1)};
+    const bool transposed = dense_node(s->node)->is.op == OP_CONV_TRANSPOSE;
+    if (!computes_in_f32(s->operands[0].layout.dtype)) {
+        plan_wide_conv(p, &shape, transposed);
+        return;
+    }
+    const view y = plan_result(p, RUSH_F32, CHANNELS_LAST);
+    if (transposed)
+        plan_transposed(p, &shape, &y);
+    else if (is_depthwise(&s->operands[1].layout, groups))
+        plan_depthwise(p, &shape, &y);
+    else
+        plan_direct(p, &shape, &y);
+    plan_finish(p, &y);
+}

@@ -1,0 +1,50 @@
+/* What the planners of convolutions share. */
+#ifndef RUSH_CPU_CONV_H
+#define RUSH_CPU_CONV_H
+
+#include "cpu/product.h"
+
+extern const uint8_t CHANNELS_LAST[4];
+
+/* One axis of the image. */
+typedef struct conv_axis {
+    int64_t input, output, window;
+    int64_t stride, dilation, before;
+} conv_axis;
+
+typedef struct conv_shape {
+    int64_t images, groups;
+    int64_t inputs, outputs; /* channels in each group */
+    conv_axis y, x;
+} conv_shape;
+
+/* The input position that tap `tap` of an output position reads. It may lie in the padding. */
+static inline int64_t conv_source(const conv_axis *a, int64_t output, int64_t tap) {
+    return output * a->stride - a->before + tap * a->dilation;
+}
+
+/* The same for a transposed convolution, or -1 if there is none. */
+static inline int64_t conv_transpose_source(const conv_axis *a, int64_t output, int64_t tap) {
+    int64_t spread = output + a->before - tap * a->dilation;
+    if (spread < 0 || spread % a->stride != 0 || spread / a->stride >= a->input)
+        return -1;
+    return spread / a->stride;
+}
+
+/* The weights with their first axis split into groups: [groups, rest, second, KH, KW]. */
+layout grouped_weights(const layout *weights, int64_t groups);
+
+/* An f32 image whose channels are adjacent: `x` itself, or a copy. */
+view plan_adjacent_channels(planning *p, const view *x);
+
+/* The step's weights, grouped, in f32 and dense in `order`: the prepared form, or a copy. */
+place plan_reordered_weights(planning *p, int64_t groups, const uint8_t *order);
+
+/* The orders in which these want their grouped weights. */
+extern const uint8_t DEPTHWISE_ORDER[5], TRANSPOSED_ORDER[5];
+
+/* Each writes `y`, which is f32 and channels-last, and finishes it. */
+void plan_depthwise(planning *p, const conv_shape *shape, const view *y);
+void plan_transposed(planning *p, const conv_shape *shape, const view *y);
+
+#endif

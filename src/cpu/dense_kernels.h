@@ -1,0 +1,133 @@
+/* The f32 kernels behind matmul, convolution and attention, and the block sizes that suit them.
+ * Strides count floats. */
+#ifndef RUSH_CPU_DENSE_KERNELS_H
+#define RUSH_CPU_DENSE_KERNELS_H
+
+#include "cpu/kernels.h"
+
+enum { LINE_BYTES = 64, LINE_FLOATS = 16 };
+
+static inline int64_t smaller(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+
+static inline int64_t larger(int64_t a, int64_t b) {
+    return a > b ? a : b;
+}
+
+/* How many parts of `size` cover `count`, which is not negative. */
+static inline int64_t parts_of(int64_t count, int64_t size) {
+    return (count + size - 1) / size;
+}
+
+static inline int64_t whole_parts(int64_t count, int64_t size) {
+    return parts_of(count, size) * size;
+}
+
+/* What a kernel does to a sum as it stores it: clamp((sum + bias) * scale + shift + residual).
+ * The first three hold a value for each column. A NULL term is left out. */
+typedef struct finish {
+    const float *bias, *scale, *shift, *residual;
+    int64_t residual_stride;
+    bool clamps;
+    float low, high;
+} finish;
+
+/* Memory that the next block will read, which a kernel fetches a little at a time as it works:
+ * `runs` runs of `run_bytes`, `stride` bytes apart. */
+typedef struct lookahead {
+    const char *run;
+    int64_t run_bytes, stride, runs;
+    int64_t done; /* bytes of the current run */
+    int64_t rate; /* cache lines for every LINE_FLOATS steps that a tile takes in depth */
+} lookahead;
+
+/* c = a x b, or c += a x b. */
+typedef struct block_product {
+    int64_t rows, columns, depth;
+
+    /* Element (i, k) is a[i * a_stride + k], or, if there are offsets, a[row_offsets[i] +
+     * depth_offsets[k]]. */
+    const float *a;
+    int64_t a_stride;
+    const int64_t *row_offsets, *depth_offsets;
+
+    /* Panels of tile_columns columns, `panel_stride` apart, whose rows are `b_stride` apart. They
+     * are read in whole vectors. For `dot`, element (k, j) is instead b[j * b_stride + k]. */
+    const float *b;
+    int64_t b_stride, panel_stride;
+
+    float *c;
+    int64_t c_stride;
+    bool accumulates;
+    const finish *finish; /* or NULL */
+    lookahead *ahead;     /* or NULL */
+} block_product;
+
+/* A matrix with any strides. */
+typedef struct strided_matrix {
+    const float *data;
+    int64_t depth, columns;
+    int64_t depth_stride, column_stride;
+} strided_matrix;
+
+/* One row of a depthwise convolution's result. Pixels and the weights' taps hold their channels
+ * side by side. */
+typedef struct depthwise_row {
+    int64_t channels;
+    const float *x; /* the first image row that the window covers */
+    int64_t x_row_stride, x_pixel_stride, x_width;
+    const float *weights; /* the window's row that lies on `x` */
+    int64_t tap_stride;
+    int64_t window_rows; /* that lie inside the image */
+    int64_t window_width, stride, dilation, before;
+    float *y;
+    int64_t y_pixel_stride, y_width;
+    const finish *finish;
+} depthwise_row;
+
+/* Winograd's F(4 x 4, 3 x 3): a patch of 6 x 6 pixels gives a tile of 4 x 4. */
+enum { WINOGRAD_TILE = 4, WINOGRAD_PATCH = 6, WINOGRAD_POINTS = 36, WINOGRAD_TAPS = 9 };
+
+/* The running softmax of one row of scores. */
+typedef struct softmax_state {
+    float largest, sum;
+} softmax_state;
+
+typedef struct dense_kernels {
+    int64_t lanes;
+    int64_t tile_rows, tile_columns; /* of `multiply`; a panel is as wide as a tile */
+    int64_t block_depth;             /* the most that a tile sums before it stores */
+    int64_t block_rows;              /* of the left operand, which stay in the second-level cache */
+    int64_t near_floats;             /* of the right operand, which stay in the first */
+    int64_t dot_rows; /* up to which `dot` is faster than packing the right operand */
+
+    void (*multiply)(const block_product *p);
+
+    /* Does not take offsets, accumulate or look ahead. */
+    void (*dot)(const block_product *p);
+
+    void (*finish)(const finish *f, float *block, int64_t stride, int64_t rows, int64_t columns);
+
+    /* Writes panels for `multiply`, filling their last vector with zeros. */
+    void (*pack)(const strided_matrix *from, float *panels, int64_t stride, int64_t panel_stride);
+
+    /* to += from */
+    void (*add)(float *to, const float *from, int64_t count);
+
+    void (*depthwise)(const depthwise_row *row);
+
+    /* Turns `count` scores into weights exp(scale * score - largest), and scales the `width` sums
+     * of the earlier weights to match. `scale` is positive. */
+    void (*softmax_step)(softmax_state *state, float *scores, int64_t count, float scale,
+                         float *sums, int64_t width);
+
+    /* scores = scores * scale + mask, where a bool mask adds 0 or -infinity. */
+    void (*add_mask)(float *scores, int64_t count, float scale, const float *mask);
+    void (*keep_mask)(float *scores, int64_t count, float scale, const uint8_t *mask);
+
+    /* to = from * factor */
+    void (*scale)(float *to, const float *from, int64_t count, float factor);
+} dense_kernels;
+
+#endif

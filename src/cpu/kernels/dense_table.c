@@ -1,0 +1,32 @@
+/* The dense kernels of one instruction set, and their block sizes. */
+#include "cpu/kernels/tiles.h"
+
+const dense_kernels KERNEL(dense_kernels) = {
+    .lanes = VEC_LANES,
+    .tile_rows = TILE_ROWS,
+    .tile_columns = TILE_COLUMNS,
+#if defined(KERNELS_AVX512)
+    /* For 48 KB and at least 1 MB of cache. A panel of useful depth overflows the first level, but
+     * a tile reads only 21 bytes of it in a cycle, which the second level delivers. */
+    .block_depth = 384,
+    .block_rows = 258,
+    .near_floats = 8192,
+    .dot_rows = 24,
+#else
+    /* For 32 KB and 512 KB of cache. */
+    .block_depth = 384,
+    .block_rows = 198,
+    .near_floats = 6144,
+    .dot_rows = 24,
+#endif
+    .multiply = KERNEL(dense_multiply),
+    .dot = KERNEL(dense_dot),
+    .finish = KERNEL(dense_finish),
+    .pack = KERNEL(dense_pack),
+    .add = KERNEL(dense_add),
+    .depthwise = KERNEL(dense_depthwise),
+    .softmax_step = KERNEL(dense_softmax_step),
+    .add_mask = KERNEL(dense_add_mask),
+    .keep_mask = KERNEL(dense_keep_mask),
+    .scale = KERNEL(dense_scale),
+};

@@ -1,0 +1,133 @@
+/* Depthwise convolution: a vector of channels for a run of pixels at a time. */
+#include "cpu/kernels/tiles.h"
+
+/* The sums of a run, a row of the widest window and one pixel fill fifteen registers. */
+enum { RUN_PIXELS = 7, WINDOW_MAX = 7 };
+
+typedef struct pixel_run {
+    int64_t first, pixels;
+    int64_t x_first; /* the left edge of its first window */
+} pixel_run;
+
+/* For a window and stride known when compiling: each input pixel is loaded once for every row.
+ * Bit i of `inside` is set if column x_first + i is not padding. */
+ALWAYS_INLINE void sum_sliding(const depthwise_row *d, const pixel_run *run, vec *sums,
+                               int64_t channel, int window, int stride, uint32_t inside) {
+    const int64_t pixel_stride = d->x_pixel_stride;
+    const float *taps = d->weights + channel;
+    ROLLED
+    for (int64_t i = 0; i < d->window_rows; i++) {
+        vec weights[WINDOW_MAX];
+        UNROLL
+        for (int j = 0; j < window; j++, taps += d->tap_stride)
+            weights[j] = vec_load(taps);
+        int64_t at = i * d->x_row_stride + run->x_first * pixel_stride + channel;
+        UNROLL
+        for (int column = 0; column < (RUN_PIXELS - 1) * stride + window; column++) {
+            if (__builtin_expect(inside >> column & 1U, 1)) {
+                vec x = vec_load(d->x + at);
+                UNROLL
+                for (int j = 0; j < window; j++) {
+                    int p = (column - j) / stride;
+                    if (column >= j && (column - j) % stride == 0 && p < RUN_PIXELS)
+                        accumulate(&sums[p], x, weights[j]);
+                }
+            }
+            at += pixel_stride;
+        }
+    }
+}
+
+ALWAYS_INLINE void sum_any(const depthwise_row *d, const pixel_run *run, vec *sums, int64_t channel,
+                           int64_t count) {
+    for (int64_t i = 0; i < d->window_rows; i++) {
+        const float *x = d->x + i * d->x_row_stride + channel;
+        for (int64_t j = 0; j < d->window_width; j++) {
+            int64_t tap = i * d->window_width + j;
+            vec weight = vec_load_up_to(d->weights + tap * d->tap_stride + channel, count);
+            UNROLL
+            for (int p = 0; p < RUN_PIXELS; p++) {
+                int64_t column = run->x_first + p * d->stride + j * d->dilation;
+                if ((uint64_t)column < (uint64_t)d->x_width)
+                    sums[p] = vec_fma(vec_load_up_to(x + column * d->x_pixel_stride, count), weight,
+                                      sums[p]);
+            }
+        }
+    }
+}
+
+static NEVER_INLINE void store_ragged(const depthwise_row *d, const pixel_run *run, const vec *sums,
+                                      int64_t channel, int64_t count) {
+    ROLLED
+    for (int64_t p = run->first; p < run->first + run->pixels; p++)
+        vec_store_up_to(d->y + p * d->y_pixel_stride + channel,
+                        finish_vector(d->finish, *sums++, p, channel, count), count);
+}
+
+ALWAYS_INLINE void store_run(const depthwise_row *d, const pixel_run *run, vec *sums,
+                             int64_t channel, int64_t count) {
+    if (count < VEC_LANES || run->pixels < RUN_PIXELS) {
+        vec in_memory[RUN_PIXELS];
+        UNROLL
+        for (int p = 0; p < RUN_PIXELS; p++)
+            in_memory[p] = sums[p];
+        store_ragged(d, run, in_memory, channel, count);
+        return;
+    }
+    finish_tile(d->finish, sums, RUN_PIXELS, 1, run->first, channel);
+    float *y = d->y + run->first * d->y_pixel_stride + channel;
+    UNROLL
+    for (int p = 0; p < RUN_PIXELS; p++, y += d->y_pixel_stride)
+        vec_store(y, sums[p]);
+}
+
+/* Convolves the whole vectors of channels, and returns how many channels that is. */
+ALWAYS_INLINE int64_t convolve_sliding(const depthwise_row *d, const pixel_run *run, int window,
+                                       int stride) {
+    const int64_t from = smaller(31, larger(0, -run->x_first));
+    const int64_t to = smaller(31, larger(0, d->x_width - run->x_first));
+    const uint32_t inside = ((1U << to) - 1) & ~((1U << from) - 1);
+    int64_t channel = 0;
+    for (; channel + VEC_LANES <= d->channels; channel += VEC_LANES) {
+        vec sums[RUN_PIXELS] = {0};
+        sum_sliding(d, run, sums, channel, window, stride, inside);
+        store_run(d, run, sums, channel, VEC_LANES);
+    }
+    return channel;
+}
+
+#define SLIDING(window, stride)                                                                \
+    static int64_t sliding_##window##_##stride(const depthwise_row *d, const pixel_run *run) { \
+        return convolve_sliding(d, run, window, stride);                                       \
+    }
+SLIDING(3, 1)
+SLIDING(3, 2)
+SLIDING(5, 1)
+SLIDING(5, 2)
+SLIDING(7, 1)
+
+typedef int64_t sliding_fn(const depthwise_row *d, const pixel_run *run);
+
+/* By window and stride. */
+static sliding_fn *const slidings[WINDOW_MAX + 1][3] = {
+    [3] = {[1] = sliding_3_1, [2] = sliding_3_2},
+    [5] = {[1] = sliding_5_1, [2] = sliding_5_2},
+    [7] = {[1] = sliding_7_1},
+};
+
+void KERNEL(dense_depthwise)(const depthwise_row *row) {
+    sliding_fn *sliding = NULL;
+    if (row->window_width <= WINDOW_MAX && row->stride <= 2 && row->dilation == 1)
+        sliding = slidings[row->window_width][row->stride];
+    for (int64_t first = 0; first < row->y_width; first += RUN_PIXELS) {
+        const pixel_run run = {.first = first,
+                               .pixels = smaller(RUN_PIXELS, row->y_width - first),
+                               .x_first = first * row->stride - row->before};
+        int64_t channel = sliding ? sliding(row, &run) : 0;
+        for (; channel < row->channels; channel += VEC_LANES) {
+            vec sums[RUN_PIXELS] = {0};
+            sum_any(row, &run, sums, channel, row->channels - channel);
+            store_run(row, &run, sums, channel, row->channels - channel);
+        }
+    }
+}

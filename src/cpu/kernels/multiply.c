@@ -1,0 +1,186 @@
+/* The matmul tile: elements of the left operand, broadcast from where they lie, times a panel. */
+#include "cpu/kernels/tiles.h"
+
+enum { STEPS_UNROLLED = 4 };
+
+ALWAYS_INLINE void look_ahead(lookahead *ahead) {
+    for (int64_t i = ahead->rate; i > 0; i--) {
+        fetch_far(ahead->run + ahead->done);
+        ahead->done += LINE_BYTES;
+        if (ahead->done < ahead->run_bytes)
+            continue;
+        if (--ahead->runs == 0) {
+            ahead->rate = 0;
+            return;
+        }
+        ahead->run += ahead->stride;
+        ahead->done = 0;
+    }
+}
+
+ALWAYS_INLINE void step_in_depth(vec *sums, const float *const *a, int64_t at, const float *b,
+                                 int rows, int vectors) {
+    vec panel_row[TILE_VECTORS];
+    UNROLL
+    for (int v = 0; v < vectors; v++)
+        panel_row[v] = vec_load(b + v * VEC_LANES);
+    UNROLL
+    for (int r = 0; r < rows; r++) {
+        vec element = vec_broadcast(a[r][at]);
+        UNROLL
+        for (int v = 0; v < vectors; v++)
+            accumulate(&sums[r * vectors + v], element, panel_row[v]);
+    }
+}
+
+ALWAYS_INLINE void sum_tile(const block_product *p, vec *sums, const float *const *a,
+                            const float *b, int rows, int vectors, bool gathers) {
+    /* Eight independent sums hide the latency of a multiply-add, so a small tile keeps several
+     * sets of them and gives its steps to each in turn. */
+    const int count = rows * vectors;
+    const int sets = count <= 2 ? 4 : count <= 4 ? 2 : 1;
+    UNROLL
+    for (int i = 0; i < sets * count; i++)
+        sums[i] = vec_zero();
+
+    const int64_t *offsets = p->depth_offsets;
+    const int64_t b_stride = p->b_stride;
+    const int64_t unrolled = p->depth / STEPS_UNROLLED * STEPS_UNROLLED;
+    int64_t k = 0;
+    while (k < unrolled) {
+        if (p->ahead)
+            look_ahead(p->ahead);
+        const int64_t pause = smaller(k + LINE_FLOATS, unrolled);
+        ROLLED
+        do {
+            UNROLL
+            for (int i = 0; i < STEPS_UNROLLED; i++, b += b_stride)
+                step_in_depth(sums + i % sets * count, a, gathers ? offsets[k + i] : k + i, b, rows,
+                              vectors);
+            k += STEPS_UNROLLED;
+        } while (k < pause);
+    }
+    ROLLED
+    for (; k < p->depth; k++, b += b_stride)
+        step_in_depth(sums, a, gathers ? offsets[k] : k, b, rows, vectors);
+
+    UNROLL
+    for (int i = count; i < sets * count; i++)
+        sums[i % count] += sums[i];
+}
+
+/* Stores a tile whose last vector is not full. */
+static NEVER_INLINE void store_ragged(const block_product *p, const vec *sums, int rows,
+                                      int vectors, int64_t row, int64_t column) {
+    for (int v = 0; v < vectors; v++, column += VEC_LANES) {
+        int64_t count = p->columns - column;
+        for (int r = 0; r < rows; r++) {
+            float *c = p->c + (row + r) * p->c_stride + column;
+            vec sum = sums[r * vectors + v];
+            if (p->accumulates)
+                sum += vec_load_up_to(c, count);
+            if (p->finish)
+                sum = finish_vector(p->finish, sum, row + r, column, count);
+            vec_store_up_to(c, sum, count);
+        }
+    }
+}
+
+ALWAYS_INLINE void multiply_tile(const block_product *p, const float *const *a, const float *b,
+                                 int64_t row, int64_t column, int rows, int vectors, bool gathers) {
+    vec sums[TILE_ROWS * TILE_VECTORS];
+    sum_tile(p, sums, a, b, rows, vectors, gathers);
+
+    if (p->columns - column < vectors * VEC_LANES) {
+        vec in_memory[TILE_ROWS * TILE_VECTORS];
+        UNROLL
+        for (int i = 0; i < rows * vectors; i++)
+            in_memory[i] = sums[i];
+        store_ragged(p, in_memory, rows, vectors, row, column);
+        return;
+    }
+    const int64_t stride = p->c_stride;
+    float *c = p->c + row * stride + column;
+    if (p->accumulates) {
+        UNROLL
+        for (int i = 0; i < rows * vectors; i++)
+            sums[i] += vec_load(c + i / vectors * stride + i % vectors * VEC_LANES);
+    }
+    if (p->finish)
+        finish_tile(p->finish, sums, rows, vectors, row, column);
+    UNROLL
+    for (int i = 0; i < rows * vectors; i++)
+        vec_store(c + i / vectors * stride + i % vectors * VEC_LANES, sums[i]);
+}
+
+/* One row of tiles. */
+ALWAYS_INLINE void multiply_strip(const block_product *p, int64_t row, int rows, bool gathers) {
+    const float *a[TILE_ROWS];
+    UNROLL
+    for (int r = 0; r < rows; r++)
+        a[r] = p->a + (gathers ? p->row_offsets[row + r] : (row + r) * p->a_stride);
+
+    const float *b = p->b;
+    int64_t column = 0;
+    for (; p->columns - column > TILE_COLUMNS - VEC_LANES; column += TILE_COLUMNS) {
+        multiply_tile(p, a, b, row, column, rows, TILE_VECTORS, gathers);
+        b += p->panel_stride;
+    }
+    int64_t left = p->columns - column;
+    if (TILE_VECTORS > 3 && left > 2 * VEC_LANES)
+        multiply_tile(p, a, b, row, column, rows, TILE_VECTORS - 1, gathers);
+    else if (TILE_VECTORS > 2 && left > VEC_LANES)
+        multiply_tile(p, a, b, row, column, rows, 2, gathers);
+    else if (left > 0)
+        multiply_tile(p, a, b, row, column, rows, 1, gathers);
+}
+
+/* A function for each height, since one that held them all would have its registers spilled. */
+#define STRIPS(rows)                                                         \
+    static void strided_strip_##rows(const block_product *p, int64_t row) {  \
+        multiply_strip(p, row, rows, false);                                 \
+    }                                                                        \
+    static void gathered_strip_##rows(const block_product *p, int64_t row) { \
+        multiply_strip(p, row, rows, true);                                  \
+    }
+STRIPS(1)
+STRIPS(2)
+STRIPS(3)
+STRIPS(4)
+STRIPS(5)
+STRIPS(6)
+
+static void (*const strips[TILE_ROWS][2])(const block_product *, int64_t) = {
+    {strided_strip_1, gathered_strip_1}, {strided_strip_2, gathered_strip_2},
+    {strided_strip_3, gathered_strip_3}, {strided_strip_4, gathered_strip_4},
+    {strided_strip_5, gathered_strip_5}, {strided_strip_6, gathered_strip_6},
+};
+
+void KERNEL(dense_multiply)(const block_product *p) {
+    const bool gathers = p->row_offsets != NULL;
+    for (int64_t row = 0; row < p->rows;) {
+        /* A low tile waits for its loads, so the last two share their rows evenly. */
+        int64_t left = p->rows - row;
+        int64_t rows = left <= TILE_ROWS ? left : smaller(TILE_ROWS, (left + 1) / 2);
+        strips[rows - 1][gathers](p, row);
+        row += rows;
+    }
+}
+
+void KERNEL(dense_finish)(const finish *f, float *block, int64_t stride, int64_t rows,
+                          int64_t columns) {
+    for (int64_t row = 0; row < rows; row++, block += stride) {
+        for (int64_t column = 0; column < columns; column += VEC_LANES) {
+            int64_t count = columns - column;
+            vec sum = vec_load_up_to(block + column, count);
+            vec_store_up_to(block + column, finish_vector(f, sum, row, column, count), count);
+        }
+    }
+}
+
+void KERNEL(dense_add)(float *to, const float *from, int64_t count) {
+    for (int64_t i = 0; i < count; i += VEC_LANES) {
+        vec sum = vec_load_up_to(to + i, count - i) + vec_load_up_to(from + i, count - i);
+        vec_store_up_to(to + i, sum, count - i);
+    }
+}

@@ -1,0 +1,100 @@
+/* What the dense kernels of one instruction set share: the tile's shape, and finishing a sum. */
+#ifndef RUSH_CPU_KERNELS_TILES_H
+#define RUSH_CPU_KERNELS_TILES_H
+
+#include "cpu/dense_kernels.h"
+#include "cpu/kernels/vec.h"
+
+/* The sums take three quarters of the registers, which leaves a row of the panel and a broadcast.
+ */
+enum { TILE_ROWS = 6, TILE_VECTORS = VEC_REGISTERS / 8, TILE_COLUMNS = TILE_VECTORS * VEC_LANES };
+
+#define NEVER_INLINE __attribute__((noinline))
+
+/* Before a loop that would gain nothing but bulk from being unrolled. */
+#define ROLLED _Pragma("GCC unroll 1")
+
+/* *sum += a * b, in place and in the order written. Left to itself, GCC moves the sums of an
+ * unrolled tile from register to register, and spills some. */
+ALWAYS_INLINE void accumulate(vec *sum, vec a, vec b) {
+#if defined(KERNELS_AVX2) || (defined(KERNELS_AVX512) && defined(__AVX512F__))
+    vec held = *sum;
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(held) : "v"(a), "v"(b));
+    *sum = held;
+#else
+    *sum = vec_fma(a, b, *sum);
+#endif
+}
+
+/* Into the second-level cache, so as not to push out what is in use. */
+ALWAYS_INLINE void fetch_far(const void *address) {
+    __builtin_prefetch(address, 0, 2);
+}
+
+/* Finishes `count` sums that start at that row and column. */
+ALWAYS_INLINE vec finish_vector(const finish *f, vec sum, int64_t row, int64_t column,
+                                int64_t count) {
+    if (f->bias)
+        sum += vec_load_up_to(f->bias + column, count);
+    if (f->scale)
+        sum *= vec_load_up_to(f->scale + column, count);
+    if (f->shift)
+        sum += vec_load_up_to(f->shift + column, count);
+    if (f->residual)
+        sum += vec_load_up_to(f->residual + row * f->residual_stride + column, count);
+    if (f->clamps)
+        sum = vec_min_fast(vec_broadcast(f->high), vec_max_fast(vec_broadcast(f->low), sum));
+    return sum;
+}
+
+/* The same for `rows` rows of `vectors` whole vectors, testing for each term once. */
+ALWAYS_INLINE void finish_tile(const finish *f, vec *sums, int rows, int vectors, int64_t row,
+                               int64_t column) {
+    if (f->bias) {
+        UNROLL
+        for (int i = 0; i < rows * vectors; i++)
+            sums[i] += vec_load(f->bias + column + i % vectors * VEC_LANES);
+    }
+    if (f->scale) {
+        UNROLL
+        for (int i = 0; i < rows * vectors; i++)
+            sums[i] *= vec_load(f->scale + column + i % vectors * VEC_LANES);
+    }
+    if (f->shift) {
+        UNROLL
+        for (int i = 0; i < rows * vectors; i++)
+            sums[i] += vec_load(f->shift + column + i % vectors * VEC_LANES);
+    }
+    if (f->residual) {
+        const float *residual = f->residual + row * f->residual_stride + column;
+        UNROLL
+        for (int i = 0; i < rows * vectors; i++)
+            sums[i] +=
+                vec_load(residual + i / vectors * f->residual_stride + i % vectors * VEC_LANES);
+    }
+    if (f->clamps) {
+        vec low = vec_broadcast(f->low);
+        vec high = vec_broadcast(f->high);
+        UNROLL
+        for (int i = 0; i < rows * vectors; i++)
+            sums[i] = vec_min_fast(high, vec_max_fast(low, sums[i]));
+    }
+}
+
+extern const dense_kernels KERNEL(dense_kernels);
+
+void KERNEL(dense_multiply)(const block_product *p);
+void KERNEL(dense_dot)(const block_product *p);
+void KERNEL(dense_finish)(const finish *f, float *block, int64_t stride, int64_t rows,
+                          int64_t columns);
+void KERNEL(dense_pack)(const strided_matrix *from, float *panels, int64_t stride,
+                        int64_t panel_stride);
+void KERNEL(dense_add)(float *to, const float *from, int64_t count);
+void KERNEL(dense_depthwise)(const depthwise_row *row);
+void KERNEL(dense_softmax_step)(softmax_state *state, float *scores, int64_t count, float scale,
+                                float *sums, int64_t width);
+void KERNEL(dense_add_mask)(float *scores, int64_t count, float scale, const float *mask);
+void KERNEL(dense_keep_mask)(float *scores, int64_t count, float scale, const uint8_t *mask);
+void KERNEL(dense_scale)(float *to, const float *from, int64_t count, float factor);
+
+#endif

@@ -1,0 +1,123 @@
+/* Plans a matmul: brings its operands' layouts to a batch of products. */
+#include "cpu/dense.h"
+
+#include "cpu/product.h"
+#include "cpu/wide.h"
+
+static weight_layout matrix_layout(const layout *b) {
+    const int64_t depth = b->shape[b->rank - 2];
+    const int64_t columns = b->shape[b->rank - 1];
+    /* The stride of an axis of size 1 means nothing, so it is given the one that kernels like. */
+    return (weight_layout){.count = 1,
+                           .channels = depth,
+                           .taps = 1,
+                           .columns = columns,
+                           .channel_stride = depth == 1 ? 1 : b->strides[b->rank - 2],
+                           .column_stride = columns == 1 ? depth : b->strides[b->rank - 1]};
+}
+
+status prepare_matmul(const kernel_table *kernels, value n, arena *lasting, prepared *result) {
+    (void)lasting;
+    *result = (prepared){0};
+    const constant *c = constant_weights(n);
+    if (!c)
+        return RUSH_OK;
+    for (int axis = 0; axis < c->layout.rank - 2; axis++)
+        if (c->layout.shape[axis] > 1 && c->layout.strides[axis] != 0)
+            return RUSH_OK;
+    const weight_layout l = matrix_layout(&c->layout);
+    /* Panels of so few columns would be mostly zeros. */
+    if (l.columns <= kernels->dense->lanes / 4 && l.channel_stride == 1)
+        return RUSH_OK;
+    return prepare_panels(kernels->dense, c, &l, result);
+}
+
+/* The stride of an operand along an axis of the result. */
+static int64_t batch_stride(const layout *operand, const layout *result, int axis) {
+    int own = axis - (result->rank - operand->rank);
+    return own < 0 || operand->shape[own] == 1 ? 0 : operand->strides[own];
+}
+
+/* The batch axes that share the right operand become rows, as far as the left one's strides allow.
+ */
+static void find_batch(product *p, const layout *a, const layout *b, const layout *c) {
+    int axes = c->rank - 2;
+    for (; axes > 0; axes--) {
+        int64_t stride = batch_stride(a, c, axes - 1);
+        if (c->shape[axes - 1] == 1)
+            continue;
+        if (batch_stride(b, c, axes - 1) != 0 || (p->rows > 1 && stride != p->rows * p->a_stride))
+            break;
+        if (p->rows == 1)
+            p->a_stride = stride;
+        p->rows *= c->shape[axes - 1];
+    }
+    int64_t c_stride = layout_count(c);
+    for (int axis = 0; axis < axes; axis++) {
+        c_stride /= c->shape[axis];
+        if (c->shape[axis] > 1)
+            p->batch[p->batch_rank++] = (batch_axis){.size = c->shape[axis],
+                                                     .a_stride = batch_stride(a, c, axis),
+                                                     .b_stride = batch_stride(b, c, axis),
+                                                     .c_stride = c_stride};
+    }
+}
+
+static product describe(const view *a, const view *b, const view *c) {
+    const layout *left = &a->layout;
+    product p = {.rows = left->shape[left->rank - 2],
+                 .columns = c->layout.shape[c->layout.rank - 1],
+                 .depth = left->shape[left->rank - 1],
+                 .a = place_of(a),
+                 .a_stride = left->strides[left->rank - 2],
+                 .b = place_of(b),
+                 .b_layout = matrix_layout(&b->layout),
+                 .c = place_of(c)};
+    p.c_stride = p.columns;
+    find_batch(&p, left, &b->layout, &c->layout);
+    return p;
+}
+
+/* In f32, keeping a column-major matrix so. */
+static view right_operand(planning *p, const view *b) {
+    const layout *l = &b->layout;
+    if (l->dtype == RUSH_F32)
+        return *b;
+    uint8_t order[RANK_MAX];
+    for (int axis = 0; axis < l->rank; axis++)
+        order[axis] = (uint8_t)axis;
+    if (l->strides[l->rank - 2] == 1) {
+        order[l->rank - 2] = (uint8_t)(l->rank - 1);
+        order[l->rank - 1] = (uint8_t)(l->rank - 2);
+    }
+    return plan_dense(p, b, RUSH_F32, order);
+}
+
+void plan_matmul(planning *p) {
+    const step *s = p->step;
+    view a = s->operands[0];
+    if (!computes_in_f32(a.layout.dtype)) {
+        const dtype wide = a.layout.dtype == RUSH_F64 ? RUSH_F64 : RUSH_I64;
+        a = plan_dense(p, &a, wide, NULL);
+        const view b = plan_dense(p, &s->operands[1], wide, NULL);
+        const view c = plan_result(p, wide, NULL);
+        const product what = describe(&a, &b, &c);
+        plan_wide_product(p, &what, wide);
+        plan_finish(p, &c);
+        return;
+    }
+
+    const int last = a.layout.rank - 1;
+    if (a.layout.dtype != RUSH_F32 || (a.layout.shape[last] > 1 && a.layout.strides[last] != 1))
+        a = plan_dense(p, &a, RUSH_F32, NULL);
+    const view b = right_operand(p, &s->operands[1]);
+    const view c = plan_result(p, RUSH_F32, NULL);
+    product what = describe(&a, &b, &c);
+    if (s->prepared.state) {
+        what.b = (place){.fixed = s->prepared.state};
+        what.packed = true;
+    }
+    what.finishing = plan_finishing(p, &c, NULL);
+    plan_product(p, &what);
+    plan_finish(p, &c);
+}

@@ -1,0 +1,365 @@
+/* Blocking for matrix products. A task is a block of the result. It takes the right operand a piece
+ * at a time, and fetches the next piece while the tiles work on this one. */
+#include "cpu/product.h"
+
+/* The most floats in a task's block of the result, which is read again while it is in cache. */
+enum { RESULT_FLOATS = 32 * 1024 };
+
+/* The piece of a row-major operand: so wide that its rows are long runs of memory. */
+enum { WIDE_COLUMNS = 128, WIDE_DEPTH = 128 };
+
+/* The rows of a large operand that are read side by side when each is used only once. */
+enum { STREAM_DEPTH = 8 };
+
+/* How the right operand reaches the kernel. */
+typedef enum route {
+    ROUTE_PACKED,   /* as panels made beforehand */
+    ROUTE_PACKING,  /* as panels made from each piece in turn */
+    ROUTE_IN_PLACE, /* row-major, as it lies */
+    ROUTE_DOT       /* column-major, as it lies */
+} route;
+
+typedef struct blocking {
+    route route;
+    int64_t width;                      /* of a panel */
+    int64_t piece_depth, piece_columns; /* of the right operand */
+    int64_t near_columns;               /* of a piece, that one call of the kernel takes */
+    int64_t row_blocks, column_blocks, blocks;
+    bool rows_outermost; /* whether consecutive blocks share their rows */
+    int64_t tasks;
+    size_t rows_at, depths_at, rest_at; /* in local memory, after the panels */
+    product of;
+} blocking;
+
+typedef struct block {
+    int64_t row, rows, column, columns;
+    const float *a, *b; /* the matrices of its place in the batch */
+    int64_t c_offset;   /* of its first element */
+} block;
+
+typedef struct piece {
+    const float *matrix;
+    int64_t first, depth, column, columns;
+} piece;
+
+void nest_offsets(const nest *n, int64_t first, int64_t count, int64_t *offsets) {
+    int64_t inner = first % n->shape[2];
+    int64_t middle = first / n->shape[2] % n->shape[1];
+    int64_t outer = first / n->shape[2] / n->shape[1];
+    for (int64_t i = 0; i < count; i++) {
+        offsets[i] = outer * n->strides[0] + middle * n->strides[1] + inner * n->strides[2];
+        if (++inner < n->shape[2])
+            continue;
+        inner = 0;
+        if (++middle < n->shape[1])
+            continue;
+        middle = 0;
+        outer++;
+    }
+}
+
+int64_t batch_count(const product *p) {
+    int64_t count = 1;
+    for (int axis = 0; axis < p->batch_rank; axis++)
+        count *= p->batch[axis].size;
+    return count;
+}
+
+batch_offsets batch_position(const product *p, int64_t index) {
+    batch_offsets at = {0};
+    for (int axis = p->batch_rank - 1; axis >= 0; axis--) {
+        const batch_axis *along = &p->batch[axis];
+        at.a += index % along->size * along->a_stride;
+        at.b += index % along->size * along->b_stride;
+        at.c += index % along->size * along->c_stride;
+        index /= along->size;
+    }
+    return at;
+}
+
+void pace_lookahead(const dense_kernels *k, lookahead *ahead, int64_t rows, int64_t columns,
+                    int64_t depth) {
+    int64_t lines = ahead->runs * parts_of(ahead->run_bytes, LINE_BYTES);
+    int64_t pauses = parts_of(rows, k->tile_rows) * parts_of(columns, k->tile_columns) *
+                     parts_of(depth, LINE_FLOATS);
+    ahead->rate = parts_of(lines, larger(pauses, 1));
+}
+
+/* The start of share `index` when `count` is cut into `shares` at multiples of `unit`. */
+static int64_t cut_at(int64_t count, int64_t unit, int64_t shares, int64_t index) {
+    return smaller(count, share_start(parts_of(count, unit), shares, index) * unit);
+}
+
+static block find_block(const blocking *s, const worker *w, int64_t index) {
+    const product *p = &s->of;
+    block b = {.rows = p->rows,
+               .columns = p->columns,
+               .a = place_to_read(w, &p->a),
+               .b = place_to_read(w, &p->b)};
+    if (s->blocks == 1)
+        return b;
+
+    const dense_kernels *k = w->kernels->dense;
+    int64_t within = index % (s->row_blocks * s->column_blocks);
+    int64_t i = s->rows_outermost ? within / s->column_blocks : within % s->row_blocks;
+    int64_t j = s->rows_outermost ? within % s->column_blocks : within / s->row_blocks;
+    b.row = cut_at(p->rows, k->tile_rows, s->row_blocks, i);
+    b.rows = cut_at(p->rows, k->tile_rows, s->row_blocks, i + 1) - b.row;
+    b.column = cut_at(p->columns, k->tile_columns, s->column_blocks, j);
+    b.columns = cut_at(p->columns, k->tile_columns, s->column_blocks, j + 1) - b.column;
+
+    const batch_offsets at = batch_position(p, index / (s->row_blocks * s->column_blocks));
+    b.a += at.a;
+    b.b += at.b;
+    b.c_offset = at.c + b.row * p->c_stride + b.column;
+    return b;
+}
+
+static piece piece_at(const blocking *s, const block *b, int64_t first, int64_t column) {
+    return (piece){.matrix = b->b,
+                   .first = first,
+                   .depth = smaller(s->piece_depth, s->of.depth - first),
+                   .column = column,
+                   .columns = smaller(s->piece_columns, b->column + b->columns - column)};
+}
+
+/* The memory that holds a piece. */
+static lookahead piece_memory(const blocking *s, const piece *p) {
+    const weight_layout *l = &s->of.b_layout;
+    const float *start = p->matrix;
+    int64_t runs = 0;
+    int64_t run = 0;
+    int64_t stride = 0;
+    if (s->route == ROUTE_PACKED) {
+        start += p->column * s->of.depth + p->first * s->width;
+        runs = parts_of(p->columns, s->width);
+        run = p->depth * s->width;
+        stride = s->of.depth * s->width;
+    } else if (l->taps == 1) {
+        start += p->column * l->column_stride + p->first * l->channel_stride;
+        bool by_rows = l->column_stride == 1;
+        if (by_rows || l->channel_stride == 1)
+            runs = by_rows ? p->depth : p->columns;
+        run = by_rows ? p->columns : p->depth;
+        stride = by_rows ? l->channel_stride : l->column_stride;
+    }
+    int64_t misalignment = (int64_t)((uintptr_t)start % LINE_BYTES);
+    return (lookahead){.run = (const char *)start,
+                       .run_bytes = run * (int64_t)sizeof(float) + misalignment,
+                       .stride = stride * (int64_t)sizeof(float),
+                       .runs = runs};
+}
+
+/* What follows a piece: in its block, or else in the block that this thread most likely runs next.
+ */
+static lookahead memory_after(const blocking *s, const worker *w, const block *b, int64_t index,
+                              const piece *p) {
+    piece next;
+    if (p->column + p->columns < b->column + b->columns) {
+        next = piece_at(s, b, p->first, p->column + p->columns);
+    } else if (p->first + p->depth < s->of.depth) {
+        next = piece_at(s, b, p->first + p->depth, b->column);
+    } else if (index + 1 < s->blocks) {
+        block following = find_block(s, w, index + 1);
+        next = piece_at(s, &following, 0, following.column);
+    } else {
+        return (lookahead){0};
+    }
+    return piece_memory(s, &next);
+}
+
+/* Points the product at a piece, packing it if need be. */
+static void supply_piece(const blocking *s, const worker *w, const piece *p, block_product *call) {
+    const weight_layout *l = &s->of.b_layout;
+    call->b_stride = s->width;
+    if (s->route == ROUTE_PACKED) {
+        call->b = p->matrix + p->column * s->of.depth + p->first * s->width;
+        call->panel_stride = s->of.depth * s->width;
+    } else if (s->route == ROUTE_IN_PLACE && p->columns % w->kernels->dense->lanes == 0) {
+        call->b = p->matrix + p->column + p->first * l->channel_stride;
+        call->b_stride = l->channel_stride;
+        call->panel_stride = s->width;
+    } else {
+        pack_weights(w->kernels->dense, l, p->matrix + p->column * l->column_stride, p->first,
+                     p->depth, p->columns, w->local, s->width);
+        call->b = w->local;
+        call->panel_stride = p->depth * s->width;
+    }
+}
+
+/* `row` and `column` place the block in the finishing's matrix. */
+static void multiply_block(const blocking *s, const worker *w, const block *b, int64_t index,
+                           int64_t row, int64_t column) {
+    const product *p = &s->of;
+    const dense_kernels *k = w->kernels->dense;
+    float *c = place_to_write(w, &p->c) + b->c_offset;
+    int64_t *depth_offsets = (int64_t *)((char *)w->local + s->depths_at);
+    block_product call = {.rows = b->rows, .a = b->a, .a_stride = p->a_stride};
+    call.c_stride = p->c_stride;
+    if (p->gathered) {
+        int64_t *row_offsets = (int64_t *)((char *)w->local + s->rows_at);
+        nest_offsets(&p->pixels, b->row, b->rows, row_offsets);
+        call.row_offsets = row_offsets;
+        call.depth_offsets = depth_offsets;
+    }
+    /* The processor follows panels that are read once by itself. */
+    const bool looks_ahead = b->rows > k->tile_rows || s->route == ROUTE_PACKING;
+
+    for (int64_t first = 0; first == 0 || first < p->depth; first += s->piece_depth) {
+        call.depth = smaller(s->piece_depth, p->depth - first);
+        call.accumulates = first > 0;
+        const bool finishes = p->finishing.in_registers && first + call.depth == p->depth;
+        if (p->gathered)
+            nest_offsets(&p->window, first, call.depth, depth_offsets);
+        else
+            call.a = b->a + b->row * p->a_stride + first;
+
+        for (int64_t j = 0; j < b->columns; j += s->piece_columns) {
+            const piece now = piece_at(s, b, first, b->column + j);
+            supply_piece(s, w, &now, &call);
+            lookahead ahead;
+            if (looks_ahead) {
+                ahead = memory_after(s, w, b, index, &now);
+                pace_lookahead(k, &ahead, b->rows, now.columns, now.depth);
+                call.ahead = &ahead;
+            }
+            for (int64_t near = j; near < j + now.columns; near += s->near_columns) {
+                finish terms;
+                if (finishes)
+                    terms = finishing_terms(&p->finishing, w, row, column + near);
+                call.finish = finishes ? &terms : NULL;
+                call.columns = smaller(s->near_columns, j + now.columns - near);
+                call.c = c + near;
+                k->multiply(&call);
+                call.b += s->near_columns / k->tile_columns * call.panel_stride;
+            }
+        }
+    }
+}
+
+static void dot_block(const blocking *s, const worker *w, const block *b, int64_t row,
+                      int64_t column) {
+    const product *p = &s->of;
+    const finish terms = finishing_terms(&p->finishing, w, row, column);
+    const block_product call = {.rows = b->rows,
+                                .columns = b->columns,
+                                .depth = p->depth,
+                                .a = b->a + b->row * p->a_stride,
+                                .a_stride = p->a_stride,
+                                .b = b->b + b->column * p->b_layout.column_stride,
+                                .b_stride = p->b_layout.column_stride,
+                                .c = place_to_write(w, &p->c) + b->c_offset,
+                                .c_stride = p->c_stride,
+                                .finish = p->finishing.in_registers ? &terms : NULL};
+    w->kernels->dense->dot(&call);
+}
+
+static void product_task(const void *params, int64_t task, const worker *w) {
+    const blocking *s = params;
+    const product *p = &s->of;
+    const int64_t end = share_start(s->blocks, s->tasks, task + 1);
+    for (int64_t index = share_start(s->blocks, s->tasks, task); index < end; index++) {
+        const block b = find_block(s, w, index);
+        const int64_t row = b.c_offset / p->c_stride;
+        const int64_t column = b.c_offset % p->c_stride;
+        if (s->route == ROUTE_DOT)
+            dot_block(s, w, &b, row, column);
+        else
+            multiply_block(s, w, &b, index, row, column);
+        finishing_rest(&p->finishing, w, (char *)w->local + s->rest_at,
+                       place_to_write(w, &p->c) + b.c_offset, p->c_stride, row, b.rows, column,
+                       b.columns);
+    }
+}
+
+static route choose_route(const dense_kernels *k, const product *p) {
+    const weight_layout *l = &p->b_layout;
+    if (p->packed)
+        return ROUTE_PACKED;
+    if (l->taps > 1)
+        return ROUTE_PACKING;
+    /* A dot product ends with a sum across lanes, which only some depth repays. */
+    bool few = p->rows <= k->dot_rows || p->columns <= k->lanes / 2;
+    if (l->channel_stride == 1 && !p->gathered && few && p->depth >= 2 * smaller(p->rows, k->lanes))
+        return ROUTE_DOT;
+    bool small = p->depth * l->channel_stride <= k->near_floats;
+    if (l->column_stride == 1 && (p->rows <= k->tile_rows || small))
+        return ROUTE_IN_PLACE;
+    return ROUTE_PACKING;
+}
+
+static void choose_pieces(const dense_kernels *k, blocking *s) {
+    const product *p = &s->of;
+    const bool row_major = !p->packed && p->b_layout.column_stride == 1;
+    const bool large = p->depth * p->columns > k->near_floats;
+    int64_t deepest = k->block_depth;
+    if (row_major && large)
+        deepest = s->route == ROUTE_IN_PLACE ? STREAM_DEPTH : WIDE_DEPTH;
+    else if (p->packed && !p->gathered && p->rows <= k->tile_rows)
+        deepest = larger(p->depth, 1);
+
+    const int64_t depth = larger(p->depth, 1);
+    s->width = panel_width(k, p->columns);
+    s->piece_depth = smaller(deepest, whole_parts(parts_of(depth, parts_of(depth, deepest)), 16));
+    s->piece_depth = smaller(s->piece_depth, depth);
+    s->near_columns = larger(1, k->near_floats / (s->piece_depth * s->width)) * k->tile_columns;
+    if (p->packed && p->rows <= k->tile_rows)
+        s->near_columns = whole_parts(p->columns, k->tile_columns);
+    s->piece_columns = s->near_columns;
+    if (row_major && large)
+        s->piece_columns = whole_parts(WIDE_COLUMNS, s->near_columns);
+}
+
+static void choose_blocks(const planning *plan, blocking *s) {
+    const dense_kernels *k = plan->kernels->dense;
+    const product *p = &s->of;
+    const int64_t batch = batch_count(p);
+    const int64_t strips = parts_of(p->rows, k->tile_rows);
+    const int64_t panels = parts_of(p->columns, k->tile_columns);
+    const double tile_cycles = (double)larger(smaller(p->rows, k->tile_rows), 2) *
+                               (double)(p->depth + 8) * (double)s->width / (double)(2 * k->lanes);
+    const int64_t wanted = plan_task_count(plan, batch * strips * panels, tile_cycles);
+
+    /* Threads divide the larger operand between them, and all read the smaller. */
+    s->rows_outermost = p->rows > p->columns;
+    s->row_blocks = parts_of(p->rows, k->block_rows);
+    int64_t block_rows = parts_of(p->rows, s->row_blocks);
+    int64_t block_panels = larger(1, RESULT_FLOATS / (block_rows * k->tile_columns));
+    s->column_blocks = parts_of(panels, block_panels);
+
+    if (wanted > 1) {
+        const int64_t threads = plan->threads;
+        const int64_t each = parts_of(smaller(wanted, 4 * threads), batch);
+        const int64_t evenly = batch % threads == 0 || batch > 8 * threads ? 1 : threads;
+        if (s->rows_outermost && s->row_blocks > 1)
+            s->row_blocks = smaller(strips, whole_parts(s->row_blocks, evenly));
+        int64_t column_blocks = larger(s->column_blocks, parts_of(each, s->row_blocks));
+        if (s->row_blocks % evenly != 0)
+            column_blocks = whole_parts(column_blocks, evenly);
+        s->column_blocks = smaller(panels, column_blocks);
+        if (s->row_blocks * s->column_blocks < each)
+            s->row_blocks = smaller(strips, whole_parts(parts_of(each, s->column_blocks), evenly));
+    }
+    s->blocks = batch * s->row_blocks * s->column_blocks;
+    s->tasks = wanted > 1 ? smaller(s->blocks, larger(wanted, 32 * plan->threads)) : 1;
+}
+
+void plan_product(planning *p, const product *what) {
+    const dense_kernels *k = p->kernels->dense;
+    blocking s = {.route = choose_route(k, what), .of = *what};
+    choose_pieces(k, &s);
+    choose_blocks(p, &s);
+
+    if (s.route == ROUTE_PACKING || s.route == ROUTE_IN_PLACE) {
+        int64_t floats = s.piece_depth * (s.piece_columns / k->tile_columns) * s.width;
+        s.rows_at = (size_t)whole_parts(floats, LINE_FLOATS) * sizeof(float);
+    }
+    s.depths_at = s.rows_at;
+    s.rest_at = s.rows_at;
+    if (what->gathered) {
+        s.depths_at += (size_t)whole_parts(k->block_rows, 8) * sizeof(int64_t);
+        s.rest_at = s.depths_at + (size_t)whole_parts(s.piece_depth, 8) * sizeof(int64_t);
+    }
+    plan_phase(p, product_task, &s, sizeof s, s.tasks,
+               s.rest_at + finishing_local_bytes(&what->finishing));
+}

@@ -1,0 +1,61 @@
+/* A batch of f32 matrix products, cut into blocks and tasks. Matmul and convolution come to this.
+ */
+#ifndef RUSH_CPU_PRODUCT_H
+#define RUSH_CPU_PRODUCT_H
+
+#include "cpu/finish.h"
+#include "cpu/weights.h"
+
+/* Three nested axes, the outermost first, that together make one index. */
+typedef struct nest {
+    int64_t shape[3], strides[3];
+} nest;
+
+/* The offsets of `count` consecutive indices. */
+void nest_offsets(const nest *n, int64_t first, int64_t count, int64_t *offsets);
+
+typedef struct batch_axis {
+    int64_t size;
+    int64_t a_stride, b_stride, c_stride;
+} batch_axis;
+
+typedef struct batch_offsets {
+    int64_t a, b, c;
+} batch_offsets;
+
+/* c = a x b for each index of the batch. */
+typedef struct product {
+    int64_t rows, columns, depth;
+
+    /* Adjacent in depth, unless it is gathered: a convolution's rows are the result's pixels
+     * (image, y, x), and its depth is a window (channel, y, x). */
+    place a;
+    int64_t a_stride;
+    bool gathered;
+    nest pixels, window;
+
+    place b;
+    bool packed;
+    weight_layout b_layout; /* of one matrix, unless it is packed */
+
+    /* The finishing sees all of `c`, batch included, as one matrix of this stride. */
+    place c;
+    int64_t c_stride;
+    finishing finishing;
+
+    int batch_rank;
+    batch_axis batch[RANK_MAX];
+} product;
+
+int64_t batch_count(const product *p);
+
+/* How far into each operand the matrices of one index of the batch lie. */
+batch_offsets batch_position(const product *p, int64_t index);
+
+void plan_product(planning *p, const product *what);
+
+/* Spreads the fetching that `ahead` describes over a block product of these sizes. */
+void pace_lookahead(const dense_kernels *k, lookahead *ahead, int64_t rows, int64_t columns,
+                    int64_t depth);
+
+#endif

@@ -1,0 +1,238 @@
+/* The dense operators on 64-bit elements. Each sums multiples of rows, which compilers vectorise.
+ */
+#include "cpu/wide.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { WIDE_BYTES = 8 };
+
+/* A block of the result, and the depth for which the right operand's part of it stays in cache. */
+enum { BLOCK_ROWS = 32, BLOCK_COLUMNS = 128, BLOCK_DEPTH = 128 };
+
+/* sums += factors x rows, for `depth` rows that are `stride` elements apart. */
+typedef void add_rows_fn(void *sums, const void *factors, const void *rows, int64_t stride,
+                         int64_t depth, int64_t columns);
+
+static void add_real_rows(void *sums, const void *factors, const void *rows, int64_t stride,
+                          int64_t depth, int64_t columns) {
+    double *restrict c = sums;
+    const double *a = factors;
+    int64_t k = 0;
+    for (; k + 4 <= depth; k += 4) {
+        const double *restrict b = (const double *)rows + k * stride;
+        for (int64_t j = 0; j < columns; j++)
+            c[j] += (a[k] * b[j] + a[k + 1] * b[stride + j]) +
+                    (a[k + 2] * b[2 * stride + j] + a[k + 3] * b[3 * stride + j]);
+    }
+    for (; k < depth; k++) {
+        const double *restrict b = (const double *)rows + k * stride;
+        for (int64_t j = 0; j < columns; j++)
+            c[j] += a[k] * b[j];
+    }
+}
+
+/* Unsigned, so that the sums wrap. */
+static void add_integer_rows(void *sums, const void *factors, const void *rows, int64_t stride,
+                             int64_t depth, int64_t columns) {
+    uint64_t *restrict c = sums;
+    for (int64_t k = 0; k < depth; k++) {
+        const uint64_t factor = ((const uint64_t *)factors)[k];
+        const uint64_t *restrict b = (const uint64_t *)rows + k * stride;
+        for (int64_t j = 0; j < columns; j++)
+            c[j] += factor * b[j];
+    }
+}
+
+static char *element_at(const worker *w, const place *p, int64_t index) {
+    return (char *)w->buffers[p->buffer] + p->offset + index * WIDE_BYTES;
+}
+
+typedef struct wide_product {
+    product of;
+    add_rows_fn *add_rows;
+    int64_t row_blocks, column_blocks, blocks, tasks;
+} wide_product;
+
+static void multiply_block(const wide_product *s, const worker *w, int64_t index) {
+    const product *p = &s->of;
+    const int64_t column = index % s->column_blocks * BLOCK_COLUMNS;
+    const int64_t columns = smaller(BLOCK_COLUMNS, p->columns - column);
+    const int64_t row = index / s->column_blocks % s->row_blocks * BLOCK_ROWS;
+    const int64_t end = smaller(row + BLOCK_ROWS, p->rows);
+    const batch_offsets at = batch_position(p, index / s->column_blocks / s->row_blocks);
+
+    for (int64_t i = row; i < end; i++)
+        memset(element_at(w, &p->c, at.c + i * p->c_stride + column), 0,
+               (size_t)columns * WIDE_BYTES);
+    for (int64_t k = 0; k < p->depth; k += BLOCK_DEPTH)
+        for (int64_t i = row; i < end; i++)
+            s->add_rows(element_at(w, &p->c, at.c + i * p->c_stride + column),
+                        element_at(w, &p->a, at.a + i * p->a_stride + k),
+                        element_at(w, &p->b, at.b + k * p->columns + column), p->columns,
+                        smaller(BLOCK_DEPTH, p->depth - k), columns);
+}
+
+static void wide_product_task(const void *params, int64_t task, const worker *w) {
+    const wide_product *s = params;
+    const int64_t end = share_start(s->blocks, s->tasks, task + 1);
+    for (int64_t index = share_start(s->blocks, s->tasks, task); index < end; index++)
+        multiply_block(s, w, index);
+}
+
+void plan_wide_product(planning *p, const product *what, dtype t) {
+    wide_product s = {.of = *what,
+                      .add_rows = t == RUSH_F64 ? add_real_rows : add_integer_rows,
+                      .row_blocks = parts_of(what->rows, BLOCK_ROWS),
+                      .column_blocks = parts_of(what->columns, BLOCK_COLUMNS)};
+    s.blocks = batch_count(what) * s.row_blocks * s.column_blocks;
+    int64_t elements = smaller(what->rows, BLOCK_ROWS) * smaller(what->columns, BLOCK_COLUMNS);
+    s.tasks = plan_task_count(p, s.blocks, (double)elements * (double)(what->depth + 1) / 2);
+    plan_phase(p, wide_product_task, &s, sizeof s, s.tasks, 0);
+}
+
+typedef struct wide_conv {
+    conv_shape shape;
+    bool transposed;
+    place x, weights, y; /* the weights are [KH, KW, group, input, output] */
+    int64_t pixels, tasks;
+} wide_conv;
+
+static int64_t tap_source(const wide_conv *c, const conv_axis *a, int64_t output, int64_t tap) {
+    if (c->transposed)
+        return conv_transpose_source(a, output, tap);
+    int64_t source = conv_source(a, output, tap);
+    return source < a->input ? source : -1;
+}
+
+static void convolve_pixel(const wide_conv *c, const worker *w, int64_t pixel) {
+    const conv_shape *s = &c->shape;
+    const int64_t row = pixel / s->x.output;
+    double *y = (double *)element_at(w, &c->y, pixel * s->groups * s->outputs);
+    memset(y, 0, (size_t)(s->groups * s->outputs) * WIDE_BYTES);
+    for (int64_t tap = 0; tap < s->y.window * s->x.window && s->inputs > 0; tap++) {
+        int64_t i = tap_source(c, &s->y, row % s->y.output, tap / s->x.window);
+        int64_t j = tap_source(c, &s->x, pixel % s->x.output, tap % s->x.window);
+        if (i < 0 || j < 0)
+            continue;
+        int64_t source = (row / s->y.output * s->y.input + i) * s->x.input + j;
+        for (int64_t g = 0; g < s->groups; g++)
+            add_real_rows(
+                y + g * s->outputs, element_at(w, &c->x, (source * s->groups + g) * s->inputs),
+                element_at(w, &c->weights, (tap * s->groups + g) * s->inputs * s->outputs),
+                s->outputs, s->inputs, s->outputs);
+    }
+}
+
+static void wide_conv_task(const void *params, int64_t task, const worker *w) {
+    const wide_conv *c = params;
+    const int64_t end = share_start(c->pixels, c->tasks, task + 1);
+    for (int64_t pixel = share_start(c->pixels, c->tasks, task); pixel < end; pixel++)
+        convolve_pixel(c, w, pixel);
+}
+
+void plan_wide_conv(planning *p, const conv_shape *shape, bool transposed) {
+    static const uint8_t orders[2][5] = {{3, 4, 0, 2, 1}, {3, 4, 0, 1, 2}};
+    const view x = plan_dense(p, &p->step->operands[0], RUSH_F64, CHANNELS_LAST);
+    view weights = p->step->operands[1];
+    weights.layout = grouped_weights(&weights.layout, shape->groups);
+    weights = plan_dense(p, &weights, RUSH_F64, orders[transposed]);
+    const view y = plan_result(p, RUSH_F64, CHANNELS_LAST);
+    wide_conv c = {.shape = *shape,
+                   .transposed = transposed,
+                   .x = place_of(&x),
+                   .weights = place_of(&weights),
+                   .y = place_of(&y),
+                   .pixels = shape->images * shape->y.output * shape->x.output};
+    c.tasks = plan_task_count(p, c.pixels, (double)layout_count(&weights.layout));
+    plan_phase(p, wide_conv_task, &c, sizeof c, c.tasks, 0);
+    plan_finish(p, &y);
+}
+
+typedef struct wide_attention {
+    view q, k, v, mask, y; /* dense, but for the mask; the keys are [B, G, D, S] in memory */
+    bool masked, causal;
+    double scale;
+    int64_t rows, tasks;
+} wide_attention;
+
+static void add_mask(const wide_attention *a, const worker *w, int64_t row, double *scores,
+                     int64_t count) {
+    const layout *l = &a->mask.layout;
+    const int64_t first = row / l->shape[2] / l->shape[1] * l->strides[0] +
+                          row / l->shape[2] % l->shape[1] * l->strides[1] +
+                          row % l->shape[2] * l->strides[2];
+    const void *mask = view_data(w, &a->mask);
+    for (int64_t s = 0; s < count; s++) {
+        int64_t at = first + s * l->strides[3];
+        if (l->dtype == RUSH_BOOL)
+            scores[s] += ((const uint8_t *)mask)[at] ? 0 : -INFINITY;
+        else
+            scores[s] += ((const double *)mask)[at];
+    }
+}
+
+static void attend_row(const wide_attention *a, const worker *w, int64_t row) {
+    const int64_t *queries = a->q.layout.shape;
+    const int64_t *values = a->v.layout.shape;
+    const int64_t group = row / queries[2] / (queries[1] / values[1]);
+    const int64_t count = a->causal ? smaller(values[2], row % queries[2] + 1) : values[2];
+    double *scores = w->local;
+    double *y = (double *)view_data(w, &a->y) + row * values[3];
+    memset(y, 0, (size_t)values[3] * WIDE_BYTES);
+    if (count == 0)
+        return;
+
+    memset(scores, 0, (size_t)count * WIDE_BYTES);
+    if (queries[3] > 0)
+        add_real_rows(scores, (const double *)view_data(w, &a->q) + row * queries[3],
+                      (const double *)view_data(w, &a->k) + group * queries[3] * values[2],
+                      values[2], queries[3], count);
+    for (int64_t s = 0; s < count; s++)
+        scores[s] *= a->scale;
+    if (a->masked)
+        add_mask(a, w, row, scores, count);
+
+    double largest = -INFINITY;
+    for (int64_t s = 0; s < count; s++)
+        largest = scores[s] > largest ? scores[s] : largest;
+    double sum = 0;
+    for (int64_t s = 0; s < count; s++) {
+        scores[s] = exp(scores[s] - (largest == -INFINITY ? 0 : largest));
+        sum += scores[s];
+    }
+    add_real_rows(y, scores, (const double *)view_data(w, &a->v) + group * values[2] * values[3],
+                  values[3], count, values[3]);
+    for (int64_t e = 0; e < values[3]; e++)
+        y[e] = sum == 0 ? 0 : y[e] / sum;
+}
+
+static void wide_attention_task(const void *params, int64_t task, const worker *w) {
+    const wide_attention *a = params;
+    const int64_t end = share_start(a->rows, a->tasks, task + 1);
+    for (int64_t row = share_start(a->rows, a->tasks, task); row < end; row++)
+        attend_row(a, w, row);
+}
+
+void plan_wide_attention(planning *p) {
+    static const uint8_t keys_innermost[4] = {0, 1, 3, 2};
+    const step *s = p->step;
+    wide_attention a = {.masked = s->node->is.operand_count > 3,
+                        .causal = s->attrs[0] != 0,
+                        .scale = s->node->is.reals[0]};
+    a.q = plan_dense(p, &s->operands[0], RUSH_F64, NULL);
+    a.k = plan_dense(p, &s->operands[1], RUSH_F64, keys_innermost);
+    a.v = plan_dense(p, &s->operands[2], RUSH_F64, NULL);
+    a.y = plan_result(p, RUSH_F64, NULL);
+    const int64_t *q = a.q.layout.shape;
+    const int64_t *v = a.v.layout.shape;
+    if (a.masked) {
+        const int64_t scores[4] = {q[0], q[1], q[2], v[2]};
+        a.mask = s->operands[3];
+        a.mask.layout = layout_broadcast(&a.mask.layout, 4, scores);
+    }
+    a.rows = q[0] * q[1] * q[2];
+    a.tasks = plan_task_count(p, a.rows, (double)v[2] * (double)(q[3] + v[3] + 40));
+    plan_phase(p, wide_attention_task, &a, sizeof a, a.tasks, (size_t)v[2] * WIDE_BYTES);
+    plan_finish(p, &a.y);
+}
