@@ -24,4 +24,13 @@ status text_status(const text *t);
 /* Leaves it empty and ready. */
 void text_free(text *t);
 
+/* Unlike <ctype.h>, these do not depend on the locale. */
+static inline bool is_digit(char c) {
+    return c >= '0' && c <= '9';
+}
+
+static inline bool is_name_character(char c) {
+    return is_digit(c) || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_';
+}
+
 #endif

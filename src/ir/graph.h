@@ -26,7 +26,7 @@ typedef struct node node;
 /* A value is the node that computes it. */
 typedef const node *value;
 
-enum { REALS_MAX = 2, REGIONS_MAX = 2 };
+enum { REALS_MAX = 2, REGIONS_MAX = 2, REGION_DEPTH_MAX = 64 };
 
 /* What a node computes. The arrays are borrowed, and graph_emit copies them. */
 typedef struct operation {
@@ -80,10 +80,11 @@ value graph_fail(graph *g, status code, const char *format, ...) PRINTF_LIKE(3, 
 /* The source line, copied, that new nodes and errors carry. */
 void graph_set_origin(graph *g, const char *origin);
 
-/* A new, empty region, for one node of `g`. */
+/* A new, empty region, for one node of `g`. It must be complete before that node is made. */
 graph *graph_region(graph *g);
 
-/* Inputs may be added at any time. */
+/* Inputs may be added at any time. A root's input keeps its sizes as they are written, even those
+ * that guards have since tied to others, because symbols are bound from them. */
 value graph_input(graph *g, type t, const char *name);
 void graph_output(graph *g, value v);
 
@@ -91,6 +92,9 @@ void graph_output(graph *g, value v);
 value graph_constant(graph *g, const constant *c);
 value graph_real(graph *g, dtype t, double x);
 value graph_integer(graph *g, dtype t, int64_t x);
+
+/* A row-major constant, for the caller to fill at once through `data`, which is NULL on failure. */
+value graph_new_constant(graph *g, dtype t, int rank, const int64_t *shape, void **data);
 
 /* Applies the operator's shape rule. A test of symbolic sizes that is not settled leaves a guard
  * (size_decide); one that is false is the error RUSH_INVALID. */
@@ -105,6 +109,19 @@ value graph_host(graph *g, int64_t id, const char *name, const value *operands, 
  * Head.forward (model.py:41)". */
 void node_describe(const graph *g, value v, text *out);
 
+/* For messages, with hints: "s0=8" and "f32[s0=8, 4]". */
+void size_describe(const sizes *s, dim d, text *out);
+void type_describe(const sizes *s, type t, text *out);
+
+/* Whether `v` is a node of `g` itself, and not of a region or another graph. */
+bool graph_owns(const graph *g, value v);
+
+/* False for a tuple, and for a node with no result. */
+bool value_is_tensor(value v);
+
+/* Whether `v` is an effect, holds one in a region, or may bind a symbol. */
+bool node_has_effect(const graph *g, value v);
+
 /* Whether `v` is a constant of one element, and if so its value. */
 bool value_as_real(value v, double *x);
 
@@ -113,7 +130,8 @@ value fused_anchor(value fused);
 
 /* A new graph, over a clone of the sizes, that computes `outputs` from `inputs`. Any value may be
  * named as an input, which cuts off what computed it; the graph's own inputs must be among them if
- * they are needed. With `keep_effects`, every effect is kept; without, none is. */
+ * they are needed. With `keep_effects`, every effect is kept; without, only those whose
+ * results are needed. A run-time symbol that loses its binder becomes one given before the run. */
 status graph_extract(const graph *g, const value *inputs, int input_count, const value *outputs,
                      int output_count, bool keep_effects, graph **result);
 

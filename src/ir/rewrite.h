@@ -9,6 +9,12 @@
  * graph_region(to), or copies of its own if that is NULL. Works for every kind of node. */
 value graph_copy_node(graph *to, value n, const value *operands, graph *const *regions);
 
+/* graph_copy_node, with each operand looked up by its id in `map`. */
+value graph_copy_mapped(graph *to, value n, const value *map);
+
+/* Copies every node and output of `from`. */
+void graph_copy_all(graph *to, const graph *from);
+
 /* Sets the order of a node of `g`, copying it. */
 void graph_set_order(graph *g, value v, const uint8_t *order);
 

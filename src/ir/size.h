@@ -28,10 +28,15 @@ void sizes_release(sizes *s);
 /* An independent copy in which every dim of `s` means the same. */
 sizes *sizes_clone(const sizes *s);
 
+bool sizes_failed(const sizes *s);
+
 /* Returns the remembered failure, sets the thread's message to it, and forgets it. */
 status sizes_take_error(sizes *s);
 
-enum { NO_HINT = -1 };
+/* Whether `d` is a number or an expression of this table. */
+bool size_is_valid(const sizes *s, dim d);
+
+enum { NO_HINT = -1, SYMBOLS_MAX = 1 << 14 };
 
 typedef struct symbol {
     const char *name; /* NULL for s0, s1, ... */
@@ -44,6 +49,10 @@ typedef struct symbol {
 dim size_symbol(sizes *s, symbol description);
 int sizes_symbol_count(const sizes *s);
 const symbol *sizes_symbol(const sizes *s, int index);
+dim sizes_symbol_dim(const sizes *s, int index);
+
+/* Makes a run-time symbol one that is given before the run, for a graph without its binder. */
+void sizes_bind_at_start(sizes *s, int index);
 
 /* The symbol's number if `d` is a lone symbol, or -1. */
 int size_symbol_index(const sizes *s, dim d);
@@ -73,6 +82,9 @@ dim size_apply(sizes *s, size_op op, dim a, dim b);
 /* `d` rewritten under the guards so far, which may have tied a symbol to a number or another. */
 dim size_simplify(sizes *s, dim d);
 
+/* Whether algebra and the guards so far prove the two equal. Leaves no guard. */
+bool size_equal(sizes *s, dim a, dim b);
+
 /* The value of `d` at the hints. False if one of its symbols has none. */
 bool size_hint(const sizes *s, dim d, int64_t *hint);
 
@@ -93,6 +105,10 @@ bool size_evaluate(const sizes *s, dim d, const int64_t *symbols, int64_t *resul
 /* Sets used[i] for each symbol that `d` reads. */
 void size_mark_symbols(const sizes *s, dim d, bool *used);
 
+/* The number of a symbol that `d` reads and for which allowed[i] is false, or -1. */
+int size_find_symbol_outside(const sizes *s, dim d, const bool *allowed);
+
+/* As the text form writes it. A name that is no identifier, or not unique, is adjusted. */
 void size_print(const sizes *s, dim d, text *out);
 
 #endif

@@ -1,0 +1,124 @@
+/* Following run-time symbols through a graph: each is bound once, and read only afterwards. */
+#include "ir/builder.h"
+
+typedef struct scope {
+    sizes *sizes;
+    bool *visible; /* by symbol: it has a value at this point */
+    int *bound;    /* the symbols that nodes have bound so far, in order */
+    bool *ever_bound;
+    int bound_count;
+    bool adopts; /* a symbol read without a value is made one that the caller gives */
+} scope;
+
+static status reject_symbol(const graph *g, value n, int index, const char *problem) {
+    text message = {0};
+    text_append(&message, "the run-time symbol ");
+    size_print(g->sizes, sizes_symbol_dim(g->sizes, index), &message);
+    text_append(&message, " %s ", problem);
+    node_describe(g, n, &message);
+    status code = text_status(&message);
+    if (code == RUSH_OK)
+        code = fail(RUSH_INVALID, "%s", message.chars);
+    text_free(&message);
+    return code;
+}
+
+static status read_size(scope *sc, const graph *g, value n, dim d) {
+    for (;;) {
+        int index = size_find_symbol_outside(sc->sizes, d, sc->visible);
+        if (index < 0)
+            return RUSH_OK;
+        if (!sc->adopts)
+            return reject_symbol(g, n, index, "has no value where it is read by");
+        sizes_bind_at_start(sc->sizes, index);
+        sc->visible[index] = true;
+    }
+}
+
+static status read_sizes(scope *sc, const graph *g, value n, const dim *list, int count) {
+    for (int i = 0; i < count; i++)
+        TRY(read_size(sc, g, n, list[i]));
+    return RUSH_OK;
+}
+
+/* Binds `d` if it is a lone symbol that has no value yet. */
+static status offer(scope *sc, const graph *g, value n, dim d) {
+    int index = size_symbol_index(sc->sizes, d);
+    if (index < 0 || sc->visible[index])
+        return RUSH_OK;
+    if (sc->ever_bound[index])
+        return reject_symbol(g, n, index, "is bound a second time by");
+    sc->visible[index] = sc->ever_bound[index] = true;
+    sc->bound[sc->bound_count++] = index;
+    return RUSH_OK;
+}
+
+static status follow_graph(scope *sc, const graph *g);
+
+/* What a region binds has no value outside it. */
+static status follow_region(scope *sc, const graph *region) {
+    int outer_count = sc->bound_count;
+    TRY(follow_graph(sc, region));
+    while (sc->bound_count > outer_count)
+        sc->visible[sc->bound[--sc->bound_count]] = false;
+    return RUSH_OK;
+}
+
+static status follow_bindings(scope *sc, const graph *g, value n) {
+    if (n->is.op == OP_BIND) {
+        int index = size_symbol_index(sc->sizes, n->is.attrs[0]);
+        if (sc->visible[index])
+            return reject_symbol(g, n, index, "is bound a second time by");
+        return offer(sc, g, n, n->is.attrs[0]);
+    }
+    if (n->is.op == OP_WHILE) {
+        TRY(read_size(sc, g, n, n->is.attrs[WHILE_LIMIT]));
+        return offer(sc, g, n, n->is.attrs[WHILE_TRIPS]);
+    }
+    for (int i = 0; n->is.op == OP_HOST && i < n->result_count; i++) {
+        for (int axis = 0; axis < n->results[i].rank; axis++)
+            TRY(offer(sc, g, n, n->results[i].shape[axis]));
+    }
+    return RUSH_OK;
+}
+
+static status follow_graph(scope *sc, const graph *g) {
+    for (int id = 0; id < g->node_count; id++) {
+        value n = g->nodes[id];
+        for (int i = 0; i < REGIONS_MAX && n->is.regions[i]; i++)
+            TRY(follow_region(sc, n->is.regions[i]));
+        TRY(follow_bindings(sc, g, n));
+        TRY(read_sizes(sc, g, n, n->is.attrs, n->is.attr_count));
+        TRY(read_sizes(sc, g, n, n->type.shape, n->type.rank));
+        for (int i = 0; i < n->result_count; i++)
+            TRY(read_sizes(sc, g, n, n->results[i].shape, n->results[i].rank));
+    }
+    return RUSH_OK;
+}
+
+static status follow(const graph *g, bool adopts) {
+    size_t count = (size_t)sizes_symbol_count(g->sizes);
+    scope sc = {.sizes = g->sizes,
+                .visible = memory_new(count, sizeof(bool)),
+                .bound = memory_new(count, sizeof(int)),
+                .ever_bound = memory_new(count, sizeof(bool)),
+                .adopts = adopts};
+    status code = RUSH_NO_MEMORY;
+    if (sc.visible && sc.bound && sc.ever_bound) {
+        for (size_t i = 0; i < count; i++)
+            sc.visible[i] = !sizes_symbol(g->sizes, (int)i)->at_run_time;
+        code = follow_graph(&sc, g);
+    }
+    memory_free(sc.visible);
+    memory_free(sc.bound);
+    memory_free(sc.ever_bound);
+    return code;
+}
+
+status graph_check_bindings(const graph *g) {
+    return follow(g, false);
+}
+
+status graph_adopt_unbound_symbols(graph *g) {
+    return follow(g, true);
+}

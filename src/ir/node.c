@@ -1,0 +1,78 @@
+/* Questions about a single node, and its description for messages. */
+#include "ir/graph.h"
+
+#include <inttypes.h>
+
+bool value_is_tensor(value v) {
+    return !op_has(v->is.op, OP_TUPLE | OP_EFFECT);
+}
+
+bool value_as_real(value v, double *x) {
+    const constant *c = v->constant;
+    if (!c || layout_count(&c->layout) != 1 || blob_pin(c->blob) != RUSH_OK)
+        return false;
+    *x = element_as_double((const char *)blob_data(c->blob) + c->offset, c->layout.dtype);
+    blob_unpin(c->blob);
+    return true;
+}
+
+value fused_anchor(value fused) {
+    if (fused->is.op != OP_FUSED)
+        return NULL;
+    const graph *region = fused->is.regions[0];
+    for (int i = 0; i < region->node_count; i++) {
+        op_family family = op_table[region->nodes[i]->is.op].family;
+        if (family != FAMILY_LEAF)
+            return family == FAMILY_ELEMENTWISE ? NULL : region->nodes[i];
+    }
+    return NULL;
+}
+
+bool node_has_effect(const graph *g, value v) {
+    if (op_has(v->is.op, OP_EFFECT))
+        return true;
+    if (v->is.op == OP_WHILE) {
+        int trips = size_symbol_index(g->sizes, v->is.attrs[WHILE_TRIPS]);
+        if (trips >= 0 && sizes_symbol(g->sizes, trips)->at_run_time)
+            return true;
+    }
+    for (int r = 0; r < REGIONS_MAX && v->is.regions[r]; r++) {
+        const graph *region = v->is.regions[r];
+        for (int i = 0; i < region->node_count; i++) {
+            if (node_has_effect(region, region->nodes[i]))
+                return true;
+        }
+    }
+    return false;
+}
+
+void size_describe(const sizes *s, dim d, text *out) {
+    int64_t hint = 0;
+    bool hinted = !dim_is_number(d) && size_hint(s, d, &hint);
+    bool bracketed = hinted && size_symbol_index(s, d) < 0;
+    text_append(out, "%s", bracketed ? "(" : "");
+    size_print(s, d, out);
+    if (hinted)
+        text_append(out, "%s=%" PRId64, bracketed ? ")" : "", hint);
+}
+
+void type_describe(const sizes *s, type t, text *out) {
+    text_append(out, "%s[", dtype_name(t.dtype));
+    for (int axis = 0; axis < t.rank; axis++) {
+        text_append(out, "%s", axis > 0 ? ", " : "");
+        size_describe(s, t.shape[axis], out);
+    }
+    text_append(out, "]");
+}
+
+void node_describe(const graph *g, value v, text *out) {
+    text_append(out, "%s", op_table[v->is.op].name);
+    if (v->name)
+        text_append(out, " %s", v->name);
+    for (int i = 0; i < v->is.operand_count; i++) {
+        text_append(out, "%s", i == 0 ? " of " : ", ");
+        type_describe(g->sizes, v->is.operands[i]->type, out);
+    }
+    if (v->origin)
+        text_append(out, ", in %s", v->origin);
+}

@@ -1,0 +1,159 @@
+/* Shape rules of guards, bindings, and the nodes that hold regions. */
+#include "ir/builder.h"
+#include "ir/shape/rule.h"
+
+static const type bool_scalar = {RUSH_BOOL, 0, NULL};
+static const type i64_scalar = {RUSH_I64, 0, NULL};
+
+static bool no_tensor(rule *r) {
+    r->dtype = RUSH_BOOL;
+    r->rank = 0;
+    return true;
+}
+
+/* An attribute through which the node may bind a symbol stays as it was written. */
+static bool keep_if_binding(rule *r, int attr) {
+    int index = size_symbol_index(r->sizes, r->is->attrs[attr]);
+    if (index < 0 || !sizes_symbol(r->sizes, index)->at_run_time)
+        return false;
+    r->attrs[attr] = r->is->attrs[attr];
+    return true;
+}
+
+bool rule_guard(rule *r) {
+    return need_exact_dtype(r, 0, RUSH_BOOL, "the condition") &&
+           need_number(r, 0, 0, INT64_MAX, "the id") && no_tensor(r);
+}
+
+bool rule_bind(rule *r) {
+    if (!keep_if_binding(r, 0))
+        return reject(r, "%D is not a run-time symbol", r->is->attrs[0]);
+    return need_scalar(r, 0, RUSH_I64, "the value") && no_tensor(r);
+}
+
+static bool need_type(rule *r, const char *role, int index, value v, const type *expected) {
+    return same_type(r, &v->type, expected) ||
+           reject(r, "%s %d is %T, and must be %T", role, index, &v->type, expected);
+}
+
+/* The region's inputs stand for the node's operands, from the given places on. */
+static bool need_inputs(rule *r, const graph *region, int first_input, int first_operand) {
+    int expected = first_input + r->is->operand_count - first_operand;
+    if (region->input_count != expected)
+        return reject(r, "a region has %d inputs, and must have %d", region->input_count, expected);
+    for (int i = first_input; i < expected; i++) {
+        const type *operand = operand_type(r, i - first_input + first_operand);
+        if (!need_type(r, "the region's input", i, region->inputs[i], operand))
+            return false;
+    }
+    return true;
+}
+
+static bool make_results(rule *r, int count) {
+    r->results = graph_alloc(r->graph, (size_t)count, sizeof *r->results);
+    r->result_count = count;
+    return r->results != NULL;
+}
+
+bool rule_if(rule *r) {
+    const graph *first = r->is->regions[0];
+    const graph *second = r->is->regions[1];
+    if (!need_scalar(r, 0, RUSH_BOOL, "the condition") || !need_inputs(r, first, 0, 1) ||
+        !need_inputs(r, second, 0, 1) || !make_results(r, first->output_count))
+        return false;
+    if (first->output_count != second->output_count)
+        return reject(r, "the regions give %d and %d outputs", first->output_count,
+                      second->output_count);
+    for (int i = 0; i < first->output_count; i++) {
+        r->results[i] = first->outputs[i]->type;
+        if (!need_type(r, "the second region's output", i, second->outputs[i], &r->results[i]))
+            return false;
+    }
+    return no_tensor(r);
+}
+
+static bool stack_result(rule *r, type *result) {
+    if (result->rank == RANK_MAX)
+        return reject(r, "a stacked result would have more than %d axes", RANK_MAX);
+    dim shape[RANK_MAX] = {r->attrs[WHILE_TRIPS]};
+    for (int axis = 0; axis < result->rank; axis++)
+        shape[axis + 1] = result->shape[axis];
+    result->rank++;
+    result->shape = graph_keep(r->graph, shape, (size_t)result->rank, sizeof *shape);
+    return result->shape != NULL;
+}
+
+bool rule_while(rule *r) {
+    const graph *body = r->is->regions[0];
+    if (!need_scalar(r, 0, RUSH_BOOL, "the condition") ||
+        !need_number(r, WHILE_CARRIED, 0, r->is->operand_count - 1, "the carried count") ||
+        !need_at_least(r, r->attrs[WHILE_LIMIT], -1, "the limit") ||
+        (!keep_if_binding(r, WHILE_TRIPS) &&
+         !need_at_least(r, r->attrs[WHILE_TRIPS], 0, "the count of trips")) ||
+        !need_inputs(r, body, 1, 1) ||
+        !need_type(r, "the region's input", 0, body->inputs[0], &i64_scalar))
+        return false;
+    int carried = (int)r->attrs[WHILE_CARRIED];
+    if (body->output_count <= carried)
+        return reject(r, "the region must give a condition and %d carried values", carried);
+    if (!need_type(r, "the region's output", 0, body->outputs[0], &bool_scalar) ||
+        !make_results(r, body->output_count - 1))
+        return false;
+    for (int i = 1; i < body->output_count; i++) {
+        value output = body->outputs[i];
+        r->results[i - 1] = output->type;
+        bool fits = i <= carried
+                        ? need_type(r, "the region's output", i, output, operand_type(r, i))
+                        : stack_result(r, &r->results[i - 1]);
+        if (!fits)
+            return false;
+    }
+    return no_tensor(r);
+}
+
+bool rule_result(rule *r) {
+    value tuple = r->is->operands[0];
+    if (!op_has(tuple->is.op, OP_TUPLE))
+        return reject(r, "%s gives no tuple", op_table[tuple->is.op].name);
+    if (!need_number(r, 0, 0, tuple->result_count - 1, "the index"))
+        return false;
+    r->dtype = tuple->results[r->attrs[0]].dtype;
+    take_shape(r, &tuple->results[r->attrs[0]]);
+    return true;
+}
+
+static bool need_anchor(rule *r, value anchor) {
+    if (anchor->is.operands[0]->is.op != OP_INPUT || anchor->is.operands[1]->is.op != OP_INPUT)
+        return reject(r, "the anchor must read two of the region's inputs");
+    type expected = {anchor->type.dtype, r->rank, r->shape};
+    return need_type(r, "the anchor, node", anchor->id, anchor, &expected);
+}
+
+bool rule_fused(rule *r) {
+    const graph *region = r->is->regions[0];
+    if (!need_inputs(r, region, 0, 0))
+        return false;
+    if (region->output_count != 1 || op_table[region->outputs[0]->is.op].family == FAMILY_LEAF)
+        return reject(r, "the region must compute one output");
+    r->dtype = region->outputs[0]->type.dtype;
+    take_shape(r, &region->outputs[0]->type);
+
+    bool first = true;
+    for (int i = 0; i < region->node_count; i++) {
+        value n = region->nodes[i];
+        op_family family = op_table[n->is.op].family;
+        if (n->is.op == OP_INPUT || (n->constant && layout_count(&n->constant->layout) == 1))
+            continue;
+        if (first && (family == FAMILY_MATMUL || family == FAMILY_CONVOLUTION)) {
+            if (!need_anchor(r, n))
+                return false;
+        } else if (family != FAMILY_ELEMENTWISE) {
+            return reject(r, "node %d of the region, %s, cannot be fused", i,
+                          op_table[n->is.op].name);
+        } else if (!broadcasts_to(r, &n->type, r->rank, r->shape)) {
+            return reject(r, "node %d of the region is larger than its output", i);
+        }
+        first = false;
+    }
+    return true;
+}

@@ -1,0 +1,213 @@
+/* Shape rules of matmul, convolution, pooling, the norms and attention. */
+#include "ir/shape/rule.h"
+
+#include <math.h>
+
+/* Images are [N, C, H, W]; `side` is 0 for the height and 1 for the width. */
+enum { CHANNELS = 1, HEIGHT = 2, IMAGE_RANK = 4 };
+
+bool rule_matmul(rule *r) {
+    if (!need_dtype(r, 0, 1) || !need_rank(r, 0, 2, RANK_MAX) || !need_rank(r, 1, 2, RANK_MAX))
+        return false;
+    if (!same(r, operand_size(r, 0, -1), operand_size(r, 1, -2)))
+        return reject(r, "inner sizes differ");
+    r->rank -= 2;
+    if (!broadcast_with(r, 1, 2))
+        return false;
+    r->shape[r->rank++] = operand_size(r, 0, -2);
+    r->shape[r->rank++] = operand_size(r, 1, -1);
+    return true;
+}
+
+/* A pair of attributes that kernels multiply by sizes, so numbers among them are kept small. */
+static bool need_pair(rule *r, int first, int64_t least, const char *role) {
+    for (int attr = first; attr < first + 2; attr++) {
+        bool fits = dim_is_number(r->attrs[attr]) ? need_number(r, attr, least, INT32_MAX, role)
+                                                  : need_at_least(r, r->attrs[attr], least, role);
+        if (!fits)
+            return false;
+    }
+    return true;
+}
+
+/* The batch and the channels may be empty, but not the picture. */
+static bool need_image(rule *r, int index) {
+    return need_rank(r, index, IMAGE_RANK, IMAGE_RANK) &&
+           need_at_least(r, operand_size(r, index, HEIGHT), 1, "a height") &&
+           need_at_least(r, operand_size(r, index, HEIGHT + 1), 1, "a width");
+}
+
+static bool need_convolution(rule *r, int64_t least_after) {
+    if (!need_dtype(r, 0, 1) || !need_image(r, 0) || !need_image(r, 1) ||
+        !need_number(r, CONV_GROUPS, 1, INT32_MAX, "the count of groups") ||
+        !need_pair(r, CONV_STRIDE, 1, "a stride") ||
+        !need_pair(r, CONV_DILATION, 1, "a dilation") ||
+        !need_pair(r, CONV_BEFORE, 0, "a padding") ||
+        !need_pair(r, CONV_AFTER, least_after, "a padding"))
+        return false;
+    dim groups = r->attrs[CONV_GROUPS];
+    return divides(r, groups, operand_size(r, 1, 0)) ||
+           reject(r, "%D groups do not divide the weight's first axis", groups);
+}
+
+/* How many positions the dilated kernel covers. */
+static dim kernel_extent(rule *r, int side) {
+    dim gaps = minus(r, operand_size(r, 1, HEIGHT + side), 1);
+    return plus(r, times(r, gaps, r->attrs[CONV_DILATION + side]), 1);
+}
+
+static dim total_padding(rule *r, int side) {
+    return plus(r, r->attrs[CONV_BEFORE + side], r->attrs[CONV_AFTER + side]);
+}
+
+static bool need_channels(rule *r, dim expected) {
+    return same(r, r->shape[CHANNELS], expected) ||
+           reject(r, "the weight expects %D channels, not %D", expected, r->shape[CHANNELS]);
+}
+
+bool rule_conv(rule *r) {
+    if (!need_convolution(r, 0) ||
+        !need_channels(r, times(r, operand_size(r, 1, 1), r->attrs[CONV_GROUPS])))
+        return false;
+    r->shape[CHANNELS] = operand_size(r, 1, 0);
+    for (int side = 0; side < 2; side++) {
+        dim padded = plus(r, r->shape[HEIGHT + side], total_padding(r, side));
+        dim extent = kernel_extent(r, side);
+        if (!at_most(r, extent, padded))
+            return reject(r, "a kernel of extent %D exceeds the padded size %D", extent, padded);
+        dim steps =
+            size_apply(r->sizes, SIZE_DIV, minus(r, padded, extent), r->attrs[CONV_STRIDE + side]);
+        r->shape[HEIGHT + side] = plus(r, steps, 1);
+    }
+    return true;
+}
+
+bool rule_conv_transpose(rule *r) {
+    if (!need_convolution(r, -INT32_MAX) || !need_channels(r, operand_size(r, 1, 0)))
+        return false;
+    r->shape[CHANNELS] = times(r, operand_size(r, 1, 1), r->attrs[CONV_GROUPS]);
+    for (int side = 0; side < 2; side++) {
+        dim *size = &r->shape[HEIGHT + side];
+        dim last_start = times(r, minus(r, *size, 1), r->attrs[CONV_STRIDE + side]);
+        dim full = plus(r, last_start, kernel_extent(r, side));
+        *size = minus(r, full, total_padding(r, side));
+        if (!need_at_least(r, *size, 1, "an output size"))
+            return false;
+    }
+    return true;
+}
+
+static bool need_output_pair(rule *r, int64_t least) {
+    if (!need_dtype(r, 0, 0) || !need_image(r, 0))
+        return false;
+    r->shape[HEIGHT] = r->attrs[POOL_OUTPUT];
+    r->shape[HEIGHT + 1] = r->attrs[POOL_OUTPUT + 1];
+    return need_at_least(r, r->shape[HEIGHT], least, "the output's height") &&
+           need_at_least(r, r->shape[HEIGHT + 1], least, "the output's width");
+}
+
+static bool need_windows(rule *r) {
+    if (!need_output_pair(r, 1) || !need_pair(r, POOL_WINDOW, 1, "a window") ||
+        !need_pair(r, POOL_STRIDE, 1, "a stride") || !need_pair(r, POOL_PADDING, 0, "a padding"))
+        return false;
+    for (int side = 0; side < 2; side++) {
+        dim padding = r->attrs[POOL_PADDING + side];
+        dim window = r->attrs[POOL_WINDOW + side];
+        if (!at_most(r, times(r, padding, 2), window))
+            return reject(r, "the padding %D exceeds half the window %D", padding, window);
+        dim count = r->attrs[POOL_OUTPUT + side];
+        dim start = minus(r, times(r, minus(r, count, 1), r->attrs[POOL_STRIDE + side]), padding);
+        if (!at_most(r, plus(r, start, 1), operand_size(r, 0, HEIGHT + side)))
+            return reject(r, "the last of %D windows starts outside the image", count);
+    }
+    return true;
+}
+
+bool rule_max_pool(rule *r) {
+    if (!need_windows(r) || !need_pair(r, POOL_DILATION, 1, "a dilation"))
+        return false;
+    if (r->is->op == OP_ARGMAX_POOL)
+        r->dtype = RUSH_I64;
+    return true;
+}
+
+bool rule_avg_pool(rule *r) {
+    return need_windows(r) && need_number(r, POOL_COUNT_PADDING, 0, 1, "the count_padding flag") &&
+           need_number(r, POOL_DIVISOR, DIM_LOWEST, INT64_MAX, "the divisor");
+}
+
+bool rule_adaptive_pool(rule *r) {
+    return need_output_pair(r, 0);
+}
+
+bool rule_resize(rule *r) {
+    for (int side = 0; side < 2; side++) {
+        if (!isfinite(r->is->reals[side]) || r->is->reals[side] < 0)
+            return reject(r, "a scale must be finite, and not negative");
+    }
+    return need_output_pair(r, 1) &&
+           need_number(r, RESIZE_MODE, RESIZE_NEAREST, RESIZE_CUBIC, "the mode") &&
+           need_number(r, RESIZE_ALIGN_CORNERS, 0, 1, "the align_corners flag");
+}
+
+/* Every operand after the first is a vector of this length. */
+static bool need_parameters(rule *r, dim length) {
+    type expected = {r->dtype, 1, &length};
+    for (int i = 1; i < r->is->operand_count; i++) {
+        if (!same_type(r, operand_type(r, i), &expected))
+            return reject(r, "the %s must be %T", i == 1 ? "weight" : "bias", &expected);
+    }
+    return true;
+}
+
+bool rule_last_axis_norm(rule *r) {
+    return need_dtype(r, 0, 0) && need_rank(r, 0, 1, RANK_MAX) &&
+           need_parameters(r, r->shape[r->rank - 1]);
+}
+
+bool rule_group_norm(rule *r) {
+    if (!need_dtype(r, 0, 0) || !need_rank(r, 0, 2, RANK_MAX) ||
+        !need_parameters(r, r->shape[CHANNELS]) ||
+        !need_number(r, 0, 1, INT64_MAX, "the count of groups"))
+        return false;
+    return divides(r, r->attrs[0], r->shape[CHANNELS]) ||
+           reject(r, "%D groups do not divide %D channels", r->attrs[0], r->shape[CHANNELS]);
+}
+
+enum { QUERY, KEY, VALUE, MASK };
+enum { BATCH, HEADS, POSITIONS, FEATURES, ATTENTION_RANK };
+
+static bool need_match(rule *r, int first, int second, int axis, const char *what) {
+    return same(r, operand_size(r, first, axis), operand_size(r, second, axis)) ||
+           reject(r, "operands %d and %d differ in their %s", first, second, what);
+}
+
+static bool need_mask(rule *r) {
+    const type *mask = operand_type(r, MASK);
+    if (mask->dtype != RUSH_BOOL && mask->dtype != r->dtype)
+        return reject(r, "the mask must be bool or %s", dtype_name(r->dtype));
+    dim scores[ATTENTION_RANK] = {r->shape[BATCH], r->shape[HEADS], r->shape[POSITIONS],
+                                  operand_size(r, KEY, POSITIONS)};
+    return broadcasts_to(r, mask, ATTENTION_RANK, scores) ||
+           reject(r, "the mask does not broadcast to %T",
+                  &(type){mask->dtype, ATTENTION_RANK, scores});
+}
+
+bool rule_attention(rule *r) {
+    for (int i = QUERY; i <= VALUE; i++) {
+        if (!need_rank(r, i, ATTENTION_RANK, ATTENTION_RANK))
+            return false;
+    }
+    if (!need_dtype(r, QUERY, VALUE) || !need_number(r, 0, 0, 1, "the causal flag") ||
+        !need_match(r, QUERY, KEY, BATCH, "batch") || !need_match(r, KEY, VALUE, BATCH, "batch") ||
+        !need_match(r, QUERY, KEY, FEATURES, "features") ||
+        !need_match(r, KEY, VALUE, HEADS, "heads") ||
+        !need_match(r, KEY, VALUE, POSITIONS, "positions"))
+        return false;
+    dim heads = operand_size(r, QUERY, HEADS);
+    dim groups = operand_size(r, KEY, HEADS);
+    if (heads != groups && !(at_most(r, 1, groups) && divides(r, groups, heads)))
+        return reject(r, "%D key heads do not divide %D query heads", groups, heads);
+    r->shape[FEATURES] = operand_size(r, VALUE, FEATURES);
+    return r->is->operand_count == MASK || need_mask(r);
+}

@@ -1,0 +1,142 @@
+/* Reading an expression as it stands: its value, its symbols and its text. */
+#include "ir/size/table.h"
+
+#include <inttypes.h>
+
+bool size_fold(size_op op, int64_t a, int64_t b, int64_t *result) {
+    if ((op == SIZE_DIV || op == SIZE_MOD) && (b == 0 || (b == -1 && a == INT64_MIN)))
+        return false;
+    switch (op) {
+    case SIZE_ADD: return !__builtin_add_overflow(a, b, result);
+    case SIZE_SUB: return !__builtin_sub_overflow(a, b, result);
+    case SIZE_MUL: return !__builtin_mul_overflow(a, b, result);
+    case SIZE_DIV: *result = floor_quotient(a, b); return true;
+    case SIZE_MOD: *result = floor_remainder(a, b); return true;
+    case SIZE_MIN: *result = a < b ? a : b; return true;
+    case SIZE_LARGER: *result = a > b ? a : b; return true;
+    case SIZE_EQ: *result = a == b; return true;
+    case SIZE_LT: *result = a < b; return true;
+    case SIZE_LE: *result = a <= b; return true;
+    case SIZE_AND: *result = a && b; return true;
+    case SIZE_OR: *result = a || b; return true;
+    case SIZE_NOT: *result = !a; return true;
+    default: return false;
+    }
+}
+
+/* NULL stands for an operand that has no value. One side alone may decide `and` and `or`, so that
+ * `n != 0 and m % n == 0` always has an answer. */
+static bool fold_partly(size_op op, const int64_t *a, const int64_t *b, int64_t *result) {
+    if (a && b)
+        return size_fold(op, *a, *b, result);
+    const int64_t *only = a ? a : b;
+    if (!only || (op != SIZE_AND && op != SIZE_OR) || (*only != 0) != (op == SIZE_OR))
+        return false;
+    *result = op == SIZE_OR;
+    return true;
+}
+
+bool size_hint(const sizes *s, dim d, int64_t *hint) {
+    if (!size_is_valid(s, d) || (!dim_is_number(d) && !expression_at(s, d)->has_hint))
+        return false;
+    *hint = dim_is_number(d) ? d : expression_at(s, d)->hint;
+    return true;
+}
+
+bool expression_evaluate_hint(const sizes *s, const expression *e, int64_t *hint) {
+    int64_t a = 0;
+    int64_t b = 0;
+    return fold_partly(e->op, size_hint(s, e->a, &a) ? &a : NULL,
+                       size_hint(s, e->b, &b) ? &b : NULL, hint);
+}
+
+bool size_evaluate(const sizes *s, dim d, const int64_t *symbols, int64_t *result) {
+    if (dim_is_number(d)) {
+        *result = d;
+        return true;
+    }
+    const expression *e = expression_at(s, d);
+    if (e->op == SIZE_SYMBOL) {
+        if (symbols[e->a] == UNBOUND)
+            return false;
+        *result = symbols[e->a];
+        return true;
+    }
+    int64_t a = 0;
+    int64_t b = 0;
+    return fold_partly(e->op, size_evaluate(s, e->a, symbols, &a) ? &a : NULL,
+                       size_evaluate(s, e->b, symbols, &b) ? &b : NULL, result);
+}
+
+void size_mark_symbols(const sizes *s, dim d, bool *used) {
+    if (dim_is_number(d))
+        return;
+    const expression *e = expression_at(s, d);
+    if (e->op == SIZE_SYMBOL) {
+        used[e->a] = true;
+    } else {
+        size_mark_symbols(s, e->a, used);
+        size_mark_symbols(s, e->b, used);
+    }
+}
+
+int size_find_symbol_outside(const sizes *s, dim d, const bool *allowed) {
+    if (dim_is_number(d))
+        return -1;
+    const expression *e = expression_at(s, d);
+    if (e->op == SIZE_SYMBOL)
+        return allowed[e->a] ? -1 : (int)e->a;
+    int found = size_find_symbol_outside(s, e->a, allowed);
+    return found >= 0 ? found : size_find_symbol_outside(s, e->b, allowed);
+}
+
+/* How tightly an operator holds its operands. A quotient inside a product is always bracketed. */
+enum { LEVEL_OR, LEVEL_AND, LEVEL_COMPARE, LEVEL_SUM, LEVEL_QUOTIENT, LEVEL_PRODUCT, LEVEL_ATOM };
+
+static const struct {
+    const char *before, *between, *after;
+    int level, left_level, right_level;
+} spellings[SIZE_OP_COUNT] = {
+    [SIZE_ADD] = {"", " + ", "", LEVEL_SUM, LEVEL_SUM, LEVEL_QUOTIENT},
+    [SIZE_SUB] = {"", " - ", "", LEVEL_SUM, LEVEL_SUM, LEVEL_QUOTIENT},
+    [SIZE_MUL] = {"", "*", "", LEVEL_PRODUCT, LEVEL_PRODUCT, LEVEL_PRODUCT},
+    [SIZE_DIV] = {"", " // ", "", LEVEL_QUOTIENT, LEVEL_PRODUCT, LEVEL_ATOM},
+    [SIZE_MOD] = {"", " % ", "", LEVEL_QUOTIENT, LEVEL_PRODUCT, LEVEL_ATOM},
+    [SIZE_MIN] = {"min(", ", ", ")", LEVEL_ATOM, LEVEL_OR, LEVEL_OR},
+    [SIZE_LARGER] = {"max(", ", ", ")", LEVEL_ATOM, LEVEL_OR, LEVEL_OR},
+    [SIZE_EQ] = {"", " == ", "", LEVEL_COMPARE, LEVEL_SUM, LEVEL_SUM},
+    [SIZE_LT] = {"", " < ", "", LEVEL_COMPARE, LEVEL_SUM, LEVEL_SUM},
+    [SIZE_LE] = {"", " <= ", "", LEVEL_COMPARE, LEVEL_SUM, LEVEL_SUM},
+    [SIZE_AND] = {"", " && ", "", LEVEL_AND, LEVEL_AND, LEVEL_COMPARE},
+    [SIZE_OR] = {"", " || ", "", LEVEL_OR, LEVEL_OR, LEVEL_AND},
+    /* Only an equality is ever negated, and it is printed with that one's operands. */
+    [SIZE_NOT] = {"", " != ", "", LEVEL_COMPARE, LEVEL_SUM, LEVEL_SUM},
+};
+
+static void print_at_level(const sizes *s, dim d, int level, text *out) {
+    if (dim_is_number(d)) {
+        text_append(out, "%" PRId64, d);
+        return;
+    }
+    const expression *e = expression_at(s, d);
+    size_op op = e->op;
+    if (op == SIZE_SYMBOL) {
+        text_append(out, "%s", s->symbols[e->a].label);
+        return;
+    }
+    if (op == SIZE_NOT)
+        e = expression_at(s, e->a);
+    bool bracketed = spellings[op].level < level || (e->opaque && level > LEVEL_OR);
+    text_append(out, "%s%s", bracketed ? "(" : "", spellings[op].before);
+    print_at_level(s, e->a, spellings[op].left_level, out);
+    text_append(out, "%s", spellings[op].between);
+    print_at_level(s, e->b, spellings[op].right_level, out);
+    text_append(out, "%s%s", spellings[op].after, bracketed ? ")" : "");
+}
+
+void size_print(const sizes *s, dim d, text *out) {
+    if (size_is_valid(s, d))
+        print_at_level(s, d, LEVEL_OR, out);
+    else
+        text_append(out, "?");
+}
