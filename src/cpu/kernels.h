@@ -1,13 +1,107 @@
-/* The table of kernels for one instruction set. Planners and tasks reach every kernel through it.
- */
+/* The table of kernels for one instruction set. Tasks reach every vector kernel through it. */
 #ifndef RUSH_CPU_KERNELS_H
 #define RUSH_CPU_KERNELS_H
 
 #include "cpu/phase.h"
 
+/* A matrix in memory: element (i, j) lies i * stride + j * step elements from `data`. */
+typedef struct tile {
+    void *data;
+    int64_t stride, step;
+    dtype dtype;
+} tile;
+
+enum { TILE_INPUTS = 3 };
+
+/* One elementwise operator over tiles. Inputs past the operator's own repeat the first. Unless the
+ * kernel says otherwise, every step is 1, or 0 for an input that is constant along each row; with
+ * more than one column, some input's is 1. The output may be an input, but not overlap one. */
+typedef struct tile_job {
+    opcode op;
+    int64_t rows, columns;
+    tile out, in[TILE_INPUTS];
+} tile_job;
+
+/* False after an integer division by zero. */
+typedef bool tile_fn(const tile_job *job);
+
+/* Reduces the middle axis of a dense [count, length, stride] block, for its first `width` columns.
+ * `length` is at least 1, and `count` is 1 unless `stride` is. Sums are multiplied by `scale`. */
+typedef struct fold_job {
+    opcode op;
+    void *out;
+    const void *in;
+    int64_t count, length, stride, width;
+    double scale;
+} fold_job;
+
+/* One input of a pooling window or an interpolation, along one axis. */
+typedef struct blend_tap {
+    int64_t index;
+    double weight;
+} blend_tap;
+
+/* Output i is the weighted sum, or the maximum, of the inputs that taps[starts[i]] up to
+ * taps[starts[i + 1]] name. Each input and each output is a run of `width` elements. */
+typedef struct blend_job {
+    bool maximum;
+    void *out;
+    const void *in;
+    const blend_tap *taps;
+    const int64_t *starts;
+    int64_t outputs, width;
+} blend_job;
+
+/* Softmax, log-softmax, layer norm or RMS norm of dense rows. */
+typedef struct norm_job {
+    opcode op;
+    void *out;
+    const void *in, *weight, *bias;
+    int64_t rows, length;
+    double epsilon;
+} norm_job;
+
+/* Per-column statistics or coefficients of a dense matrix, for group norm. */
+typedef struct column_moments {
+    float *center;        /* close to the mean */
+    float *sum, *squares; /* of the differences from the center */
+} column_moments;
+
+typedef struct column_affine {
+    const float *center, *scale, *shift;
+} column_affine;
+
+enum { RANDOM_BLOCK_WORDS = 256 };
+
+/* All work on f32 but where a dtype is passed. */
 struct kernel_table {
     int lanes; /* floats in a vector */
     const struct dense_kernels *dense;
+
+    /* Copies tiles of one dtype, with any strides and steps. */
+    tile_fn *move;
+    /* Casts between a dtype and its compute dtype, or between two compute dtypes. */
+    tile_fn *convert;
+    /* Every float operator but floor_div, rem, mod and atan2. Truth values are 0 and 1. */
+    tile_fn *map;
+
+    void (*fold)(const fold_job *job);
+    /* The position of the first NaN, or else of the first maximum or minimum. */
+    int64_t (*find_extreme)(opcode op, const float *x, int64_t length);
+    void (*blend)(const blend_job *job);
+
+    void (*normalize)(const norm_job *job);
+    /* Normalizes all the job's rows as one group, with a weight and a bias for each row. */
+    void (*normalize_group)(const norm_job *job);
+    void (*measure_columns)(const float *x, int64_t rows, int64_t columns, column_moments result);
+    /* y = (x - center) * scale + shift */
+    void (*scale_columns)(float *y, const float *x, int64_t rows, int64_t columns,
+                          column_affine by);
+
+    /* Block number `block` of a stream of random words, the same on every instruction set. */
+    void (*random_words)(uint64_t seed, uint64_t stream, uint64_t block, uint32_t *words);
+    /* One uniform or normal draw from each word of a block. */
+    void (*random_floats)(opcode op, const uint32_t *words, float *draws);
 };
 
 /* Each overrides the entries that its instruction set has. The portable one fills them all. */

@@ -13,6 +13,8 @@ typedef struct worker {
     void *local; /* its own memory, aligned, of the size that the phase asked for */
     const kernel_table *kernels;
     struct team *team;
+    const struct phase *phase; /* what it is running, for worker_fail */
+    int64_t task;
 } worker;
 
 static inline void *view_data(const worker *w, const view *v) {

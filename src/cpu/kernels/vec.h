@@ -29,8 +29,10 @@
 /* Before a loop of a small, constant count, so that the arrays it indexes stay in registers. */
 #if defined(__clang__)
 #define UNROLL _Pragma("unroll")
+#define UNROLL_TWICE _Pragma("unroll 2")
 #else
 #define UNROLL _Pragma("GCC unroll 32")
+#define UNROLL_TWICE _Pragma("GCC unroll 2")
 #endif
 
 #if defined(KERNELS_AVX512)

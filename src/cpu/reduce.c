@@ -1,0 +1,258 @@
+/* Plans reductions and scans. Each works on its operand in the order in which that lies. */
+#include "cpu/planners.h"
+#include "cpu/scalar.h"
+#include "cpu/scalar_kernels.h"
+
+/* A long axis is reduced in pieces, and then the pieces are. Their lengths are fixed, so that the
+ * result does not depend on the count of threads. */
+enum { ROW_PIECE = 8192, COLUMN_PIECE = 512 };
+
+/* The columns that one unit of work walks down. */
+enum { STRIP_WIDTH = 256 };
+
+/* One of the strips of a dense [outer, length, inner]. */
+typedef struct strip {
+    int64_t outer, column, width;
+} strip;
+
+static int64_t strip_count(axis_split split) {
+    return split.outer * piece_count(split.inner, STRIP_WIDTH);
+}
+
+static strip strip_at(axis_split split, int64_t index) {
+    int64_t across = piece_count(split.inner, STRIP_WIDTH);
+    int64_t column = index % across * STRIP_WIDTH;
+    return (strip){index / across, column, smaller_of(STRIP_WIDTH, split.inner - column)};
+}
+
+static double strip_elements(axis_split split) {
+    return (double)split.length * (double)smaller_of(split.inner, STRIP_WIDTH);
+}
+
+/* [outer, length, inner] to [outer, pieces, inner]. */
+typedef struct fold_params {
+    opcode op;
+    view in, out;
+    axis_split split;
+    int64_t pieces;
+    double scale;
+    sharing units;
+} fold_params;
+
+static void run_fold(const worker *w, const fold_job *job, dtype t) {
+    if (t == RUSH_F32)
+        w->kernels->fold(job);
+    else
+        scalar_fold(job, t);
+}
+
+static void fold_task(const void *params, int64_t task, const worker *w) {
+    const fold_params *f = params;
+    axis_split split = f->split;
+    item_range range = share_of(f->units, task);
+    fold_job job = {.op = f->op, .count = 1, .stride = split.inner, .width = 1, .scale = f->scale};
+    if (split.inner == 1 && f->pieces == 1) {
+        job.in = view_element(w, &f->in, range.first * split.length);
+        job.out = view_element(w, &f->out, range.first);
+        job.count = range.end - range.first;
+        job.length = split.length;
+        run_fold(w, &job, f->in.layout.dtype);
+        return;
+    }
+    for (int64_t unit = range.first; unit < range.end; unit++) {
+        strip s = strip_at(split, unit);
+        int64_t outer = s.outer / f->pieces;
+        item_range rows = share_of((sharing){split.length, f->pieces}, s.outer % f->pieces);
+        job.in =
+            view_element(w, &f->in, (outer * split.length + rows.first) * split.inner + s.column);
+        job.out = view_element(w, &f->out, s.outer * split.inner + s.column);
+        job.length = rows.end - rows.first;
+        job.width = s.width;
+        run_fold(w, &job, f->in.layout.dtype);
+    }
+}
+
+/* The innermost run of axes that still need reducing, for `shape` listed in memory order. Sets
+ * `*place` to one of them and their sizes to 1. */
+static axis_split take_reduced_run(int rank, int64_t *shape, const int64_t *wanted, int *place) {
+    axis_split split = {1, 1, 1};
+    int i = rank - 1;
+    for (; i >= 0 && shape[i] == wanted[i]; i--)
+        split.inner *= shape[i];
+    for (; i >= 0 && wanted[i] == 1; i--) {
+        split.length *= shape[i];
+        shape[i] = 1;
+        *place = i;
+    }
+    for (; i >= 0; i--)
+        split.outer *= shape[i];
+    return split;
+}
+
+void plan_fold(planning *p, opcode op, double scale) {
+    const view *x = &p->step->operands[0];
+    const layout *result = &p->step->result.layout;
+    dtype t = compute_dtype(x->layout.dtype);
+    uint8_t order[RANK_MAX];
+    memory_order(&x->layout, order);
+    int64_t shape[RANK_MAX];
+    int64_t wanted[RANK_MAX];
+    for (int place = 0; place < result->rank; place++) {
+        shape[place] = x->layout.shape[order[place]];
+        wanted[place] = result->shape[order[place]];
+    }
+
+    fold_params job = {.op = op, .out = plan_dense(p, x, t, order)};
+    bool last = false;
+    while (!last) {
+        int place = -1;
+        job.in = job.out;
+        job.split = take_reduced_run(result->rank, shape, wanted, &place);
+        job.pieces = piece_count(job.split.length, job.split.inner == 1 ? ROW_PIECE : COLUMN_PIECE);
+        if (place >= 0)
+            shape[place] = job.pieces;
+        int64_t left = job.split.outer * job.pieces * job.split.inner;
+        last = left == layout_count(result);
+        job.out = last ? plan_result(p, t, order) : plan_scratch(p, t, 1, &left, NULL);
+        job.scale = last ? scale : 1;
+        double cycles = strip_elements(job.split) / (double)job.pieces * (t == RUSH_F32 ? 0.2 : 3);
+        job.units = plan_sharing(p, strip_count(job.split) * job.pieces, cycles + 8);
+        plan_phase(p, fold_task, &job, sizeof job, job.units.tasks, 0);
+    }
+    plan_finish(p, &job.out);
+}
+
+/* The identity of a maximum is the dtype's least value, and that of a minimum its greatest. */
+static void plan_identity(planning *p, opcode op) {
+    const view *result = &p->step->result;
+    dtype t = result->layout.dtype;
+    int64_t greatest =
+        t == RUSH_BOOL ? 1 : (int64_t)(UINT64_MAX >> (64 - 8 * dtype_size(t) + (t != RUSH_U8)));
+    int64_t least = t == RUSH_BOOL || t == RUSH_U8 ? 0 : -greatest - 1;
+    int64_t element = 0;
+    if (op == OP_SUM || op == OP_PROD)
+        element_from_int(&element, t, op == OP_PROD);
+    else if (dtype_is_float(t))
+        element_from_double(&element, t, op == OP_AMAX ? -INFINITY : INFINITY);
+    else
+        element_from_int(&element, t, op == OP_AMAX ? least : greatest);
+    plan_fill(p, result, &element);
+}
+
+void plan_reduce(planning *p) {
+    opcode op = p->step->node->is.op;
+    if (layout_count(&p->step->operands[0].layout) == 0)
+        plan_identity(p, op);
+    else
+        plan_fold(p, op, 1);
+}
+
+/* An operator that walks one axis, strip by strip. */
+typedef struct walk_params {
+    opcode op;
+    view in, out;
+    axis_split split;
+    sharing strips;
+} walk_params;
+
+static void plan_walk(planning *p, task_fn *run, dtype result, double cycles) {
+    const view *x = &p->step->operands[0];
+    uint8_t order[RANK_MAX];
+    memory_order(&x->layout, order);
+    walk_params job = {.op = p->step->node->is.op};
+    job.in = plan_dense(p, x, compute_dtype(x->layout.dtype), order);
+    job.out = plan_result(p, result, order);
+    job.split = split_at_axis(&x->layout, order, (int)p->step->attrs[0]);
+    job.strips = plan_sharing(p, strip_count(job.split), strip_elements(job.split) * cycles);
+    plan_phase(p, run, &job, sizeof job, job.strips.tasks, 0);
+    plan_finish(p, &job.out);
+}
+
+/* Greater for a more extreme element. */
+ALWAYS_INLINE uint64_t extremity(opcode op, const void *data, dtype t, int64_t i) {
+    uint64_t key = order_key(data, t, i);
+    return op == OP_ARGMAX || (t != RUSH_I64 && key == NAN_KEY) ? key : ~key;
+}
+
+static void arg_reduce_task(const void *params, int64_t task, const worker *w) {
+    const walk_params *job = params;
+    axis_split split = job->split;
+    dtype t = job->in.layout.dtype;
+    item_range range = share_of(job->strips, task);
+    for (int64_t index = range.first; index < range.end; index++) {
+        strip s = strip_at(split, index);
+        const void *x = view_element(w, &job->in, s.outer * split.length * split.inner + s.column);
+        int64_t *positions = view_element(w, &job->out, s.outer * split.inner + s.column);
+        if (t == RUSH_F32 && split.inner == 1) {
+            *positions = w->kernels->find_extreme(job->op, x, split.length);
+            continue;
+        }
+        uint64_t best[STRIP_WIDTH];
+        for (int64_t column = 0; column < s.width; column++) {
+            best[column] = extremity(job->op, x, t, column);
+            positions[column] = 0;
+        }
+        for (int64_t row = 1; row < split.length; row++) {
+            for (int64_t column = 0; column < s.width; column++) {
+                uint64_t key = extremity(job->op, x, t, row * split.inner + column);
+                positions[column] = key > best[column] ? row : positions[column];
+                best[column] = key > best[column] ? key : best[column];
+            }
+        }
+    }
+}
+
+void plan_arg_reduce(planning *p) {
+    plan_walk(p, arg_reduce_task, RUSH_I64, 1);
+}
+
+/* Floats accumulate in doubles. */
+ALWAYS_INLINE void scan_strip(opcode op, dtype t, void *y, const void *x, axis_split split,
+                              int64_t width) {
+    double reals[STRIP_WIDTH];
+    int64_t integers[STRIP_WIDTH];
+    for (int64_t column = 0; column < width; column++) {
+        reals[column] = op == OP_MUL;
+        integers[column] = op == OP_MUL;
+    }
+    for (int64_t row = 0; row < split.length; row++) {
+        for (int64_t column = 0; column < width; column++) {
+            int64_t at = row * split.inner + column;
+            if (t == RUSH_I64) {
+                integers[column] = integer_apply(op, integers[column], load_integer(x, t, at));
+                store_integer(y, t, at, integers[column]);
+            } else {
+                reals[column] = real_apply(op, reals[column], load_real(x, t, at));
+                store_real(y, t, at, reals[column]);
+            }
+        }
+    }
+}
+
+ALWAYS_INLINE void scan_as(const walk_params *job, opcode op, item_range range, const worker *w) {
+    axis_split split = job->split;
+    dtype t = job->in.layout.dtype;
+    for (int64_t index = range.first; index < range.end; index++) {
+        strip s = strip_at(split, index);
+        int64_t first = s.outer * split.length * split.inner + s.column;
+        const void *x = view_element(w, &job->in, first);
+        void *y = view_element(w, &job->out, first);
+        /* With one column, the total stays in a register. */
+        if (s.width == 1)
+            scan_strip(op, t, y, x, split, 1);
+        else
+            scan_strip(op, t, y, x, split, s.width);
+    }
+}
+
+static void scan_task(const void *params, int64_t task, const worker *w) {
+    const walk_params *job = params;
+    if (job->op == OP_CUMSUM)
+        scan_as(job, OP_ADD, share_of(job->strips, task), w);
+    else
+        scan_as(job, OP_MUL, share_of(job->strips, task), w);
+}
+
+void plan_scan(planning *p) {
+    plan_walk(p, scan_task, compute_dtype(p->step->result.layout.dtype), 3);
+}

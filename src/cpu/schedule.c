@@ -1,0 +1,93 @@
+/* Builds a schedule, handing each step to its operator's planner. */
+#include "cpu/schedule.h"
+
+#include "cpu/dense.h"
+#include "cpu/planners.h"
+
+static planner_fn *const family_planners[FAMILY_COUNT] = {
+    [FAMILY_ELEMENTWISE] = plan_elementwise,
+    [FAMILY_REDUCE] = plan_reduce,
+    [FAMILY_SCAN] = plan_scan,
+    [FAMILY_MATMUL] = plan_matmul,
+    [FAMILY_CONVOLUTION] = plan_conv,
+    [FAMILY_POOL] = plan_pool,
+    [FAMILY_NORM] = plan_norm,
+    [FAMILY_ATTENTION] = plan_attention,
+    [FAMILY_SORT] = plan_argsort,
+    [FAMILY_RANDOM] = plan_random,
+};
+
+/* For operators that their family's planner does not cover. */
+static planner_fn *const operator_planners[OP_COUNT] = {
+    [OP_IOTA] = plan_iota,
+    [OP_ARGMAX] = plan_arg_reduce,
+    [OP_ARGMIN] = plan_arg_reduce,
+    [OP_CONCAT] = plan_concat,
+    [OP_PAD] = plan_pad,
+    [OP_UPDATE] = plan_update,
+    [OP_WRAP_INDEX] = plan_wrap_index,
+    [OP_TAKE] = plan_take,
+    [OP_GATHER] = plan_gather,
+    [OP_SCATTER] = plan_scatter,
+    [OP_NONZERO] = plan_nonzero,
+    [OP_GROUP_NORM] = plan_group_norm,
+    [OP_GUARD] = plan_guard,
+    [OP_FUSED] = plan_elementwise,
+};
+
+static planner_fn *planner_of(opcode op) {
+    return operator_planners[op] ? operator_planners[op] : family_planners[op_table[op].family];
+}
+
+bool cpu_plans(opcode op) {
+    return planner_of(op) != NULL;
+}
+
+status cpu_schedule_create(const kernel_table *kernels, int threads, schedule **result) {
+    schedule *s = memory_new(1, sizeof *s);
+    if (!s)
+        return RUSH_NO_MEMORY;
+    s->kernels = kernels;
+    s->threads = threads > 1 ? threads : 1;
+    s->team_size = 1;
+    *result = s;
+    return RUSH_OK;
+}
+
+void cpu_schedule_destroy(schedule *s) {
+    if (!s)
+        return;
+    memory_free(s->phases);
+    memory_free(s->steps);
+    arena_free(&s->tables);
+    memory_free(s);
+}
+
+static status begin_step(schedule *s, step_record record, const step *what, planning *p) {
+    if (!memory_reserve(&s->steps, &s->step_capacity, s->step_count + 1, sizeof *s->steps))
+        return RUSH_NO_MEMORY;
+    s->steps[s->step_count++] = record;
+    *p = (planning){.schedule = s, .step = what, .kernels = s->kernels, .threads = s->threads};
+    return RUSH_OK;
+}
+
+status cpu_schedule_step(schedule *s, const step *what) {
+    opcode op = what->node->is.op;
+    value anchor = op == OP_FUSED ? fused_anchor(what->node) : NULL;
+    planner_fn *plan = planner_of(anchor ? anchor->is.op : op);
+    if (!plan)
+        return fail(RUSH_UNSUPPORTED, "%s: the CPU has no kernel for it", op_table[op].name);
+
+    step_record record = {what->graph, what->node, op == OP_GUARD ? what->attrs[0] : -1};
+    planning p;
+    TRY(begin_step(s, record, what, &p));
+    plan(&p);
+    return p.error;
+}
+
+status cpu_schedule_copy(schedule *s, const view *to, const view *from) {
+    planning p;
+    TRY(begin_step(s, (step_record){0}, NULL, &p));
+    plan_copy(&p, to, from);
+    return p.error;
+}

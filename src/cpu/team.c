@@ -1,0 +1,258 @@
+/* Runs a schedule on a team of threads. This is the only file that uses OpenMP.
+ *
+ * A run is one parallel region with no barrier in it. A phase may begin once the count of finished
+ * tasks reaches its first task's number, so nobody waits for a thread that holds no task: one that
+ * is late, descheduled or never started just finds its share done by the others. */
+#include "base/text.h"
+#include "cpu/schedule.h"
+
+#include <omp.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <time.h>
+
+enum {
+    /* Processors fetch cache lines in pairs, so counters that differ in their writers lie apart. */
+    LINE_PAIR = 128,
+    /* Some tens of microseconds, after which the awaited thread may well need this core. */
+    SPINS_BEFORE_YIELD = 1024
+};
+
+/* The number after the last task claimed from one thread's share. It only rises through a run, so
+ * it needs no reset between phases, and a thread that is still in an old phase can claim nothing.
+ */
+typedef struct cursor {
+    _Atomic int64_t next;
+    char padding[LINE_PAIR - sizeof(int64_t)];
+} cursor;
+
+typedef struct failure {
+    status code;
+    const phase *phase;
+    int64_t task;
+    char message[MESSAGE_MAX];
+} failure;
+
+typedef struct team {
+    _Alignas(LINE_PAIR) _Atomic int64_t finished;
+    atomic_bool failed;
+
+    _Alignas(LINE_PAIR) const schedule *schedule;
+    const schedule_run *run;
+    atomic_flag failure_lock;
+    failure failure;
+} team;
+
+static atomic_bool forked;
+
+static void note_fork(void) {
+    atomic_store(&forked, true);
+}
+
+/* At load, since the pool may be another library's, started before any call to this one. */
+__attribute__((constructor)) static void watch_for_forks(void) {
+    (void)pthread_atfork(NULL, NULL, note_fork);
+}
+
+int cpu_usable_threads(int wanted) {
+    return atomic_load(&forked) ? 1 : wanted;
+}
+
+int cpu_default_threads(void) {
+    return cpu_usable_threads(omp_get_max_threads());
+}
+
+/* The workspace holds a cursor for each thread, and then each thread's local memory. */
+size_t cpu_schedule_workspace(const schedule *s) {
+    return (size_t)s->team_size * (sizeof(cursor) + s->local_bytes);
+}
+
+static worker worker_of(team *t, int thread) {
+    const schedule *s = t->schedule;
+    size_t local = (size_t)s->team_size * sizeof(cursor) + (size_t)thread * s->local_bytes;
+    return (worker){.buffers = t->run->buffers,
+                    .local = (char *)t->run->workspace + local,
+                    .kernels = s->kernels,
+                    .team = t};
+}
+
+/* Keeps the earliest task's failure, so that the message does not depend on timing. */
+void worker_fail(const worker *w, status code, const char *format, ...) {
+    team *t = w->team;
+    while (atomic_flag_test_and_set(&t->failure_lock))
+        sched_yield();
+    if (t->failure.code == RUSH_OK || w->task < t->failure.task) {
+        t->failure.code = code;
+        t->failure.phase = w->phase;
+        t->failure.task = w->task;
+        va_list arguments;
+        va_start(arguments, format);
+        (void)vsnprintf(t->failure.message, sizeof t->failure.message, format, arguments);
+        va_end(arguments);
+    }
+    atomic_flag_clear(&t->failure_lock);
+    atomic_store(&t->failed, true);
+}
+
+static status report_failure(const team *t) {
+    const failure *f = &t->failure;
+    const step_record *record = &t->schedule->steps[f->phase->step];
+    if (f->code == RUSH_GUARD_FAILED && t->run->guard)
+        *t->run->guard = record->guard_id;
+    text where = {0};
+    node_describe(record->graph, record->node, &where);
+    const char *name = op_table[record->node->is.op].name;
+    status code =
+        fail(f->code, "%s: %s, in %s", name, f->message, where.failed ? name : where.chars);
+    memory_free(where.chars);
+    return code;
+}
+
+static double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+/* Charges the time since `*mark` to the phase's step. */
+static void record_time(const team *t, const phase *ph, double *mark) {
+    double now = seconds_now();
+    t->run->seconds[ph->step] += now - *mark;
+    *mark = now;
+}
+
+static void run_task(worker *w, const phase *ph, int64_t task) {
+    w->phase = ph;
+    w->task = task;
+    ph->run(ph->params, task, w);
+}
+
+static bool has_failed(team *t) {
+    return atomic_load_explicit(&t->failed, memory_order_relaxed);
+}
+
+static void run_alone(team *t) {
+    const schedule *s = t->schedule;
+    worker w = worker_of(t, 0);
+    double mark = t->run->seconds ? seconds_now() : 0;
+    for (size_t i = 0; i < s->phase_count && !has_failed(t); i++) {
+        for (int64_t task = 0; task < s->phases[i].tasks; task++)
+            run_task(&w, &s->phases[i], task);
+        if (t->run->seconds)
+            record_time(t, &s->phases[i], &mark);
+    }
+}
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static bool has_finished(team *t, int64_t count) {
+    return atomic_load_explicit(&t->finished, memory_order_acquire) >= count;
+}
+
+/* False if the run has failed. */
+static bool await_tasks(team *t, int64_t count) {
+    for (int64_t spins = 0; !has_finished(t, count) && !has_failed(t); spins++) {
+        if (spins < SPINS_BEFORE_YIELD)
+            relax();
+        else
+            sched_yield();
+    }
+    return !has_failed(t);
+}
+
+/* Runs what is left of one thread's share of a phase, and returns how many tasks that was. */
+static int64_t run_share(worker *w, const phase *ph, int owner) {
+    int size = w->team->schedule->team_size;
+    cursor *c = (cursor *)w->team->run->workspace + owner;
+    int64_t first = ph->first + share_start(ph->tasks, size, owner);
+    int64_t end = ph->first + share_start(ph->tasks, size, owner + 1);
+    int64_t count = 0;
+    int64_t seen = atomic_load_explicit(&c->next, memory_order_relaxed);
+    while (first < end && seen < end) {
+        int64_t claimed = seen > first ? seen : first;
+        if (atomic_compare_exchange_weak_explicit(&c->next, &seen, claimed + 1,
+                                                  memory_order_relaxed, memory_order_relaxed)) {
+            run_task(w, ph, claimed - ph->first);
+            seen = claimed + 1;
+            count++;
+        }
+    }
+    return count;
+}
+
+static void join_phase(worker *w, const phase *ph, int thread) {
+    team *t = w->team;
+    int size = t->schedule->team_size;
+    for (int i = 0; i < size && !has_finished(t, ph->first + ph->tasks); i++) {
+        int64_t count = run_share(w, ph, (thread + i) % size);
+        if (count > 0)
+            atomic_fetch_add_explicit(&t->finished, count, memory_order_release);
+    }
+}
+
+/* Phases of one task are the first thread's, which reports a row of them all at once. */
+static void run_member(team *t, int thread) {
+    const schedule *s = t->schedule;
+    worker w = worker_of(t, thread);
+    bool timing = thread == 0 && t->run->seconds;
+    double mark = timing ? seconds_now() : 0;
+    int64_t unreported = 0;
+    for (const phase *ph = s->phases; ph < s->phases + s->phase_count; ph++) {
+        if (ph->tasks > 1) {
+            if (unreported > 0)
+                atomic_fetch_add_explicit(&t->finished, unreported, memory_order_release);
+            unreported = 0;
+            if (!await_tasks(t, ph->first))
+                return;
+            join_phase(&w, ph, thread);
+        } else if (thread == 0) {
+            if (!await_tasks(t, ph->first - unreported))
+                return;
+            run_task(&w, ph, 0);
+            unreported++;
+        }
+        if (timing && await_tasks(t, ph->first + ph->tasks - unreported))
+            record_time(t, ph, &mark);
+    }
+}
+
+static void run_together(team *t) {
+    cursor *cursors = t->run->workspace;
+    int size = t->schedule->team_size;
+    for (int i = 0; i < size; i++)
+        atomic_init(&cursors[i].next, 0);
+        /* Always the full count: libgomp ends and restarts threads whenever a team's size changes.
+         */
+#pragma omp parallel num_threads(t->schedule->threads)
+    {
+        int thread = omp_get_thread_num();
+        if (thread < size)
+            run_member(t, thread);
+    }
+}
+
+status cpu_schedule_run(const schedule *s, const schedule_run *run) {
+    /* Field by field, so that a short run does not pay for clearing the message. */
+    team t;
+    atomic_init(&t.finished, 0);
+    atomic_init(&t.failed, false);
+    atomic_flag_clear_explicit(&t.failure_lock, memory_order_relaxed);
+    t.schedule = s;
+    t.run = run;
+    t.failure.code = RUSH_OK;
+
+    if (cpu_usable_threads(s->team_size) > 1)
+        run_together(&t);
+    else
+        run_alone(&t);
+    return t.failure.code == RUSH_OK ? RUSH_OK : report_failure(&t);
+}
