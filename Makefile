@@ -73,8 +73,8 @@ $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
 $(VENV)/build-tools: | $(VENV)/pyvenv.cfg
-	printf 'cmake_minimum_required(VERSION 3.21)' | cmake -P /dev/stdin 2>/dev/null \
-	    || $(BIN)/python -m pip install cmake
+	grep cmake_minimum_required CMakeLists.txt > $@.cmake
+	cmake -P $@.cmake 2>/dev/null || $(BIN)/python -m pip install cmake
 	command -v ninja >/dev/null || $(BIN)/python -m pip install ninja
 	touch $@
 
