@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,10 +25,9 @@ class Workload:
     def build(self) -> tuple[nn.Module, Tensor]:
         """The model and its input, the same on every call."""
         torch.manual_seed(0)
-        model = self.model().eval()
-        if self.takes_tokens:
-            return model, torch.randint(VOCABULARY, self.shape)
-        return model, torch.randn(self.shape)
+        model = self.model()
+        x = torch.randint(VOCABULARY, self.shape) if self.takes_tokens else torch.randn(self.shape)
+        return make_lifelike(model, x), x
 
 
 class HiddenStates(nn.Module):
@@ -42,20 +41,25 @@ class HiddenStates(nn.Module):
         return self.model(x).last_hidden_state
 
 
-def fit_batch_norms(model: nn.Module, example: Tensor) -> nn.Module:
-    """Give a fresh model's batch norms the statistics of `example`, and a scale and shift.
+@torch.no_grad()
+def make_lifelike(model: nn.Module, example: Tensor) -> nn.Module:
+    """Make a fresh model more like a trained one, in place, and put it in eval mode.
 
-    With the initial ones, a deep net's activations shrink towards denormals, which are slow,
-    and its output shows little of what its layers computed.
+    Biases and scales leave 0 and 1, which a compiler may drop, and whose loss would not show.
+    Batch norms take the statistics of `example`: with the initial ones, a deep net's activations
+    shrink towards denormals, and its output shows little of what its layers computed.
     """
     model.eval()
-    with torch.no_grad():
-        for layer in model.modules():
-            if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
-                layer.weight.uniform_(0.5, 1.0)
-                layer.bias.normal_(0.5, 0.25)
-                layer.momentum = None
-                layer.train()
+    for parameter in model.parameters():
+        if parameter.squeeze().ndim == 1:
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+    for norm in norms:
+        norm.weight.uniform_(0.5, 1.0)
+        norm.bias.add_(0.5)
+        norm.momentum = None
+        norm.train()
+    if norms:
         model(example)
     return model.eval()
 
@@ -91,7 +95,7 @@ def vit() -> nn.Module:
 def torchvision_model(name: str) -> nn.Module:
     from torchvision.models import get_model
 
-    return fit_batch_norms(get_model(name), torch.randn(2, *IMAGE[1:]))
+    return cast("nn.Module", get_model(name))
 
 
 def _modeling(family: str) -> str:

@@ -11,7 +11,7 @@ import torchvision
 import transformers
 from torch import nn
 
-from bench.workloads import fit_batch_norms
+from bench.workloads import make_lifelike
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 VOCABULARY = 1000  # every text model here has at least this many tokens
@@ -100,23 +100,17 @@ def resnet50():
     return Case(timm.create_model("resnet50.a1_in1k", pretrained=True), images)
 
 
-def stirred(model):
-    """Moves the biases and scales off their initial 0 and 1, where losing one would not show.
-
-    ConvNeXt's layer scales start at 1e-6, which would hide its blocks altogether.
-    """
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if name.endswith("layer_scale"):
-                parameter.uniform_(0.2, 0.6)
-            elif parameter.ndim == 1 or name.endswith("relative_position_bias_table"):
-                parameter.add_(torch.randn_like(parameter), alpha=0.1)
-    return model
-
-
 def vision(name, draw=small_images):
-    model = stirred(torchvision.models.get_model(name))
-    return Case(fit_batch_norms(model, small_images(batch=4)["x"]), draw)
+    model = torchvision.models.get_model(name)
+    return Case(make_lifelike(model, small_images(batch=4)["x"]), draw)
+
+
+def swin():
+    case = vision("swin_t", images)
+    for name, parameter in case.model.named_parameters():
+        if name.endswith("relative_position_bias_table"):
+            nn.init.normal_(parameter)  # the initial ones are too small to matter
+    return case
 
 
 class UNet(nn.Module):
@@ -153,7 +147,7 @@ class UNet(nn.Module):
 
 def unet():
     draw = partial(images, batch=2, height=46, width=60)
-    return Case(fit_batch_norms(stirred(UNet()), draw()["x"]), draw)
+    return Case(make_lifelike(UNet(), draw()["x"]), draw)
 
 
 def transformer_encoder():
@@ -162,7 +156,7 @@ def transformer_encoder():
         return {"src": torch.randn(batch, length, 96), "src_key_padding_mask": mask}
 
     layer = nn.TransformerEncoderLayer(96, nhead=4, dim_feedforward=160, batch_first=True)
-    return Case(stirred(nn.TransformerEncoder(layer, num_layers=2)), draw)
+    return Case(make_lifelike(nn.TransformerEncoder(layer, num_layers=2), draw()["src"]), draw)
 
 
 def recurrent(kind):
@@ -186,7 +180,7 @@ BUILDERS = {
     "mobilenet_v2": partial(vision, "mobilenet_v2"),
     "efficientnet_b0": partial(vision, "efficientnet_b0"),
     "convnext_tiny": partial(vision, "convnext_tiny"),
-    "swin_t": partial(vision, "swin_t", images),
+    "swin_t": swin,
     "unet": unet,
     "transformer_encoder": transformer_encoder,
     "lstm": partial(recurrent, nn.LSTM),
