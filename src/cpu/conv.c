@@ -192,7 +192,8 @@ static void plan_filters(planning *p, const conv_shape *s, product *what) {
     what->batch[0].b_stride = what->b_layout.matrix_stride;
 }
 
-static void plan_direct(planning *p, const conv_shape *s, const view *y) {
+/* Sets the product's left operand: the image, read through its windows. */
+static void plan_windows(planning *p, const conv_shape *s, product *what) {
     view x = p->step->operands[0];
     if (s->inputs > 0 && (is_padded(&s->y) || is_padded(&s->x)))
         x = plan_padded(p, s, &x);
@@ -200,25 +201,33 @@ static void plan_direct(planning *p, const conv_shape *s, const view *y) {
         x = plan_adjacent_channels(p, &x);
 
     const int64_t *strides = x.layout.strides;
-    product what = {
-        .rows = s->images * s->y.output * s->x.output,
-        .columns = s->outputs,
-        .depth = s->inputs * s->y.window * s->x.window,
-        .a = place_of(&x),
-        .pixels = {{s->images, s->y.output, s->x.output},
-                   {strides[0], strides[2] * s->y.stride, strides[3] * s->x.stride}},
-        .window = {{s->inputs, s->y.window, s->x.window},
-                   {strides[1], strides[2] * s->y.dilation, strides[3] * s->x.dilation}},
-        .c = place_of(y),
-        .c_stride = s->groups * s->outputs,
-        .batch_rank = 1,
-        .batch = {{.size = s->groups, .a_stride = s->inputs * strides[1], .c_stride = s->outputs}},
-    };
+    what->a = place_of(&x);
+    what->batch[0].a_stride = s->inputs * strides[1];
+    what->pixels = (nest){{s->images, s->y.output, s->x.output},
+                          {strides[0], strides[2] * s->y.stride, strides[3] * s->x.stride}};
+    what->window = (nest){{s->inputs, s->y.window, s->x.window},
+                          {strides[1], strides[2] * s->y.dilation, strides[3] * s->x.dilation}};
     int64_t depth_stride = 0;
-    what.gathered = !nest_is_even(&what.pixels, &what.a_stride) ||
-                    !nest_is_even(&what.window, &depth_stride) || depth_stride != 1;
+    what->gathered =
+        s->inputs > 0 && (!nest_is_even(&what->pixels, &what->a_stride) ||
+                          !nest_is_even(&what->window, &depth_stride) || depth_stride != 1);
+}
+
+static void plan_as_product(planning *p, const conv_shape *s, const view *y) {
+    product what = {.rows = s->images * s->y.output * s->x.output,
+                    .columns = s->outputs,
+                    .depth = s->inputs * s->y.window * s->x.window,
+                    .c = place_of(y),
+                    .c_stride = s->groups * s->outputs,
+                    .finishing = plan_finishing(p, y, CHANNELS_LAST),
+                    .batch_rank = 1,
+                    .batch = {{.size = s->groups, .c_stride = s->outputs}}};
     plan_filters(p, s, &what);
-    what.finishing = plan_finishing(p, y, CHANNELS_LAST);
+    if (winograd_pays(p->kernels->dense, s)) {
+        plan_winograd(p, s, &what);
+        return;
+    }
+    plan_windows(p, s, &what);
     plan_product(p, &what);
 }
 
@@ -251,6 +260,6 @@ void plan_conv(planning *p) {
     else if (is_depthwise(&s->operands[1].layout, groups))
         plan_depthwise(p, &shape, &y);
     else
-        plan_direct(p, &shape, &y);
+        plan_as_product(p, &shape, &y);
     plan_finish(p, &y);
 }

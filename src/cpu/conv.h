@@ -47,4 +47,9 @@ extern const uint8_t DEPTHWISE_ORDER[5], TRANSPOSED_ORDER[5];
 void plan_depthwise(planning *p, const conv_shape *shape, const view *y);
 void plan_transposed(planning *p, const conv_shape *shape, const view *y);
 
+bool winograd_pays(const dense_kernels *k, const conv_shape *shape);
+
+/* `direct` has the sizes, the right operand, the result and the finishing. */
+void plan_winograd(planning *p, const conv_shape *shape, const product *direct);
+
 #endif

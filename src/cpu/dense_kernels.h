@@ -89,6 +89,13 @@ typedef struct depthwise_row {
 /* Winograd's F(4 x 4, 3 x 3): a patch of 6 x 6 pixels gives a tile of 4 x 4. */
 enum { WINOGRAD_TILE = 4, WINOGRAD_PATCH = 6, WINOGRAD_POINTS = 36, WINOGRAD_TAPS = 9 };
 
+/* Some columns of a tile of the result. Pixel (y, x) is row y * line + x of a matrix at `y`. */
+typedef struct winograd_tile {
+    float *y;
+    int64_t stride, line;
+    int64_t height, width, columns;
+} winograd_tile;
+
 /* The running softmax of one row of scores. */
 typedef struct softmax_state {
     float largest, sum;
@@ -101,6 +108,7 @@ typedef struct dense_kernels {
     int64_t block_rows;              /* of the left operand, which stay in the second-level cache */
     int64_t near_floats;             /* of the right operand, which stay in the first */
     int64_t dot_rows; /* up to which `dot` is faster than packing the right operand */
+    int64_t winograd_tiles, winograd_depth; /* the most in a block */
 
     void (*multiply)(const block_product *p);
 
@@ -116,6 +124,18 @@ typedef struct dense_kernels {
     void (*add)(float *to, const float *from, int64_t count);
 
     void (*depthwise)(const depthwise_row *row);
+
+    /* Transforms the channels of a patch's pixels into its points, writing whole vectors. */
+    void (*winograd_input)(const float *const *pixels, int64_t channels, float *points,
+                           int64_t point_stride);
+
+    /* Makes a panel for each of the six points in one row, from a panel of nine taps a channel. */
+    void (*winograd_weights)(const float *panel, int64_t channels, int64_t width, int row,
+                             float *points, int64_t point_stride);
+
+    /* Returns false, having written nothing of use, if a sum is not finite. */
+    bool (*winograd_output)(const winograd_tile *t, const float *points, int64_t point_stride,
+                            const finish *f);
 
     /* Turns `count` scores into weights exp(scale * score - largest), and scales the `width` sums
      * of the earlier weights to match. `scale` is positive. */

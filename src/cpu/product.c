@@ -37,11 +37,6 @@ typedef struct block {
     int64_t c_offset;   /* of its first element */
 } block;
 
-typedef struct piece {
-    const float *matrix;
-    int64_t first, depth, column, columns;
-} piece;
-
 void nest_offsets(const nest *n, int64_t first, int64_t count, int64_t *offsets) {
     int64_t inner = first % n->shape[2];
     int64_t middle = first / n->shape[2] % n->shape[1];
@@ -123,18 +118,27 @@ static piece piece_at(const blocking *s, const block *b, int64_t first, int64_t 
                    .columns = smaller(s->piece_columns, b->column + b->columns - column)};
 }
 
-/* The memory that holds a piece. */
-static lookahead piece_memory(const blocking *s, const piece *p) {
-    const weight_layout *l = &s->of.b_layout;
+const float *packed_piece(const product *of, int64_t width, const piece *p) {
+    return p->matrix + p->column * of->depth + p->first * width;
+}
+
+void pack_piece(const dense_kernels *k, const product *of, int64_t width, const piece *p,
+                float *panels) {
+    pack_weights(k, &of->b_layout, p->matrix + p->column * of->b_layout.column_stride, p->first,
+                 p->depth, p->columns, panels, width);
+}
+
+lookahead piece_memory(const product *of, int64_t width, const piece *p) {
+    const weight_layout *l = &of->b_layout;
     const float *start = p->matrix;
     int64_t runs = 0;
     int64_t run = 0;
     int64_t stride = 0;
-    if (s->route == ROUTE_PACKED) {
-        start += p->column * s->of.depth + p->first * s->width;
-        runs = parts_of(p->columns, s->width);
-        run = p->depth * s->width;
-        stride = s->of.depth * s->width;
+    if (of->packed) {
+        start = packed_piece(of, width, p);
+        runs = parts_of(p->columns, width);
+        run = p->depth * width;
+        stride = of->depth * width;
     } else if (l->taps == 1) {
         start += p->column * l->column_stride + p->first * l->channel_stride;
         bool by_rows = l->column_stride == 1;
@@ -165,7 +169,7 @@ static lookahead memory_after(const blocking *s, const worker *w, const block *b
     } else {
         return (lookahead){0};
     }
-    return piece_memory(s, &next);
+    return piece_memory(&s->of, s->width, &next);
 }
 
 /* Points the product at a piece, packing it if need be. */
@@ -173,15 +177,14 @@ static void supply_piece(const blocking *s, const worker *w, const piece *p, blo
     const weight_layout *l = &s->of.b_layout;
     call->b_stride = s->width;
     if (s->route == ROUTE_PACKED) {
-        call->b = p->matrix + p->column * s->of.depth + p->first * s->width;
+        call->b = packed_piece(&s->of, s->width, p);
         call->panel_stride = s->of.depth * s->width;
     } else if (s->route == ROUTE_IN_PLACE && p->columns % w->kernels->dense->lanes == 0) {
         call->b = p->matrix + p->column + p->first * l->channel_stride;
         call->b_stride = l->channel_stride;
         call->panel_stride = s->width;
     } else {
-        pack_weights(w->kernels->dense, l, p->matrix + p->column * l->column_stride, p->first,
-                     p->depth, p->columns, w->local, s->width);
+        pack_piece(w->kernels->dense, &s->of, s->width, p, w->local);
         call->b = w->local;
         call->panel_stride = p->depth * s->width;
     }

@@ -54,6 +54,21 @@ batch_offsets batch_position(const product *p, int64_t index);
 
 void plan_product(planning *p, const product *what);
 
+/* Rows [first, first + depth) of some columns of one matrix of the right operand. Its panels are
+ * `width` wide, and the first starts at `column`. */
+typedef struct piece {
+    const float *matrix;
+    int64_t first, depth, column, columns;
+} piece;
+
+/* Where a piece of a packed operand starts, and the packing of a piece of any other. */
+const float *packed_piece(const product *of, int64_t width, const piece *p);
+void pack_piece(const dense_kernels *k, const product *of, int64_t width, const piece *p,
+                float *panels);
+
+/* The memory that holds a piece, or none if it is too scattered to fetch ahead. */
+lookahead piece_memory(const product *of, int64_t width, const piece *p);
+
 /* Spreads the fetching that `ahead` describes over a block product of these sizes. */
 void pace_lookahead(const dense_kernels *k, lookahead *ahead, int64_t rows, int64_t columns,
                     int64_t depth);

@@ -12,12 +12,16 @@ const dense_kernels KERNEL(dense_kernels) = {
     .block_rows = 258,
     .near_floats = 8192,
     .dot_rows = 24,
+    .winograd_tiles = 54,
+    .winograd_depth = 128,
 #else
     /* For 32 KB and 512 KB of cache. */
     .block_depth = 384,
     .block_rows = 198,
     .near_floats = 6144,
     .dot_rows = 24,
+    .winograd_tiles = 54,
+    .winograd_depth = 128,
 #endif
     .multiply = KERNEL(dense_multiply),
     .dot = KERNEL(dense_dot),
@@ -25,6 +29,9 @@ const dense_kernels KERNEL(dense_kernels) = {
     .pack = KERNEL(dense_pack),
     .add = KERNEL(dense_add),
     .depthwise = KERNEL(dense_depthwise),
+    .winograd_input = KERNEL(dense_winograd_input),
+    .winograd_weights = KERNEL(dense_winograd_weights),
+    .winograd_output = KERNEL(dense_winograd_output),
     .softmax_step = KERNEL(dense_softmax_step),
     .add_mask = KERNEL(dense_add_mask),
     .keep_mask = KERNEL(dense_keep_mask),

@@ -91,6 +91,12 @@ void KERNEL(dense_pack)(const strided_matrix *from, float *panels, int64_t strid
                         int64_t panel_stride);
 void KERNEL(dense_add)(float *to, const float *from, int64_t count);
 void KERNEL(dense_depthwise)(const depthwise_row *row);
+void KERNEL(dense_winograd_input)(const float *const *pixels, int64_t channels, float *points,
+                                  int64_t point_stride);
+void KERNEL(dense_winograd_weights)(const float *panel, int64_t channels, int64_t width, int row,
+                                    float *points, int64_t point_stride);
+bool KERNEL(dense_winograd_output)(const winograd_tile *t, const float *points,
+                                   int64_t point_stride, const finish *f);
 void KERNEL(dense_softmax_step)(softmax_state *state, float *scores, int64_t count, float scale,
                                 float *sums, int64_t width);
 void KERNEL(dense_add_mask)(float *scores, int64_t count, float scale, const float *mask);
