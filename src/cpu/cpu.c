@@ -17,14 +17,8 @@ typedef struct cpu {
 
 static cpu cpus[ISA_COUNT];
 
-/* A fused node's anchor if it has one, or else the node itself. */
-static value leading_node(value n) {
-    value anchor = n->is.op == OP_FUSED ? fused_anchor(n) : NULL;
-    return anchor ? anchor : n;
-}
-
 static order_preference preferred_order(value n) {
-    opcode op = leading_node(n)->is.op;
+    opcode op = node_main(n)->is.op;
     switch (op) {
     case OP_FUSED:
     case OP_CONCAT:
@@ -56,7 +50,7 @@ static const kernel_table *kernels_of(const backend *self) {
 
 static status prepare(const backend *self, value n, arena *lasting, prepared *result) {
     *result = (prepared){0};
-    switch (op_table[leading_node(n)->is.op].family) {
+    switch (op_table[node_main(n)->is.op].family) {
     case FAMILY_MATMUL: return prepare_matmul(kernels_of(self), n, lasting, result);
     case FAMILY_CONVOLUTION: return prepare_conv(kernels_of(self), n, lasting, result);
     default: return RUSH_OK;

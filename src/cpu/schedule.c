@@ -72,9 +72,8 @@ static status begin_step(schedule *s, step_record record, const step *what, plan
 }
 
 status cpu_schedule_step(schedule *s, const step *what) {
-    opcode op = what->node->is.op;
-    value anchor = op == OP_FUSED ? fused_anchor(what->node) : NULL;
-    planner_fn *plan = planner_of(anchor ? anchor->is.op : op);
+    opcode op = node_main(what->node)->is.op;
+    planner_fn *plan = planner_of(op);
     if (!plan)
         return fail(RUSH_UNSUPPORTED, "%s: the CPU has no kernel for it", op_table[op].name);
 
