@@ -12,9 +12,8 @@ typedef struct scope {
 
 static status reject_symbol(const graph *g, value n, int index, const char *problem) {
     text message = {0};
-    text_append(&message, "the run-time symbol ");
-    size_print(g->sizes, sizes_symbol_dim(g->sizes, index), &message);
-    text_append(&message, " %s ", problem);
+    text_append(&message, "the run-time symbol %s %s ", sizes_symbol_label(g->sizes, index),
+                problem);
     node_describe(g, n, &message);
     status code = text_status(&message);
     if (code == RUSH_OK)
@@ -121,4 +120,26 @@ status graph_check_bindings(const graph *g) {
 
 status graph_adopt_unbound_symbols(graph *g) {
     return follow(g, true);
+}
+
+static int find_in_sizes(const sizes *s, const dim *list, int count, const bool *allowed) {
+    int index = -1;
+    for (int i = 0; index < 0 && i < count; i++)
+        index = size_find_symbol_outside(s, list[i], allowed);
+    return index;
+}
+
+int graph_find_symbol_outside(const graph *g, const bool *allowed) {
+    int index = -1;
+    for (int id = 0; index < 0 && id < g->node_count; id++) {
+        value n = g->nodes[id];
+        index = find_in_sizes(g->sizes, n->is.attrs, n->is.attr_count, allowed);
+        if (index < 0)
+            index = find_in_sizes(g->sizes, n->type.shape, n->type.rank, allowed);
+        for (int i = 0; index < 0 && i < n->result_count; i++)
+            index = find_in_sizes(g->sizes, n->results[i].shape, n->results[i].rank, allowed);
+        for (int i = 0; index < 0 && i < REGIONS_MAX && n->is.regions[i]; i++)
+            index = graph_find_symbol_outside(n->is.regions[i], allowed);
+    }
+    return index;
 }

@@ -116,6 +116,17 @@ void graph_set_origin(graph *g, const char *origin) {
     family->origin = origin ? family->last_origin : NULL;
 }
 
+void graph_require(graph *g, dim condition) {
+    if (graph_failed(g))
+        return;
+    /* Deciding a condition that the hints break would make its opposite a guard. */
+    int64_t hint = 1;
+    size_hint(g->sizes, size_simplify(g->sizes, condition), &hint);
+    if (!hint || !size_decide(g->sizes, condition))
+        graph_fail(g, RUSH_INVALID,
+                   "require: the symbols' hints, ranges or earlier conditions make it false");
+}
+
 graph *graph_region(graph *g) {
     if (g->builder->depth == REGION_DEPTH_MAX)
         graph_fail(g, RUSH_UNSUPPORTED, "regions nest more than %d deep", REGION_DEPTH_MAX);

@@ -80,6 +80,9 @@ value graph_fail(graph *g, status code, const char *format, ...) PRINTF_LIKE(3, 
 /* The source line, copied, that new nodes and errors carry. */
 void graph_set_origin(graph *g, const char *origin);
 
+/* Makes the condition a guard. It is an error if the hints or the earlier guards make it false. */
+void graph_require(graph *g, dim condition);
+
 /* A new, empty region, for one node of `g`. It must be complete before that node is made. */
 graph *graph_region(graph *g);
 
@@ -124,6 +127,9 @@ bool node_has_effect(const graph *g, value v);
 
 /* Whether `v` is a constant of one element, and if so its value. */
 bool value_as_real(value v, double *x);
+
+/* The number of a symbol that some node mentions and for which allowed[i] is false, or -1. */
+int graph_find_symbol_outside(const graph *g, const bool *allowed);
 
 /* The anchor of a fused node, or NULL. It is a node of the region. */
 value fused_anchor(value fused);

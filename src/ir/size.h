@@ -51,6 +51,9 @@ int sizes_symbol_count(const sizes *s);
 const symbol *sizes_symbol(const sizes *s, int index);
 dim sizes_symbol_dim(const sizes *s, int index);
 
+/* How the symbol is printed: its name, adjusted if that is no identifier or is not unique. */
+const char *sizes_symbol_label(const sizes *s, int index);
+
 /* Makes a run-time symbol one that is given before the run, for a graph without its binder. */
 void sizes_bind_at_start(sizes *s, int index);
 
@@ -108,7 +111,7 @@ void size_mark_symbols(const sizes *s, dim d, bool *used);
 /* The number of a symbol that `d` reads and for which allowed[i] is false, or -1. */
 int size_find_symbol_outside(const sizes *s, dim d, const bool *allowed);
 
-/* As the text form writes it. A name that is no identifier, or not unique, is adjusted. */
+/* As the text form writes it. */
 void size_print(const sizes *s, dim d, text *out);
 
 #endif

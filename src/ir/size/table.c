@@ -276,6 +276,10 @@ dim sizes_symbol_dim(const sizes *s, int index) {
     return s->symbols[index].self;
 }
 
+const char *sizes_symbol_label(const sizes *s, int index) {
+    return s->symbols[index].label;
+}
+
 int size_symbol_index(const sizes *s, dim d) {
     bool lone = size_is_valid(s, d) && expression_is(s, d, SIZE_SYMBOL);
     return lone ? (int)expression_at(s, d)->a : -1;

@@ -326,9 +326,7 @@ static status parse_requirement(parser *p) {
     const char *where = parser_skip(p);
     dim condition = 0;
     TRY(parse_size(p, &condition));
-    if (!size_decide(p->root->sizes, condition))
-        graph_fail(p->root, RUSH_INVALID,
-                   "this is false for the symbols' hints, ranges or earlier conditions");
+    graph_require(p->root, condition);
     return parser_check(p, where);
 }
 

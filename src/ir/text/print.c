@@ -186,8 +186,7 @@ static status print_body(printer *p, const graph *g) {
 
 static void print_symbol(printer *p, int index) {
     const symbol *s = sizes_symbol(p->sizes, index);
-    text_append(p->out, "symbol ");
-    size_print(p->sizes, sizes_symbol_dim(p->sizes, index), p->out);
+    text_append(p->out, "symbol %s", sizes_symbol_label(p->sizes, index));
     if (s->min != 0)
         text_append(p->out, " min %" PRId64, s->min);
     if (s->max != INT64_MAX)

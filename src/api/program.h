@@ -1,0 +1,17 @@
+/* What the public handles of a program and a profile hold. */
+#ifndef RUSH_API_PROGRAM_H
+#define RUSH_API_PROGRAM_H
+
+#include "api/arguments.h"
+#include "runtime/program.h"
+
+struct rush_program {
+    program *program;
+    int threads; /* 0 for the default at the time of each run */
+};
+
+struct rush_profile {
+    profile profile;
+};
+
+#endif
