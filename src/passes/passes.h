@@ -2,9 +2,12 @@
 #ifndef RUSH_PASSES_PASSES_H
 #define RUSH_PASSES_PASSES_H
 
-#include "ir/target.h"
+#include "passes/rewriter.h"
 
 /* Runs the whole pipeline, replacing `*g`. On failure `*g` is still the caller's to destroy. */
 status optimize(graph **g, const target *t);
+
+/* Each of these is given to `rewrite`, which also drops dead code and enters regions. */
+pass simplify, merge_common, fold_constants, sink_constants, sink_views, fuse, choose_layouts;
 
 #endif

@@ -1,6 +1,7 @@
 /* Plans a segment: lays out every value, gives it a buffer, and hands the steps to the back end. */
 #include "runtime/plan.h"
 
+#include "passes/views.h"
 #include "runtime/temporaries.h"
 
 enum { NO_BUFFER = -1 };
@@ -41,8 +42,8 @@ status evaluate_size(const sizes *table, dim d, const int64_t *symbols, int64_t 
     text spelling = {0};
     size_print(table, d, &spelling);
     fail(RUSH_INVALID, "the size %s needs an unbound symbol, overflows or divides by zero",
-         spelling.chars ? spelling.chars : "");
-    memory_free(spelling.chars);
+         text_chars(&spelling));
+    text_free(&spelling);
     return RUSH_INVALID;
 }
 
@@ -104,32 +105,6 @@ static status evaluate_attrs(planner *p, value n) {
     return RUSH_OK;
 }
 
-/* Turns `here`, which is dense and not empty, into a view of `from` if the strides allow. */
-static void place_view(opcode op, const int64_t *attrs, const placed *from, placed *here) {
-    layout l = from->layout;
-    int64_t offset = from->offset;
-    if (op == OP_RESHAPE) {
-        if (!layout_reshape(&l, here->layout.rank, here->layout.shape))
-            return;
-    } else if (op == OP_EXPAND) {
-        l = layout_broadcast(&l, here->layout.rank, here->layout.shape);
-    } else if (op == OP_PERMUTE) {
-        for (int axis = 0; axis < l.rank; axis++) {
-            l.shape[axis] = from->layout.shape[attrs[axis]];
-            l.strides[axis] = from->layout.strides[attrs[axis]];
-        }
-    } else {
-        int64_t axis = attrs[SLICE_AXIS];
-        offset += attrs[SLICE_START] * l.strides[axis] * (int64_t)dtype_size(l.dtype);
-        l.shape[axis] = attrs[SLICE_LENGTH];
-        if (l.shape[axis] > 1)
-            l.strides[axis] *= attrs[SLICE_STEP];
-    }
-    here->layout = l;
-    here->offset = offset;
-    here->storage = from->storage;
-}
-
 static status place_node(planner *p, value n) {
     placed *here = find(p, n);
     bool is_view = op_table[n->is.op].family == FAMILY_VIEW;
@@ -139,7 +114,9 @@ static status place_node(planner *p, value n) {
     here->buffer = NO_BUFFER;
     if (is_view && layout_count(&here->layout) > 0) {
         TRY(evaluate_attrs(p, n));
-        place_view(n->is.op, p->attrs, find(p, n->is.operands[0]), here);
+        placed seen = *find(p, n->is.operands[0]);
+        if (view_apply(&n->is, p->attrs, &seen.layout, &seen.offset))
+            *here = (placed){seen.layout, seen.offset, seen.storage, NO_BUFFER, 0};
     }
     here->last_read = n->id;
     for (int i = 0; i < n->is.operand_count; i++)

@@ -80,10 +80,10 @@ static status describe_step(const sizing *at, const step_source *source, profile
         row->node = n;
         row->flops = count_flops(at, n);
     }
-    if (!label.failed)
-        (void)snprintf(row->label, sizeof row->label, "%s", label.chars);
-    memory_free(label.chars);
-    return label.failed ? RUSH_NO_MEMORY : RUSH_OK;
+    (void)snprintf(row->label, sizeof row->label, "%s", text_chars(&label));
+    status outcome = text_status(&label);
+    text_free(&label);
+    return outcome;
 }
 
 /* Steps come in the order of their rows, so the search starts at `*at`, where the last one ended.

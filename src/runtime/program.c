@@ -2,43 +2,23 @@
 #include "passes/passes.h"
 #include "runtime/plan.h"
 
-static status keep_input_types(program *p, const graph *g) {
-    p->input_types = arena_new(&p->memory, (size_t)g->input_count, sizeof(type));
-    if (!p->input_types)
-        return RUSH_NO_MEMORY;
-    for (int i = 0; i < g->input_count; i++) {
-        type t = g->inputs[i]->type;
-        t.shape = arena_copy(&p->memory, t.shape, (size_t)t.rank * sizeof(dim));
-        if (!t.shape)
-            return RUSH_NO_MEMORY;
-        p->input_types[i] = t;
-    }
-    return RUSH_OK;
-}
-
 static status list_late_guards(program *p) {
     const sizes *table = p->graph->sizes;
     int symbols = sizes_symbol_count(table);
     p->late_guards = arena_new(&p->memory, (size_t)sizes_guard_count(table), sizeof(dim));
-    bool *used = arena_new(&p->memory, (size_t)symbols, sizeof(bool));
-    if (!p->late_guards || !used)
+    bool *given = arena_new(&p->memory, (size_t)symbols, sizeof(bool));
+    if (!p->late_guards || !given)
         return RUSH_NO_MEMORY;
-    for (int i = 0; i < sizes_guard_count(table); i++) {
-        bool late = false;
-        size_mark_symbols(table, sizes_guard(table, i), used);
-        for (int k = 0; k < symbols; k++) {
-            late |= used[k] && sizes_symbol(table, k)->at_run_time;
-            used[k] = false;
-        }
-        if (late)
+    for (int i = 0; i < symbols; i++)
+        given[i] = !sizes_symbol(table, i)->at_run_time;
+    for (int i = 0; i < sizes_guard_count(table); i++)
+        if (size_find_symbol_outside(table, sizes_guard(table, i), given) >= 0)
             p->late_guards[p->late_guard_count++] = sizes_guard(table, i);
-    }
     return RUSH_OK;
 }
 
 static status compile(program *p, const graph *g, bool with_passes) {
     TRY(graph_verify(g));
-    TRY(keep_input_types(p, g));
     TRY(graph_extract(g, g->inputs, g->input_count, g->outputs, g->output_count, true, &p->graph));
     if (with_passes) {
         program_target t = program_target_for(p->backend);
@@ -81,8 +61,7 @@ void program_destroy(program *p) {
     for (size_t i = 0; i < p->pin_count; i++)
         blob_unpin(p->pins[i]);
     memory_free(p->pins);
-    if (p->graph)
-        graph_destroy(p->graph);
+    graph_destroy(p->graph);
     arena_free(&p->memory);
     pthread_mutex_destroy(&p->lock);
     memory_free(p);
@@ -119,8 +98,7 @@ static status evaluate(const target *self, const graph *g, constant *results) {
         results[i] = (constant){0};
     status outcome = run_for_constants(p, results);
     for (int i = 0; outcome != RUSH_OK && i < g->output_count; i++)
-        if (results[i].blob)
-            blob_release(results[i].blob);
+        blob_release(results[i].blob);
     program_destroy(p);
     return outcome;
 }

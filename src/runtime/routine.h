@@ -43,8 +43,6 @@ struct program {
     arena memory;
     routine root;
 
-    /* As the caller declared them, before guards tied any symbols. */
-    type *input_types;
     /* The size guards that read a run-time symbol. */
     dim *late_guards;
     int late_guard_count;

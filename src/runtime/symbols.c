@@ -20,9 +20,8 @@ int program_failed_guard(const program *p, const int64_t *symbols) {
 static status fail_guard(const sizes *table, dim guard) {
     text spelling = {0};
     size_print(table, guard, &spelling);
-    fail(RUSH_GUARD_FAILED, "these sizes break the condition %s",
-         spelling.chars ? spelling.chars : "");
-    memory_free(spelling.chars);
+    fail(RUSH_GUARD_FAILED, "these sizes break the condition %s", text_chars(&spelling));
+    text_free(&spelling);
     return RUSH_GUARD_FAILED;
 }
 
@@ -38,7 +37,7 @@ static status check_range(const sizes *table, int index, int64_t size) {
 }
 
 static status fail_input(const program *p, int input, const layout *given) {
-    const type *wanted = &p->input_types[input];
+    const type *wanted = &p->graph->inputs[input]->type;
     const char *name = p->graph->inputs[input]->name;
     text message = {0};
     text_append(&message, "input %d", input);
@@ -56,8 +55,8 @@ static status fail_input(const program *p, int input, const layout *given) {
             text_append(&message, axis ? ", %lld" : "%lld", (long long)given->shape[axis]);
         text_append(&message, "]");
     }
-    fail(RUSH_INVALID, "%s", message.chars ? message.chars : "an input has the wrong type");
-    memory_free(message.chars);
+    fail(RUSH_INVALID, "%s", text_chars(&message));
+    text_free(&message);
     return RUSH_INVALID;
 }
 
@@ -78,7 +77,7 @@ static bool bind_input(const sizes *table, const type *wanted, const layout *giv
 }
 
 static status check_symbolic_input(const program *p, const call *c, int input) {
-    const type *wanted = &p->input_types[input];
+    const type *wanted = &p->graph->inputs[input]->type;
     const layout *given = &c->inputs[input].layout;
     for (int axis = 0; axis < wanted->rank; axis++) {
         int64_t size = 0;
@@ -94,7 +93,7 @@ static status check_symbolic_input(const program *p, const call *c, int input) {
 status symbols_enter(const program *p, call *c) {
     const graph *g = p->graph;
     for (int i = 0; i < g->input_count; i++)
-        if (!bind_input(g->sizes, &p->input_types[i], &c->inputs[i].layout, c->symbols))
+        if (!bind_input(g->sizes, &g->inputs[i]->type, &c->inputs[i].layout, c->symbols))
             return fail_input(p, i, &c->inputs[i].layout);
     int count = sizes_symbol_count(g->sizes);
     if (count == 0)
@@ -111,12 +110,10 @@ status symbols_enter(const program *p, call *c) {
 }
 
 status fail_at(const graph *g, value n, status code, const char *what) {
-    char saved[MESSAGE_MAX]; /* describing the node may overwrite the thread's message */
-    (void)snprintf(saved, sizeof saved, "%s", what);
     text description = {0};
     node_describe(g, n, &description);
-    fail(code, "%s: %s", description.chars ? description.chars : op_table[n->is.op].name, saved);
-    memory_free(description.chars);
+    fail(code, "%s: %s", text_chars(&description), what);
+    text_free(&description);
     return code;
 }
 
