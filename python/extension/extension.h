@@ -1,0 +1,66 @@
+/* What the files of the extension module share. As in Python's own C interface, a function that
+ * returns NULL or false has set an exception. */
+#ifndef RUSH_EXTENSION_H
+#define RUSH_EXTENSION_H
+
+#include <Python.h>
+
+#include "runtime/program.h"
+
+#include <string.h>
+
+/* Raises the exception for a status, with the library's message. Returns NULL. */
+PyObject *raise_status(status code);
+
+/* Frees the memory of an instance of one of this module's types. */
+void object_free(PyObject *self);
+
+/* Reads a tuple of ints into new memory, for memory_free. */
+int64_t *ints_from_tuple(PyObject *tuple, int *count);
+PyObject *tuple_from_ints(const int64_t *ints, int count);
+
+/* Learns how to read and make tensors: from a tensor class, its dtypes in the library's order, and
+ * a function like torch.empty. */
+bool tensors_connect(PyObject *tensor_class, PyObject *dtypes, PyObject *empty);
+
+/* Describes a CPU tensor, whose memory stays the object's. A dtype that the library lacks is an
+ * error. */
+bool tensor_borrow(PyObject *object, tensor *t);
+
+/* A new, row-major tensor of that dtype and shape. */
+PyObject *tensor_create(const layout *l, tensor *t);
+
+/* The bytes from a tensor's first element to the end of its last. Strides are not negative. */
+size_t tensor_extent(const tensor *t);
+
+typedef struct {
+    PyObject_HEAD graph *graph;
+    PyObject *root; /* of a region, whose owner it keeps alive; otherwise NULL */
+} graph_object;
+
+typedef struct {
+    PyObject_HEAD constant constant;
+    PyObject *lender; /* the tensor whose memory the blob borrows, until it is settled */
+} blob_object;
+
+/* What a call's guards found: the objects that they read, its tensors, and the symbols' values. */
+typedef struct {
+    PyObject_HEAD PyObject *guards;
+    const sizes *sizes; /* of `guards` */
+    PyObject **registers;
+    tensor *tensors;
+    int64_t *symbols;
+    int register_count, tensor_count, symbol_count;
+} match_object;
+
+/* With every register NULL and every symbol UNBOUND. */
+match_object *match_create(PyObject *guards, const sizes *s, int register_count, int tensor_count);
+
+/* Takes ownership of `p`. */
+PyObject *program_wrap(program *p);
+const sizes *program_object_sizes(PyObject *self);
+
+extern PyType_Spec graph_spec, blob_spec, program_spec, guards_spec, match_spec;
+extern PyTypeObject *graph_type, *blob_type, *program_type, *guards_type, *match_type;
+
+#endif

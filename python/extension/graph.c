@@ -1,0 +1,272 @@
+/* Graph: the builder and its symbolic sizes. Python names a value by its node's id. */
+#include "extension.h"
+
+#include "cpu/cpu.h"
+
+static PyObject *graph_wrap(graph *g, PyObject *root) {
+    graph_object *self = (graph_object *)PyType_GenericAlloc(graph_type, 0);
+    if (self) {
+        self->graph = g;
+        self->root = Py_XNewRef(root);
+    } else if (!root) {
+        graph_destroy(g);
+    }
+    return (PyObject *)self;
+}
+
+static PyObject *graph_object_new(PyTypeObject *Py_UNUSED(class), PyObject *Py_UNUSED(args),
+                                  PyObject *Py_UNUSED(kwargs)) {
+    graph *g = graph_create(NULL);
+    return g ? graph_wrap(g, NULL) : raise_status(RUSH_NO_MEMORY);
+}
+
+static void graph_object_dealloc(graph_object *self) {
+    if (self->root)
+        Py_DECREF(self->root);
+    else
+        graph_destroy(self->graph);
+    object_free((PyObject *)self);
+}
+
+/* Turns the builder's remembered error, if it has one, into an exception. */
+static bool succeeded(graph *g) {
+    status code = graph_take_error(g);
+    if (code == RUSH_OK)
+        code = sizes_take_error(g->sizes);
+    return code == RUSH_OK || raise_status(code);
+}
+
+/* (id, dtype, shape) */
+static PyObject *describe(graph *g, value v) {
+    if (!succeeded(g))
+        return NULL;
+    return Py_BuildValue("iiN", v->id, (int)v->type.dtype,
+                         tuple_from_ints(v->type.shape, v->type.rank));
+}
+
+/* The nodes that a tuple of ids names, in new memory. */
+static value *values_from_tuple(const graph *g, PyObject *tuple, int *count) {
+    int64_t *ids = ints_from_tuple(tuple, count);
+    if (!ids)
+        return NULL;
+    value *values = memory_new((size_t)*count, sizeof(value));
+    if (!values)
+        raise_status(RUSH_NO_MEMORY);
+    for (int i = 0; values && i < *count; i++) {
+        if (ids[i] >= 0 && ids[i] < g->node_count) {
+            values[i] = g->nodes[ids[i]];
+        } else {
+            raise_status(fail(RUSH_INVALID, "the graph has no such value"));
+            memory_free(values);
+            values = NULL;
+        }
+    }
+    memory_free(ids);
+    return values;
+}
+
+/* Reads (dtype, shape). The shape is new memory. */
+static bool type_from_tuple(PyObject *pair, type *t) {
+    int code;
+    PyObject *shape;
+    if (!PyArg_ParseTuple(pair, "iO", &code, &shape))
+        return false;
+    t->dtype = (dtype)code;
+    t->shape = ints_from_tuple(shape, &t->rank);
+    return t->shape != NULL;
+}
+
+static PyObject *graph_object_input(graph_object *self, PyObject *args) {
+    PyObject *pair;
+    const char *name;
+    type t;
+    if (!PyArg_ParseTuple(args, "O!z", &PyTuple_Type, &pair, &name) || !type_from_tuple(pair, &t))
+        return NULL;
+    value v = graph_input(self->graph, t, name);
+    memory_free((void *)t.shape);
+    return describe(self->graph, v);
+}
+
+static PyObject *graph_object_scalar(graph_object *self, PyObject *args) {
+    int code;
+    PyObject *number;
+    if (!PyArg_ParseTuple(args, "iO", &code, &number))
+        return NULL;
+    if (PyFloat_Check(number))
+        return describe(self->graph, graph_real(self->graph, code, PyFloat_AsDouble(number)));
+    int64_t integer = PyLong_AsLongLong(number);
+    if (integer == -1 && PyErr_Occurred())
+        return NULL;
+    return describe(self->graph, graph_integer(self->graph, code, integer));
+}
+
+static PyObject *graph_object_constant(graph_object *self, PyObject *args) {
+    blob_object *b;
+    if (!PyArg_ParseTuple(args, "O!", blob_type, &b))
+        return NULL;
+    return describe(self->graph, graph_constant(self->graph, &b->constant));
+}
+
+static PyObject *graph_object_emit(graph_object *self, PyObject *args) {
+    const char *name;
+    PyObject *operands, *attrs;
+    graph_object *regions[REGIONS_MAX] = {0};
+    operation what = {0};
+    if (!PyArg_ParseTuple(args, "sOO|ddO!O!", &name, &operands, &attrs, &what.reals[0],
+                          &what.reals[1], graph_type, &regions[0], graph_type, &regions[1]))
+        return NULL;
+    what.op = op_find(name, strlen(name));
+    if (what.op == OP_COUNT)
+        return raise_status(fail(RUSH_INVALID, "there is no operator '%s'", name));
+    for (int i = 0; i < REGIONS_MAX; i++)
+        what.regions[i] = regions[i] ? regions[i]->graph : NULL;
+
+    what.operands = values_from_tuple(self->graph, operands, &what.operand_count);
+    what.attrs = what.operands ? ints_from_tuple(attrs, &what.attr_count) : NULL;
+    PyObject *result = what.attrs ? describe(self->graph, graph_emit(self->graph, &what)) : NULL;
+    memory_free((void *)what.operands);
+    memory_free((void *)what.attrs);
+    return result;
+}
+
+static PyObject *graph_object_host(graph_object *self, PyObject *args) {
+    long long id;
+    const char *name;
+    PyObject *ids, *pairs;
+    if (!PyArg_ParseTuple(args, "LsOO!", &id, &name, &ids, &PyTuple_Type, &pairs))
+        return NULL;
+    int operand_count, result_count = (int)PyTuple_Size(pairs), parsed = 0;
+    type *types = memory_new((size_t)result_count, sizeof *types);
+    if (!types)
+        return raise_status(RUSH_NO_MEMORY);
+    while (parsed < result_count && type_from_tuple(PyTuple_GetItem(pairs, parsed), &types[parsed]))
+        parsed++;
+
+    graph *g = self->graph;
+    value *operands = parsed == result_count ? values_from_tuple(g, ids, &operand_count) : NULL;
+    PyObject *result = NULL;
+    if (operands)
+        result = describe(g, graph_host(g, id, name, operands, operand_count, types, result_count));
+    for (int i = 0; i < parsed; i++)
+        memory_free((void *)types[i].shape);
+    memory_free(types);
+    memory_free(operands);
+    return result;
+}
+
+static PyObject *graph_object_set_outputs(graph_object *self, PyObject *ids) {
+    int count;
+    value *outputs = values_from_tuple(self->graph, ids, &count);
+    if (!outputs)
+        return NULL;
+    for (int i = 0; i < count; i++)
+        graph_output(self->graph, outputs[i]);
+    memory_free(outputs);
+    return succeeded(self->graph) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *graph_object_set_origin(graph_object *self, PyObject *args) {
+    const char *origin;
+    if (!PyArg_ParseTuple(args, "z", &origin))
+        return NULL;
+    graph_set_origin(self->graph, origin);
+    return succeeded(self->graph) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *graph_object_region(graph_object *self, PyObject *Py_UNUSED(args)) {
+    graph *region = graph_region(self->graph);
+    return succeeded(self->graph) ? graph_wrap(region, (PyObject *)self) : NULL;
+}
+
+static PyObject *graph_object_compile(graph_object *self, PyObject *args) {
+    PyObject *input_ids, *output_ids;
+    int keep_effects, input_count, output_count;
+    if (!PyArg_ParseTuple(args, "OOp", &input_ids, &output_ids, &keep_effects))
+        return NULL;
+    value *inputs = values_from_tuple(self->graph, input_ids, &input_count);
+    value *outputs = inputs ? values_from_tuple(self->graph, output_ids, &output_count) : NULL;
+    if (!outputs) {
+        memory_free(inputs);
+        return NULL;
+    }
+    const backend *be;
+    graph *part = NULL;
+    program *p = NULL;
+    status code = cpu_backend(&be);
+    if (code == RUSH_OK)
+        code = graph_extract(self->graph, inputs, input_count, outputs, output_count, keep_effects,
+                             &part);
+    if (code == RUSH_OK) {
+        code = program_create(part, be, &p);
+        graph_destroy(part);
+    }
+    memory_free(inputs);
+    memory_free(outputs);
+    return code == RUSH_OK ? program_wrap(p) : raise_status(code);
+}
+
+static PyObject *dim_result(graph_object *self, dim d) {
+    return succeeded(self->graph) ? PyLong_FromLongLong(d) : NULL;
+}
+
+static PyObject *graph_object_symbol(graph_object *self, PyObject *args) {
+    long long hint, min;
+    int at_run_time;
+    if (!PyArg_ParseTuple(args, "LLp", &hint, &min, &at_run_time))
+        return NULL;
+    symbol s = {.min = min, .max = INT64_MAX, .hint = hint, .at_run_time = at_run_time};
+    return dim_result(self, size_symbol(self->graph->sizes, s));
+}
+
+static PyObject *graph_object_apply(graph_object *self, PyObject *args) {
+    int op;
+    long long a, b;
+    if (!PyArg_ParseTuple(args, "iLL", &op, &a, &b))
+        return NULL;
+    return dim_result(self, size_apply(self->graph->sizes, (size_op)op, a, b));
+}
+
+static PyObject *graph_object_hint(graph_object *self, PyObject *args) {
+    long long d;
+    int64_t hint;
+    if (!PyArg_ParseTuple(args, "L", &d))
+        return NULL;
+    if (!size_hint(self->graph->sizes, d, &hint))
+        return raise_status(fail(RUSH_INVALID, "the size has no value yet"));
+    return PyLong_FromLongLong(hint);
+}
+
+static PyObject *graph_object_decide(graph_object *self, PyObject *args) {
+    long long condition;
+    if (!PyArg_ParseTuple(args, "L", &condition))
+        return NULL;
+    bool holds = size_decide(self->graph->sizes, condition);
+    return succeeded(self->graph) ? PyBool_FromLong(holds) : NULL;
+}
+
+static PyMethodDef methods[] = {
+    {"input", (PyCFunction)graph_object_input, METH_VARARGS, NULL},
+    {"scalar", (PyCFunction)graph_object_scalar, METH_VARARGS, NULL},
+    {"constant", (PyCFunction)graph_object_constant, METH_VARARGS, NULL},
+    {"emit", (PyCFunction)graph_object_emit, METH_VARARGS, NULL},
+    {"host", (PyCFunction)graph_object_host, METH_VARARGS, NULL},
+    {"set_outputs", (PyCFunction)graph_object_set_outputs, METH_O, NULL},
+    {"set_origin", (PyCFunction)graph_object_set_origin, METH_VARARGS, NULL},
+    {"region", (PyCFunction)graph_object_region, METH_NOARGS, NULL},
+    {"compile", (PyCFunction)graph_object_compile, METH_VARARGS, NULL},
+    {"symbol", (PyCFunction)graph_object_symbol, METH_VARARGS, NULL},
+    {"apply", (PyCFunction)graph_object_apply, METH_VARARGS, NULL},
+    {"hint", (PyCFunction)graph_object_hint, METH_VARARGS, NULL},
+    {"decide", (PyCFunction)graph_object_decide, METH_VARARGS, NULL},
+    {0},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, graph_object_new},
+    {Py_tp_dealloc, graph_object_dealloc},
+    {Py_tp_methods, methods},
+    {0},
+};
+
+PyType_Spec graph_spec = {"rushlight._native.Graph", sizeof(graph_object), 0, Py_TPFLAGS_DEFAULT,
+                          slots};

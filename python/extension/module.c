@@ -1,0 +1,111 @@
+/* The extension module: its types, its errors, and its connection to PyTorch. */
+#include "extension.h"
+
+#include "cpu/cpu.h"
+
+PyTypeObject *graph_type, *blob_type, *program_type, *guards_type, *match_type;
+
+/* Exception classes, indexed by status. */
+static PyObject *errors;
+
+PyObject *raise_status(status code) {
+    if (code == RUSH_HOST_FAILED && PyErr_Occurred())
+        return NULL;
+    PyObject *error = errors ? PyTuple_GetItem(errors, code) : PyExc_RuntimeError;
+    if (error)
+        PyErr_Format(error, "%s", status_message());
+    return NULL;
+}
+
+void object_free(PyObject *self) {
+    PyTypeObject *class = Py_TYPE(self);
+    if (PyType_GetFlags(class) & Py_TPFLAGS_HAVE_GC)
+        PyObject_GC_Del(self);
+    else
+        PyObject_Free(self);
+    Py_DECREF(class);
+}
+
+int64_t *ints_from_tuple(PyObject *tuple, int *count) {
+    Py_ssize_t length = PyTuple_Size(tuple);
+    if (length < 0)
+        return NULL;
+    int64_t *ints = memory_new((size_t)length, sizeof *ints);
+    if (!ints)
+        return (int64_t *)raise_status(RUSH_NO_MEMORY);
+    for (Py_ssize_t i = 0; i < length; i++) {
+        ints[i] = PyLong_AsLongLong(PyTuple_GetItem(tuple, i));
+        if (ints[i] == -1 && PyErr_Occurred()) {
+            memory_free(ints);
+            return NULL;
+        }
+    }
+    *count = (int)length;
+    return ints;
+}
+
+PyObject *tuple_from_ints(const int64_t *ints, int count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (int i = 0; tuple && i < count; i++) {
+        PyObject *item = PyLong_FromLongLong(ints[i]);
+        if (!item || PyTuple_SetItem(tuple, i, item) < 0)
+            Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+static PyObject *module_connect(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *tensor_class, *dtypes, *empty, *classes;
+    if (!PyArg_ParseTuple(args, "OO!OO!", &tensor_class, &PyTuple_Type, &dtypes, &empty,
+                          &PyTuple_Type, &classes) ||
+        !tensors_connect(tensor_class, dtypes, empty))
+        return NULL;
+    errors = Py_NewRef(classes);
+    Py_RETURN_NONE;
+}
+
+static PyObject *module_backend_name(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    const backend *be;
+    status code = cpu_backend(&be);
+    return code == RUSH_OK ? PyUnicode_FromString(be->name) : raise_status(code);
+}
+
+static PyObject *module_bytes_in_use(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyLong_FromSize_t(data_bytes_in_use());
+}
+
+static PyMethodDef methods[] = {
+    {"connect", module_connect, METH_VARARGS, NULL},
+    {"backend_name", module_backend_name, METH_NOARGS, NULL},
+    {"bytes_in_use", module_bytes_in_use, METH_NOARGS, NULL},
+    {0},
+};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "rushlight._native",
+    .m_doc = "The compiler and runtime. _native.pyi documents this module.",
+    .m_size = -1,
+    .m_methods = methods,
+};
+
+static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **class) {
+    *class = (PyTypeObject *)PyType_FromSpec(spec);
+    return *class && PyModule_AddType(module, *class) == 0;
+}
+
+PyMODINIT_FUNC PyInit__native(void);
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && add_type(module, &graph_spec, &graph_type) &&
+        add_type(module, &blob_spec, &blob_type) &&
+        add_type(module, &program_spec, &program_type) &&
+        add_type(module, &guards_spec, &guards_type) &&
+        add_type(module, &match_spec, &match_type) &&
+        PyModule_AddStringConstant(module, "VERSION", RUSH_VERSION) == 0 &&
+        PyModule_AddIntConstant(module, "RANK_MAX", RANK_MAX) == 0)
+        return module;
+    Py_XDECREF(module);
+    return NULL;
+}

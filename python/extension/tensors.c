@@ -1,0 +1,111 @@
+/* Reading and making PyTorch's tensors through DLPack's C exchange interface, without libtorch. */
+#include "extension.h"
+
+/* The parts of the DLPack 1.x ABI that are used here. */
+enum { DLPACK_MAJOR = 1, DEVICE_CPU = 1 };
+enum { KIND_INT = 0, KIND_UINT = 1, KIND_FLOAT = 2, KIND_BFLOAT = 4, KIND_BOOL = 6 };
+
+typedef struct dlpack_tensor {
+    void *data;
+    int32_t device_type, device_id;
+    int32_t rank;
+    uint8_t kind, bits;
+    uint16_t lanes;
+    const int64_t *shape, *strides;
+    uint64_t byte_offset;
+} dlpack_tensor;
+
+typedef struct dlpack_exchange {
+    uint32_t major, minor;
+    const struct dlpack_exchange *older;
+    void (*unused[3])(void);
+    int (*describe)(void *object, dlpack_tensor *out);
+} dlpack_exchange;
+
+static const uint8_t kinds[DTYPE_COUNT] = {
+    [RUSH_BOOL] = KIND_BOOL, [RUSH_U8] = KIND_UINT,     [RUSH_I8] = KIND_INT,
+    [RUSH_I16] = KIND_INT,   [RUSH_I32] = KIND_INT,     [RUSH_I64] = KIND_INT,
+    [RUSH_F16] = KIND_FLOAT, [RUSH_BF16] = KIND_BFLOAT, [RUSH_F32] = KIND_FLOAT,
+    [RUSH_F64] = KIND_FLOAT,
+};
+
+static const dlpack_exchange *exchange;
+static PyTypeObject *tensor_type;
+static PyObject *make_empty;
+static PyObject *dtype_keywords[DTYPE_COUNT]; /* {"dtype": torch.float32} and so on */
+
+bool tensors_connect(PyObject *tensor_class, PyObject *dtypes, PyObject *empty) {
+    PyObject *capsule = PyObject_GetAttrString(tensor_class, "__dlpack_c_exchange_api__");
+    if (!capsule)
+        return false;
+    exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+    Py_DECREF(capsule);
+    if (!exchange)
+        return false;
+    while (exchange && exchange->major != DLPACK_MAJOR)
+        exchange = exchange->older;
+    if (!exchange || !exchange->describe) {
+        PyErr_SetString(PyExc_ImportError, "this PyTorch lacks DLPack 1's C exchange interface");
+        return false;
+    }
+    for (int t = 0; t < DTYPE_COUNT; t++) {
+        dtype_keywords[t] = Py_BuildValue("{sO}", "dtype", PyTuple_GetItem(dtypes, t));
+        if (!dtype_keywords[t])
+            return false;
+    }
+    tensor_type = (PyTypeObject *)Py_NewRef(tensor_class);
+    make_empty = Py_NewRef(empty);
+    return true;
+}
+
+static bool refuse(const char *reason) {
+    raise_status(fail(RUSH_UNSUPPORTED, "%s", reason));
+    return false;
+}
+
+bool tensor_borrow(PyObject *object, tensor *t) {
+    dlpack_tensor found;
+    if (!tensor_type || !PyObject_TypeCheck(object, tensor_type))
+        return refuse("expected a tensor");
+    if (exchange->describe(object, &found) != 0)
+        return false;
+    if (found.device_type != DEVICE_CPU)
+        return refuse("the tensor is not on the CPU");
+    if (found.rank > RANK_MAX)
+        return refuse("the tensor has too many axes");
+
+    int code = DTYPE_COUNT - 1;
+    while (code >= 0 && (kinds[code] != found.kind || dtype_size(code) * 8 != found.bits))
+        code--;
+    if (code < 0 || found.lanes != 1)
+        return refuse("the tensor's dtype is not supported");
+
+    t->layout.dtype = (dtype)code;
+    t->layout.rank = found.rank;
+    for (int axis = 0; axis < found.rank; axis++) {
+        t->layout.shape[axis] = found.shape[axis];
+        t->layout.strides[axis] = found.strides[axis];
+    }
+    t->data = found.data ? (char *)found.data + found.byte_offset : NULL;
+    return t->data || layout_count(&t->layout) == 0 || refuse("the tensor has no data");
+}
+
+PyObject *tensor_create(const layout *l, tensor *t) {
+    PyObject *args = Py_BuildValue("(N)", tuple_from_ints(l->shape, l->rank));
+    if (!args)
+        return NULL;
+    PyObject *object = PyObject_Call(make_empty, args, dtype_keywords[l->dtype]);
+    Py_DECREF(args);
+    if (object && !tensor_borrow(object, t))
+        Py_CLEAR(object);
+    return object;
+}
+
+size_t tensor_extent(const tensor *t) {
+    if (layout_count(&t->layout) == 0)
+        return 0;
+    int64_t last = 0;
+    for (int axis = 0; axis < t->layout.rank; axis++)
+        last += (t->layout.shape[axis] - 1) * t->layout.strides[axis];
+    return (size_t)(last + 1) * dtype_size(t->layout.dtype);
+}

@@ -1,0 +1,114 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rushlight._aten.table import Function, Rows, axis_of, like_operands, require, same_dtype
+from rushlight._ir.values import Value
+
+rows = Rows()
+
+
+def activation(names: str) -> Callable[[Function], Function]:
+    """A function of floats, in which a 16-bit one is rounded once, at the end."""
+
+    def decorate(formula: Function) -> Function:
+        @functools.wraps(formula)
+        def build(x: Value, *args: Any, **kwargs: Any) -> Value:
+            require(x.dtype.is_floating_point)
+            result: Value = formula(x.widen(), *args, **kwargs)
+            return result.cast(x.dtype)
+
+        rows.add(names, build, order=like_operands)
+        return formula
+
+    return decorate
+
+
+@rows("relu", order=like_operands)
+def relu(x: Value) -> Value:
+    require(x.dtype != torch.bool)
+    return x.map("max", 0)
+
+
+@rows("hardtanh", order=like_operands)
+def hardtanh(x: Value, least: float = -1, most: float = 1) -> Value:
+    require(x.dtype != torch.bool and (x.dtype.is_signed or least >= 0))
+    return x.clamp(least, most)
+
+
+@rows("threshold", order=like_operands)
+def threshold(x: Value, limit: float, value: float) -> Value:
+    require(x.dtype != torch.bool)
+    return (x <= limit).where(value, x)
+
+
+@activation("gelu")
+def gelu(x: Value, *, approximate: str = "none") -> Value:
+    return x.map({"none": "gelu", "tanh": "gelu_tanh"}[approximate])
+
+
+@activation("silu")
+def silu(x: Value) -> Value:
+    return x.map("silu")
+
+
+@activation("leaky_relu")
+def leaky_relu(x: Value, slope: float = 0.01) -> Value:
+    return (x > 0).where(x, x * slope)
+
+
+@activation("elu")
+def elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    return (x > 0).where(x * scale, (x * input_scale).map("expm1") * (alpha * scale))
+
+
+@activation("celu")
+def celu(x: Value, alpha: float = 1) -> Value:
+    return elu(x, alpha, 1, 1 / alpha)
+
+
+@activation("hardsigmoid")
+def hardsigmoid(x: Value) -> Value:
+    return (x + 3).clamp(0, 6) / 6
+
+
+@activation("hardswish")
+def hardswish(x: Value) -> Value:
+    return x * (x + 3).clamp(0, 6) / 6
+
+
+@activation("softplus")
+def softplus(x: Value, beta: float = 1, limit: float = 20) -> Value:
+    scaled = x * beta
+    return (scaled > limit).where(x, scaled.map("exp").map("log1p") / beta)
+
+
+@activation("mish")
+def mish(x: Value) -> Value:
+    return x * x.map("exp").map("log1p").map("tanh")
+
+
+@activation("log_sigmoid")
+def log_sigmoid(x: Value) -> Value:
+    return x.map("min", 0) - (-x.map("abs")).map("exp").map("log1p")
+
+
+@activation("glu")
+def glu(x: Value, dim: int = -1) -> Value:
+    axis = axis_of(dim, x.rank)
+    require(x.shape[axis] % 2 == 0)
+    half = x.shape[axis] // 2
+    return x.slice(axis, 0, half) * x.slice(axis, half, half).map("sigmoid")
+
+
+@rows("_prelu_kernel", order=like_operands)
+def prelu(x: Value, weight: Value) -> Value:
+    same_dtype(x, weight)
+    require(x.dtype.is_floating_point)
+    return (x > 0).where(x, x * weight)

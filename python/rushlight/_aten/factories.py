@@ -1,0 +1,203 @@
+"""Operators that make tensors from sizes and numbers, and those that turn tensors into numbers."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from rushlight._aten.copies import order_for
+from rushlight._aten.table import Rows, Scalar, fill_value, on_cpu, promote, require, scalar_dtype
+from rushlight._capture import strides as layouts
+from rushlight._capture.tape import Tape
+from rushlight._capture.traced import Traced
+from rushlight._ir.sizes import Int, Size, ceil_div, product
+from rushlight._ir.values import Value
+
+rows = Rows()
+factory = functools.partial(rows, takes_tape=True, has_gradient=False)
+
+# Makes a tensor's contents from the tape, the shape, the dtype if one is given, and further arguments.
+Contents = Callable[..., Value]
+
+
+def add_factories(
+    table: Rows, contents: Contents, plain: str, like: str = "", new: str = ""
+) -> None:
+    """Add the forms that take a shape, a tensor to imitate, and a tensor and a shape."""
+
+    def make(
+        tape: Tape,
+        model: Traced | None,
+        shape: Sequence[Int],
+        *args: Any,
+        dtype: torch.dtype | None = None,
+        memory_format: torch.memory_format | None = None,
+        **options: Any,
+    ) -> Traced:
+        on_cpu(options)
+        require(options.get("generator") is None, "it is given a generator")
+        return Traced.new(
+            tape, contents(tape, shape, dtype, *args), order_for(memory_format, model, len(shape))
+        )
+
+    def from_shape(tape: Tape, *args: Any, **options: Any) -> Traced:
+        return make(tape, None, *args, **options)
+
+    def from_model(
+        x: Traced, *args: Any, dtype: torch.dtype | None = None, **options: Any
+    ) -> Traced:
+        return make(x.tape, x, x.shape, *args, dtype=dtype or x.dtype, **options)
+
+    def from_both(
+        x: Traced, *args: Any, dtype: torch.dtype | None = None, **options: Any
+    ) -> Traced:
+        return make(x.tape, None, *args, dtype=dtype or x.dtype, **options)
+
+    table.add(plain, from_shape, takes_tape=True, takes_reals=True, has_gradient=False)
+    table.add(like, from_model, takes_tensors=True, takes_reals=True, has_gradient=False)
+    table.add(new, from_both, takes_tensors=True, takes_reals=True, has_gradient=False)
+
+
+def _full(tape: Tape, shape: Sequence[Int], dtype: torch.dtype | None, value: Scalar) -> Value:
+    return fill_value(tape, value, dtype or scalar_dtype(value)).expand(shape)
+
+
+add_factories(rows, _full, "full", "full_like", "new_full")
+add_factories(rows, functools.partial(_full, value=1.0), "ones", "ones_like", "new_ones")
+add_factories(
+    rows,
+    functools.partial(_full, value=0.0),
+    "zeros empty.memory_format",
+    "zeros_like empty_like",
+    "new_zeros new_empty",
+)
+
+
+@factory("empty_strided")
+def empty_strided(
+    tape: Tape,
+    shape: Sequence[Int],
+    strides: Sequence[Int],
+    *,
+    dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Traced:
+    on_cpu(options)
+    order = layouts.order_of(tuple(shape), tuple(strides))
+    require(layouts.is_dense(tuple(shape), tuple(strides), order, layouts.exactly_equal))
+    return Traced.new(tape, _full(tape, shape, dtype, 0.0), order)
+
+
+@factory("scalar_tensor prims::scalar_tensor", takes_reals=True)
+def scalar_tensor(
+    tape: Tape, value: Scalar, *, dtype: torch.dtype | None = None, **options: Any
+) -> Value:
+    on_cpu(options)
+    return fill_value(tape, value, dtype or torch.get_default_dtype())
+
+
+@factory("arange.start arange.start_step")
+def arange(
+    tape: Tape,
+    start: Any,
+    end: Any,
+    step: Any = 1,
+    *,
+    dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Value:
+    on_cpu(options)
+    require(dtype != torch.bool and (start <= end if step > 0 else step < 0 and start >= end))
+    if all(isinstance(number, int | Size) for number in (start, end, step)):
+        length = ceil_div(end - start, step) if step > 0 else ceil_div(start - end, -step)
+        return tape.iota(length, start, step).cast(dtype or torch.int64)
+    dtype = dtype or torch.get_default_dtype()
+    require(dtype.is_floating_point)
+    if step == 1 and not isinstance(start, Size) and isinstance(end, Size):
+        length = end - math.floor(start)
+    else:
+        start, end, step = (int(n) if isinstance(n, Size) else n for n in (start, end, step))
+        length = math.ceil((end - start) / step)
+    return (tape.iota(length).cast(torch.float64) * step + start).cast(dtype)
+
+
+@factory("arange")
+def arange_to(tape: Tape, end: Any, **options: Any) -> Value:
+    return arange(tape, 0, end, **options)
+
+
+@factory("prims::iota")
+def iota(
+    tape: Tape, length: Int, *, start: Int, step: Int, dtype: torch.dtype, **options: Any
+) -> Value:
+    on_cpu(options)
+    return tape.iota(length, start, step).cast(dtype)
+
+
+@factory("linspace")
+def linspace(
+    tape: Tape,
+    start: Any,
+    end: Any,
+    steps: int,
+    *,
+    dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Value:
+    on_cpu(options)
+    dtype = dtype or torch.get_default_dtype()
+    require(dtype.is_floating_point)
+    index = tape.iota(steps).cast(torch.float64)
+    first, last = index.like(start), index.like(end)
+    step = (last - first) / max(steps - 1, 1)
+    from_start = index < max(steps // 2, 1)
+    return from_start.where(first + step * index, last - step * (steps - 1 - index)).cast(dtype)
+
+
+@factory("eye eye.m")
+def eye(
+    tape: Tape, n: Int, m: Int | None = None, *, dtype: torch.dtype | None = None, **options: Any
+) -> Value:
+    on_cpu(options)
+    shape = (n, n if m is None else m)
+    return (
+        tape.positions(shape, 0)
+        .equals(tape.positions(shape, 1))
+        .cast(dtype or torch.get_default_dtype())
+    )
+
+
+@factory("item _local_scalar_dense")
+def item(tape: Tape, x: Value) -> Any:
+    require(product(x.shape) == 1)
+    return tape.expect(x.reshape(())).item()
+
+
+@factory("is_nonzero")
+def is_nonzero(tape: Tape, x: Value) -> Any:
+    return item(tape, x.cast(torch.bool))
+
+
+def all_of(x: Value) -> Value:
+    return x.cast(torch.bool).reduce("amin", range(x.rank)).reshape(())
+
+
+@factory("equal")
+def equal(tape: Tape, x: Value, y: Value) -> Any:
+    a, b = promote(x, y)
+    return x.rank == y.rank and x.shape == y.shape and item(tape, all_of(a.equals(b)))
+
+
+rows.add("_is_all_true", all_of)
+
+
+@factory("_assert_async _assert_async.msg")
+def assert_true(tape: Tape, x: Value, _message: str = "") -> None:
+    require(is_nonzero(tape, x))
+
+
+rows.add("is_same_size", lambda x, y: x.rank == y.rank and x.shape == y.shape, has_gradient=False)

@@ -1,0 +1,285 @@
+"""Reading and writing at positions that tensors hold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from rushlight._aten.table import Rows, Scalar, axis_of, fill_value, like_first, require, same_dtype
+from rushlight._capture.strides import inverse
+from rushlight._capture.tape import Tape
+from rushlight._ir.sizes import Int, Shape, known_equal, product
+from rushlight._ir.values import Value, concat
+
+rows = Rows()
+
+# The values of scatter_mode in C.
+_MODES = {"set": 0, "sum": 1, "add": 1, "prod": 2, "multiply": 2, "amin": 3, "amax": 4}
+
+
+def _positions(index: Value) -> Value:
+    require(index.dtype in (torch.int32, torch.int64))
+    return index.cast(torch.int64)
+
+
+def _flat(x: Value) -> Value:
+    return x.reshape((product(x.shape),))
+
+
+def _scatter(x: Value, index: Value, updates: Value, axis: int, mode: str) -> Value:
+    if x.dtype == torch.bool:
+        mode = {"sum": "amax", "add": "amax", "prod": "amin", "multiply": "amin"}.get(mode, mode)
+    return x.emit("scatter", index, updates, at=(axis, _MODES[mode]))
+
+
+@rows("embedding")
+def embedding(weight: Value, index: Value, *_for_gradients: object) -> Value:
+    require(weight.rank == 2)
+    return weight.emit("take", _positions(index), at=(0,))
+
+
+@rows("index_select")
+def index_select(x: Value, dim: int, index: Value) -> Value:
+    require(x.rank and index.rank <= 1)
+    return x.emit("take", _flat(_positions(index)), at=(axis_of(dim, x.rank),))
+
+
+@rows("take")
+def take(x: Value, index: Value) -> Value:
+    require(index.dtype == torch.int64)
+    return _flat(x).emit("take", index.emit("wrap_index", at=(product(x.shape),)), at=(0,))
+
+
+def _cropped(x: Value, shape: Shape, keep: int | None = None) -> Value:
+    """The corner of `x` that has this shape, on every axis but one."""
+    require(x.rank == len(shape))
+    for axis, size in enumerate(shape):
+        if axis != keep and not known_equal(size, x.shape[axis]):
+            x = x.slice(axis, 0, size)
+    return x
+
+
+@rows("gather")
+def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:  # noqa: ARG001
+    require(x.rank)
+    axis = axis_of(dim, x.rank)
+    return _cropped(x, index.shape, axis).emit("gather", _positions(index), at=(axis,))
+
+
+@rows("scatter.src scatter.value scatter.reduce scatter.value_reduce", order=like_first)
+def scatter(
+    x: Value, dim: int, index: Value, source: Value | Scalar, *, reduce: str = "set"
+) -> Value:
+    require(x.rank)
+    axis = axis_of(dim, x.rank)
+    if isinstance(source, Value):
+        updates = _cropped(source, index.shape)
+    else:
+        updates = fill_value(x.graph, source, x.dtype).expand(index.shape)
+
+    def into(whole: Value, first: int) -> Value:
+        """Narrow each axis that the index does not span, scatter, and put the result back."""
+        for other in range(first, x.rank):
+            if other != axis and not known_equal(index.shape[other], x.shape[other]):
+                part = into(whole.slice(other, 0, index.shape[other]), other + 1)
+                return whole.emit("update", part, at=(other, 0, 1))
+        return _scatter(whole, _positions(index), updates, axis, reduce)
+
+    require(index.rank == x.rank)
+    return into(x, 0)
+
+
+@rows("scatter_add", order=like_first)
+def scatter_add(x: Value, dim: int, index: Value, source: Value) -> Value:
+    return scatter(x, dim, index, source, reduce="sum")
+
+
+@rows("scatter_reduce.two", order=like_first)
+def scatter_reduce(
+    x: Value, dim: int, index: Value, source: Value, reduce: str, *, include_self: bool = True
+) -> Value:
+    require(reduce in ("sum", "prod", "mean", "amax", "amin") and x.dtype != torch.bool)
+    if not include_self:
+        # Any of the updates that land on an element is neutral for its extremes.
+        x = scatter(x, dim, index, source if reduce.startswith("a") else int(reduce == "prod"))
+    if reduce != "mean":
+        return scatter(x, dim, index, source, reduce=reduce)
+    counts = scatter(x.graph.full(x.shape, int(include_self), x.dtype), dim, index, 1, reduce="sum")
+    total = scatter(x, dim, index, source, reduce="sum")
+    return total.map("div" if x.dtype.is_floating_point else "floor_div", counts.map("max", 1))
+
+
+def _scatter_slices(x: Value, axis: int, index: Value, updates: Value, mode: str) -> Value:
+    """Scatter whole slices along an axis, one for each entry of a vector."""
+    require(x.rank and index.rank <= 1)
+    index = _flat(_positions(index))
+    shape = (*x.shape[:axis], index.shape[0], *x.shape[axis + 1 :])
+    spread = index.reshape((index.shape[0], *[1] * (x.rank - 1 - axis))).expand(shape)
+    return _scatter(x, spread, updates if updates.rank else updates.expand(shape), axis, mode)
+
+
+@rows("index_add", order=like_first)
+def index_add(x: Value, dim: int, index: Value, source: Value, *, alpha: float = 1) -> Value:
+    require(source.rank and (x.dtype.is_floating_point or isinstance(alpha, int)))
+    return _scatter_slices(
+        x, axis_of(dim, x.rank), index, source if alpha == 1 else source * alpha, "sum"
+    )
+
+
+@rows("index_copy", order=like_first)
+def index_copy(x: Value, dim: int, index: Value, source: Value) -> Value:
+    require(source.rank and index.dtype == torch.int64)
+    return _scatter_slices(x, axis_of(dim, x.rank), index, source, "set")
+
+
+@rows("index_fill.int_Scalar index_fill.int_Tensor", order=like_first)
+def index_fill(x: Value, dim: int, index: Value, value: Value | Scalar) -> Value:
+    axis = axis_of(dim, x.rank)
+    wrapped = index.emit("wrap_index", at=(x.shape[axis],))
+    return _scatter_slices(x, axis, wrapped, fill_value(x.graph, value, x.dtype), "set")
+
+
+def _true_positions(tape: Tape, mask: Value) -> Value:
+    """Row-major positions, whose count is a size that each call works out."""
+    count = tape.bind(_flat(mask).cast(torch.int64).reduce("sum", [0]).reshape(()))
+    return mask.emit("nonzero", at=(count,))
+
+
+@rows("nonzero", takes_tape=True, order=lambda _result, _operands: (1, 0))
+def nonzero(tape: Tape, x: Value) -> Value:
+    require(x.rank)
+    flat = _true_positions(tape, x.cast(torch.bool))
+    columns = []
+    for axis, size in enumerate(x.shape):
+        inner = flat.like(product(x.shape[axis + 1 :])).map("max", 1)
+        columns.append((flat / inner).map("rem", flat.like(size).map("max", 1)).unsqueeze(1))
+    return concat(columns, 1)
+
+
+@dataclass
+class _Selection:
+    """Advanced indexing, as one take from the indexed axes joined into one."""
+
+    order: list[int]  # brings the indexed axes together
+    first: int  # where they then begin
+    joined: Shape  # the shape with them as one axis
+    positions: Value
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.joined[: self.first], *self.positions.shape, *self.joined[self.first + 1 :])
+
+
+def _select(tape: Tape, x: Value, indices: Sequence[Value | None]) -> _Selection:
+    indexed: list[int] = []
+    positions: Value | None = None
+    axis = 0
+    for index in indices:
+        if index is None:
+            axis += 1
+            continue
+        covered = x.shape[axis : axis + (index.rank if index.dtype == torch.bool else 1)]
+        size = product(covered)
+        if index.dtype == torch.bool:
+            require(index.rank and len(covered) == index.rank and covered == index.shape)
+            found = _true_positions(tape, index)
+        else:
+            require(covered)
+            found = _positions(index).emit("wrap_index", at=(size,))
+        positions = found if positions is None else positions * size + found
+        indexed += range(axis, axis + len(covered))
+        axis += len(covered)
+    require(positions is not None and axis <= x.rank)
+    assert positions is not None
+
+    others = [axis for axis in range(x.rank) if axis not in indexed]
+    first = indexed[0] if indexed[-1] - indexed[0] == len(indexed) - 1 else 0
+    sizes: list[Int] = [x.shape[axis] for axis in others]
+    sizes.insert(first, product(x.shape[axis] for axis in indexed))
+    return _Selection([*others[:first], *indexed, *others[first:]], first, tuple(sizes), positions)
+
+
+@rows("index.Tensor _unsafe_index.Tensor", takes_tape=True)
+def index(tape: Tape, x: Value, indices: Sequence[Value | None]) -> Value:
+    chosen = _select(tape, x, indices)
+    return (
+        x.permute(chosen.order)
+        .reshape(chosen.joined)
+        .emit("take", chosen.positions, at=(chosen.first,))
+    )
+
+
+@rows("masked_select", takes_tape=True)
+def masked_select(tape: Tape, x: Value, mask: Value) -> Value:
+    shape = mask.where(x, x).shape
+    return index(tape, _flat(x.expand(shape)), [_flat(mask.expand(shape))])
+
+
+@rows("masked_scatter")
+def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
+    require(mask.dtype == torch.bool and product(source.shape) != 0)
+    chosen = _flat(mask.expand(x.shape))
+    turn = chosen.where(chosen.cast(torch.int64).emit("cumsum", at=(0,)) - 1, 0)
+    return chosen.where(_flat(source).emit("take", turn, at=(0,)), _flat(x)).reshape(x.shape)
+
+
+@rows("index_put _index_put_impl _unsafe_index_put", takes_tape=True, order=like_first)
+def index_put(
+    tape: Tape,
+    x: Value,
+    indices: Sequence[Value | None],
+    values: Value,
+    accumulate: bool = False,
+    _unsafe: bool = False,
+) -> Value:
+    same_dtype(x, values)
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if len(given) == 1 and not accumulate and values.rank == 0 and given[0][1].dtype == torch.bool:
+        axis, mask = given[0]  # a fill, which needs no count
+        require(mask.shape == x.shape[axis : axis + mask.rank])
+        return mask.reshape((*mask.shape, *[1] * (x.rank - axis - mask.rank))).where(values, x)
+
+    chosen = _select(tape, x, indices)
+    while values.rank > len(chosen.shape):
+        values = values.squeeze(0)
+    first, joined = chosen.first, chosen.joined
+    positions = _flat(chosen.positions)
+    updates = values.expand(chosen.shape).reshape(
+        (*joined[:first], positions.shape[0], *joined[first + 1 :])
+    )
+    moved = x.permute(chosen.order)
+    result = _scatter_slices(
+        moved.reshape(joined), first, positions, updates, "sum" if accumulate else "set"
+    )
+    return result.reshape(moved.shape).permute(inverse(chosen.order))
+
+
+@rows("one_hot")
+def one_hot(x: Value, classes: int = -1) -> Value:
+    require(classes > 0, "the number of classes depends on the values")
+    require(x.dtype == torch.int64)
+    return scatter(x.graph.full((*x.shape, classes), 0, x.dtype), -1, x.unsqueeze(-1), 1)
+
+
+@rows("nll_loss_forward nll_loss2d_forward")
+def nll_loss(
+    x: Value, target: Value, weight: Value | None, reduction: int, ignored: Int
+) -> tuple[Value, Value]:
+    same_dtype(x, weight)
+    require(x.dtype.is_floating_point and target.dtype == torch.int64 and target.rank == x.rank - 1)
+    axis = min(1, x.rank - 1)
+    counted = target.map("ne", ignored)
+    classes = counted.where(target, 0)
+    losses = -x.emit("gather", classes.unsqueeze(axis), at=(axis,)).squeeze(axis).widen()
+    if weight is None:
+        weights = counted.cast(losses.dtype)
+    else:
+        require(weight.shape == (x.shape[axis],))
+        weights = counted.where(weight.emit("take", classes, at=(0,)).widen(), 0)
+    losses = counted.where(losses * weights, 0)
+    if reduction == 0 and x.rank > 1:
+        return losses.cast(x.dtype), x.like(0)
+    total, count = (_flat(value).reduce("sum", [0]).reshape(()) for value in (losses, weights))
+    return (total / count if reduction == 1 else total).cast(x.dtype), count.cast(x.dtype)

@@ -1,0 +1,152 @@
+"""Softmax and the normalisation layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from rushlight._aten.reductions import moments
+from rushlight._aten.table import Rows, along_last, like_image, per_channel, require
+from rushlight._capture.traced import Traced
+from rushlight._ir.dtypes import widened
+from rushlight._ir.sizes import Int, product
+from rushlight._ir.values import Value
+
+rows = Rows()
+
+
+def _softmax(operator: str) -> Callable[..., Value]:
+    def build(x: Value, dim: int, dtype: torch.dtype | bool | None = None) -> Value:
+        require(dtype is not True)  # the half_to_float of _softmax, which the CPU lacks
+        return along_last(
+            x.cast(dtype) if isinstance(dtype, torch.dtype) else x,
+            dim,
+            lambda line: line.emit(operator),
+        )
+
+    return build
+
+
+rows.add("softmax.int _softmax", _softmax("softmax"))
+rows.add("log_softmax.int _log_softmax", _softmax("log_softmax"))
+
+
+@rows("_safe_softmax")
+def safe_softmax(x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
+    """Zeros where every entry is masked."""
+    masked = along_last(x, dim, lambda line: line.equals(-float("inf")).reduce("amin", [-1]))
+    return masked.where(0, _softmax("softmax")(x, dim, dtype))
+
+
+def _parameter(x: Value, given: Value | None, shape: Sequence[Int], default: int) -> Value:
+    """A weight or bias as a vector of the dtype that `x` is computed in."""
+    require(x.dtype.is_floating_point)
+    if given is None:
+        return x.graph.full((product(shape),), default, widened(x.dtype))
+    require(given.dtype in (x.dtype, widened(x.dtype)) and given.shape == tuple(shape))
+    return given.widen().reshape((product(shape),))
+
+
+def _over_last_axes(x: Value, shape: Sequence[Int], compute: Callable[[Value], Value]) -> Value:
+    outer = x.rank - len(shape)
+    require(shape and outer >= 0 and x.shape[outer:] == tuple(shape))
+    return (
+        compute(x.widen().reshape((*x.shape[:outer], product(shape))))
+        .reshape(x.shape)
+        .cast(x.dtype)
+    )
+
+
+@rows("layer_norm")
+def layer_norm(
+    x: Value,
+    shape: Sequence[Int],
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+    _cudnn: bool = True,
+) -> Value:
+    scale, shift = _parameter(x, weight, shape, 1), _parameter(x, bias, shape, 0)
+    return _over_last_axes(
+        x, shape, lambda line: line.emit("layer_norm", scale, shift, reals=(eps,))
+    )
+
+
+@rows("rms_norm")
+def rms_norm(
+    x: Value, shape: Sequence[Int], weight: Value | None = None, eps: float | None = None
+) -> Value:
+    require(weight is None or weight.dtype == x.dtype)
+    scale = _parameter(x, weight, shape, 1)
+    epsilon = torch.finfo(widened(x.dtype)).eps if eps is None else eps
+    return _over_last_axes(x, shape, lambda line: line.emit("rms_norm", scale, reals=(epsilon,)))
+
+
+@rows("group_norm", order=like_image)
+def group_norm(
+    x: Value,
+    groups: int,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+    _cudnn: bool = True,
+) -> Value:
+    channels = x.shape[1:2]
+    scale, shift = _parameter(x, weight, channels, 1), _parameter(x, bias, channels, 0)
+    return x.widen().emit("group_norm", scale, shift, at=(groups,), reals=(eps,)).cast(x.dtype)
+
+
+def _normalised(
+    x: Value, mean: Value, variance: Value, weight: Traced | None, bias: Traced | None, eps: float
+) -> Value:
+    """One multiplication and one addition, whose factors are worked out for each channel."""
+    scale = 1 / (variance + eps).map("sqrt")
+    if weight is not None:
+        scale = scale * _parameter(x, weight.value, x.shape[1:2], 1)
+    shift = (
+        -(mean * scale)
+        if bias is None
+        else _parameter(x, bias.value, x.shape[1:2], 0) - mean * scale
+    )
+    return (x.widen() * per_channel(scale, x.rank) + per_channel(shift, x.rank)).cast(x.dtype)
+
+
+def _track(x: Value, running: Traced | None, seen: Value, momentum: float) -> None:
+    if running is not None:
+        old = _parameter(x, running.value, x.shape[1:2], 0)
+        running.write((seen * momentum + old * (1 - momentum)).cast(running.dtype))
+
+
+@rows("batch_norm", takes_tensors=True, order=like_image)
+def batch_norm(
+    image: Traced,
+    weight: Traced | None,
+    bias: Traced | None,
+    running_mean: Traced | None,
+    running_variance: Traced | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    _cudnn: bool,
+) -> Value:
+    x = image.value
+    channels = x.shape[1:2]
+    require(x.rank >= 2 and (running_mean is None) == (running_variance is None))
+    if not training:
+        assert running_mean is not None
+        assert running_variance is not None
+        mean, variance = (
+            _parameter(x, t.value, channels, 0) for t in (running_mean, running_variance)
+        )
+        return _normalised(x, mean, variance, weight, bias, eps)
+
+    count = product(x.shape[:1] + x.shape[2:])
+    require(count != 0)
+    mean, squares = (
+        value.reshape(channels) for value in moments(x.widen(), [0, *range(2, x.rank)])
+    )
+    result = _normalised(x, mean, squares / count, weight, bias, eps)
+    _track(x, running_mean, mean, momentum)
+    _track(x, running_variance, squares / (count - 1), momentum)
+    return result

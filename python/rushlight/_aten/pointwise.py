@@ -1,0 +1,342 @@
+"""Arithmetic, comparisons and mathematical functions, element by element."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+
+from rushlight._aten.table import (
+    Rows,
+    Scalar,
+    as_value,
+    common_dtype,
+    fill_value,
+    floating,
+    like_first,
+    like_operands,
+    promote,
+    require,
+)
+from rushlight._ir.dtypes import widened
+from rushlight._ir.sizes import known_equal, product
+from rushlight._ir.values import Value
+
+rows = Rows()
+pointwise = functools.partial(rows, order=like_operands)
+arithmetic = functools.partial(rows, order=like_operands, takes_reals=True)
+
+
+def _core(operator: str) -> Callable[..., Value]:
+    return lambda x, *others: x.map(operator, *others)
+
+
+def _on_floats(formula: Callable[..., Value]) -> Callable[..., Value]:
+    """Integers become floats, and a 16-bit float is rounded once, at the end."""
+
+    def build(*operands: Value | Scalar) -> Value:
+        values = promote(*operands, dtype=floating(common_dtype(*operands)))
+        return formula(*(value.widen() for value in values)).cast(values[0].dtype)
+
+    return build
+
+
+def _promoting(formula: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda *operands: formula(*promote(*operands))
+
+
+def _in_double(formula: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    """For a formula that would lose bits in float32, such as log2's exactness at powers of two."""
+    return lambda x: formula(x.cast(torch.float64)).cast(x.dtype)
+
+
+def _half_exp(x: Value) -> Value:
+    """exp(x) / 2, which is finite for slightly larger x than exp(x) is."""
+    root = (x * 0.5).map("exp")
+    return root * 0.5 * root
+
+
+def _sinh(x: Value) -> Value:
+    small = (x.map("expm1") - (-x).map("expm1")) * 0.5
+    return (x.map("abs") < 20).where(small, _half_exp(x) - _half_exp(-x))
+
+
+def _cosine_of(sine: Value) -> Value:
+    return ((1 - sine) * (1 + sine)).map("sqrt")
+
+
+def _log2(x: Value) -> Value:
+    estimate = x.map("log") / math.log(2)
+    whole = estimate.map("round")
+    return x.like(2.0).map("pow", whole).equals(x).where(whole, estimate)
+
+
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    **{
+        name: _core(name) for name in ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh")
+    },
+    **{name: _core(name) for name in ("erf", "sigmoid", "atan2")},
+    "rsqrt": lambda x: 1 / x.map("sqrt"),
+    "reciprocal": lambda x: 1 / x,
+    "exp2": lambda x: x.like(2.0).map("pow", x),
+    "log2": _in_double(_log2),
+    "log10": _in_double(lambda x: x.map("log") / math.log(10)),
+    "tan": _in_double(lambda x: x.map("sin") / x.map("cos")),
+    "atan": lambda x: x.map("atan2", 1.0),
+    "asin": lambda x: x.map("atan2", _cosine_of(x)),
+    "acos": lambda x: _cosine_of(x).map("atan2", x),
+    "sinh": _sinh,
+    "cosh": lambda x: _half_exp(x) + _half_exp(-x),
+    "atanh": lambda x: (x.map("log1p") - (-x).map("log1p")) * 0.5,
+    "deg2rad": lambda x: x * (math.pi / 180),
+    "rad2deg": lambda x: x * (180 / math.pi),
+}
+for _name, _formula in _FUNCTIONS.items():
+    rows.add(_name, _on_floats(_formula), order=like_operands)
+
+_COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
+    **{name: _core(name) for name in ("eq", "ne", "lt", "le")},
+    "gt": lambda x, y: y < x,
+    "ge": lambda x, y: y <= x,
+}
+for _name, _formula in _COMPARISONS.items():
+    rows.add(f"{_name}.Tensor {_name}.Scalar", _promoting(_formula), order=like_operands)
+
+_BINARY = {
+    "maximum max.other prims::maximum": "max",
+    "minimum min.other prims::minimum": "min",
+    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": "mod",
+    "fmod.Tensor fmod.Scalar": "rem",
+    "floor_divide floor_divide.Scalar floor_divide.Tensor": "floor_div",
+    **{
+        f"bitwise_{name}.Tensor bitwise_{name}.Scalar bitwise_{name}.Scalar_Tensor "
+        f"__{name}__.Tensor __{name}__.Scalar": name
+        for name in ("and", "or", "xor")
+    },
+    **{
+        f"bitwise_{side}_shift.Tensor bitwise_{side}_shift.Tensor_Scalar "
+        f"bitwise_{side}_shift.Scalar_Tensor __{side[0]}shift__.Tensor __{side[0]}shift__.Scalar": (
+            f"shift_{side}"
+        )
+        for side in ("left", "right")
+    },
+}
+for _name, _operator in _BINARY.items():
+    rows.add(_name, _promoting(_core(_operator)), order=like_operands)
+
+
+def _logical(operator: str) -> Callable[..., Value]:
+    return lambda *operands: _core(operator)(*promote(*operands, dtype=torch.bool))
+
+
+for _name in ("and", "or", "xor", "not"):
+    rows.add(f"logical_{_name}", _logical(_name), order=like_operands)
+
+
+def _rounding(operator: str) -> Callable[[Value], Value]:
+    def build(x: Value) -> Value:
+        require(x.dtype != torch.bool)
+        return x.map(operator) if x.dtype.is_floating_point else x
+
+    return build
+
+
+for _name in ("floor", "ceil", "trunc", "round"):
+    rows.add(_name, _rounding(_name), order=like_operands)
+
+_UNARY: dict[str, Callable[[Value], Value]] = {
+    "neg": _core("neg"),
+    "abs": _core("abs"),
+    "bitwise_not": _core("not"),
+    "isnan": Value.is_nan,
+    "frac": lambda x: x - x.map("trunc"),
+}
+for _name, _formula in _UNARY.items():
+    rows.add(_name, _formula, order=like_operands)
+
+
+def _is_one(alpha: Scalar) -> bool:
+    return isinstance(alpha, int | float) and alpha == 1
+
+
+def _add_scaled(operator: str, x: Value | Scalar, y: Value | Scalar, alpha: Scalar) -> Value:
+    a, b = promote(x, y)
+    require(a.dtype.is_floating_point or isinstance(alpha, int))
+    require(a.dtype == torch.bool or not isinstance(alpha, bool))
+    if a.dtype == torch.bool:
+        return a | (b & bool(alpha))
+    if _is_one(alpha):
+        return a.map(operator, b)
+    scale = as_value(a.graph, alpha, a.dtype).widen()
+    return a.widen().map(operator, b.widen() * scale).cast(a.dtype)
+
+
+@arithmetic("add.Tensor add.Scalar")
+def add(x: Value, y: Value | Scalar, alpha: Scalar = 1) -> Value:
+    return _add_scaled("add", x, y, alpha)
+
+
+@arithmetic("sub.Tensor sub.Scalar")
+def sub(x: Value | Scalar, y: Value | Scalar, alpha: Scalar = 1) -> Value:
+    require(torch.bool not in (common_dtype(x), common_dtype(y)))
+    return _add_scaled("sub", x, y, alpha)
+
+
+@arithmetic("rsub.Tensor rsub.Scalar")
+def rsub(x: Value, y: Value | Scalar, alpha: Scalar = 1) -> Value:
+    return sub(y, x, alpha)
+
+
+def _scale(operator: str, x: Value, y: Value | Scalar, dtype: torch.dtype) -> Value:
+    """A 16-bit float is multiplied or divided by a lone number at float32's precision."""
+    is_lone = not isinstance(y, Value) or known_equal(product(y.shape), 1)
+    if is_lone and widened(dtype) != dtype and isinstance(x, Value):
+        return x.cast(dtype).widen().map(operator, as_value(x.graph, y, widened(dtype))).cast(dtype)
+    return _core(operator)(*promote(x, y, dtype=dtype))
+
+
+@arithmetic("mul.Tensor mul.Scalar")
+def mul(x: Value, y: Value | Scalar) -> Value:
+    dtype = common_dtype(x, y)
+    return _scale("and" if dtype == torch.bool else "mul", x, y, dtype)
+
+
+@arithmetic("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode true_divide.Tensor")
+def div(x: Value, y: Value | Scalar, *, rounding_mode: str | None = None) -> Value:
+    dtype = common_dtype(x, y)
+    if rounding_mode is None:
+        return _scale("div", x, y, floating(dtype))
+    require(rounding_mode in ("floor", "trunc"))
+    a, b = promote(x, y)
+    if rounding_mode == "floor":
+        return a.map("floor_div", b)
+    return (a / b).map("trunc") if dtype.is_floating_point else a / b
+
+
+_POWERS: dict[float, Callable[[Value], Value]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: lambda x: x.map("sqrt"),
+    -0.5: lambda x: 1 / x.map("sqrt"),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+@pointwise("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar pow.Tensor")
+def power(x: Value | Scalar, y: Value | Scalar) -> Value:
+    base, exponent = promote(x, y)
+    if isinstance(y, int | float):
+        require(base.dtype.is_floating_point or y >= 0)
+        if y in _POWERS and base.dtype != torch.bool:
+            return _POWERS[y](base.widen()).cast(base.dtype)
+    return base.map("pow", exponent)
+
+
+@pointwise("sign sgn")
+def sign(x: Value) -> Value:
+    return x if x.dtype == torch.bool else (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
+
+
+def _is_infinity(x: Value, infinity: float) -> Value:
+    return x.equals(infinity) if x.dtype.is_floating_point else x.is_nan()
+
+
+rows.add("isposinf", lambda x: _is_infinity(x, math.inf), order=like_operands)
+rows.add("isneginf", lambda x: _is_infinity(x, -math.inf), order=like_operands)
+rows.add(
+    "isinf", lambda x: _is_infinity(x, math.inf) | _is_infinity(x, -math.inf), order=like_operands
+)
+
+
+@pointwise("nan_to_num")
+def nan_to_num(
+    x: Value, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
+) -> Value:
+    if not x.dtype.is_floating_point:
+        return x
+    largest = torch.finfo(x.dtype).max
+    result = x.equals(math.inf).where(largest if posinf is None else posinf, x)
+    result = x.equals(-math.inf).where(-largest if neginf is None else neginf, result)
+    return x.is_nan().where(0.0 if nan is None else nan, result)
+
+
+@pointwise("clamp clamp.Tensor clamp_min clamp_min.Tensor")
+def clamp(
+    x: Value, least: Value | Scalar | None = None, most: Value | Scalar | None = None
+) -> Value:
+    bounds = {name: bound for name, bound in (("max", least), ("min", most)) if bound is not None}
+    dtype = common_dtype(x, *bounds.values())
+    require(bounds and dtype != torch.bool)
+    x = x.cast(dtype)
+    for operator, bound in bounds.items():
+        x = x.map(
+            operator,
+            bound.cast(dtype) if isinstance(bound, Value) else fill_value(x.graph, bound, dtype),
+        )
+    return x
+
+
+@pointwise("clamp_max clamp_max.Tensor")
+def clamp_max(x: Value, most: Value | Scalar) -> Value:
+    return clamp(x, None, most)
+
+
+@pointwise("where.self where.ScalarSelf where.ScalarOther where.Scalar prims::where")
+def where(condition: Value, x: Value | Scalar, y: Value | Scalar) -> Value:
+    dtype, graph = common_dtype(x, y), condition.graph
+    a, b = (v.cast(dtype) if isinstance(v, Value) else fill_value(graph, v, dtype) for v in (x, y))
+    return condition.where(a, b)
+
+
+@rows("masked_fill.Scalar masked_fill.Tensor")
+def masked_fill(x: Value, mask: Value, value: Value | Scalar) -> Value:
+    return mask.where(fill_value(x.graph, value, x.dtype), x)
+
+
+@rows("fill.Scalar fill.Tensor", order=like_first, takes_reals=True)
+def fill(x: Value, value: Value | Scalar) -> Value:
+    return fill_value(x.graph, value, x.dtype).expand(x.shape)
+
+
+@rows("zero", order=like_first)
+def zero(x: Value) -> Value:
+    return fill(x, 0)
+
+
+@pointwise("lerp.Scalar lerp.Tensor")
+def lerp(start: Value, end: Value, weight: Value | Scalar) -> Value:
+    require(
+        start.dtype == end.dtype == common_dtype(start, weight) and start.dtype.is_floating_point
+    )
+    require(not isinstance(weight, Value) or weight.rank == 0 or weight.dtype == start.dtype)
+    a, b, w = promote(start, end, weight, dtype=widened(start.dtype))
+    return (w.map("abs") < 0.5).where(a + w * (b - a), b - (b - a) * (1 - w)).cast(start.dtype)
+
+
+@pointwise("addcmul")
+def addcmul(x: Value, a: Value, b: Value, *, value: Scalar = 1) -> Value:
+    dtype = common_dtype(x, a, b)
+    x, a, b, scale = promote(x, a, b, value, dtype=widened(dtype))
+    return (x + scale * a * b).cast(dtype)
+
+
+@pointwise("addcdiv")
+def addcdiv(x: Value, a: Value, b: Value, *, value: Scalar = 1) -> Value:
+    require(common_dtype(a, b).is_floating_point)
+    dtype = common_dtype(x, a, b)
+    x, a, b, scale = promote(x, a, b, value, dtype=widened(dtype))
+    return (x + scale * a / b).cast(dtype)
+
+
+# The primitives through which PyTorch's Python decompositions reach the rows above.
+for _name in (*_FUNCTIONS, *_UNARY, "floor", "ceil", "trunc", "round", "sign"):
+    rows[f"prims::{_name}.default"] = rows[f"{_name}.default"]
+for _name in (*_COMPARISONS, "add", "sub", "mul", "pow", "fmod", "remainder"):
+    rows[f"prims::{_name}.default"] = rows[f"{_name}.Tensor"]
+for _name in ("bitwise_and", "bitwise_or", "bitwise_xor"):
+    rows[f"prims::{_name}.default"] = rows[f"{_name}.Tensor"]
+rows.add("prims::div", _promoting(_core("div")), order=like_operands)

@@ -1,0 +1,110 @@
+"""nn.LSTM, nn.GRU and nn.RNN, each layer as one large product and a `while` region over time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import torch
+
+from rushlight._aten.matmul import linear
+from rushlight._aten.random import drop
+from rushlight._aten.table import Rows, require, same_dtype
+from rushlight._capture.strides import Order
+from rushlight._capture.tape import Tape
+from rushlight._capture.traced import Traced
+from rushlight._ir.values import Value, concat
+
+rows = Rows()
+
+# From the input's share of the gates, the hidden state's share and the state, to the next state.
+Cell: TypeAlias = Callable[[Value, Value, Sequence[Value]], list[Value]]
+
+
+def _gates(x: Value, count: int) -> list[Value]:
+    width = x.shape[-1] // count
+    return [x.slice(-1, gate * width, width) for gate in range(count)]
+
+
+def _lstm(from_input: Value, from_state: Value, state: Sequence[Value]) -> list[Value]:
+    admit, forget, candidate, emit = _gates(from_input + from_state, 4)
+    memory = forget.map("sigmoid") * state[1] + admit.map("sigmoid") * candidate.map("tanh")
+    return [emit.map("sigmoid") * memory.map("tanh"), memory]
+
+
+def _gru(from_input: Value, from_state: Value, state: Sequence[Value]) -> list[Value]:
+    x, h = _gates(from_input, 3), _gates(from_state, 3)
+    reset, update = (x[0] + h[0]).map("sigmoid"), (x[1] + h[1]).map("sigmoid")
+    candidate = (x[2] + reset * h[2]).map("tanh")
+    return [(state[0] - candidate) * update + candidate]
+
+
+def _run(
+    cell: Cell, x: Value, state: Sequence[Value], weights: Sequence[Value], *, biased: bool
+) -> tuple[Value, list[Value]]:
+    """One layer in one direction, over [time, batch, features]."""
+    graph, steps = x.graph, x.shape[0]
+    input_weight, state_weight, *rest = weights
+    projected = linear(x, input_weight, rest.pop(0) if biased else None)
+    operands = [*state, projected, state_weight, *rest]
+
+    body = graph.region()
+    time = body.input(torch.int64, ())
+    inner = [body.input(value.dtype, value.shape) for value in operands]
+    before, (inputs, weight, *others) = inner[: len(state)], inner[len(state) :]
+    from_state = linear(before[0], weight, others.pop(0) if biased else None)
+    after = cell(inputs.emit("take", time, at=(0,)), from_state, before)
+    if others:
+        after[0] = linear(after[0], others[0])
+    body.set_outputs([body.scalar(True, torch.bool), *after, after[0]])
+
+    go = graph.scalar(True, torch.bool)
+    loop = graph.emit("while", [go, *operands], (len(state), steps, steps), regions=[body])
+    *last, outputs = (loop.emit("result", at=(index,)) for index in range(len(state) + 1))
+    return outputs, last
+
+
+def _stacked(cell: Cell) -> Callable[..., tuple[Traced | Value, ...]]:
+    def build(
+        tape: Tape,
+        x: Value,
+        initial: Value | Sequence[Value],
+        weights: Sequence[Value],
+        biased: bool,
+        layers: int,
+        dropout: float,
+        train: bool,
+        bidirectional: bool,
+        batch_first: bool,
+    ) -> tuple[Traced | Value, ...]:
+        initial = [initial] if isinstance(initial, Value) else initial
+        same_dtype(x, *initial, *weights)
+        x = x.transpose(0, 1) if batch_first else x
+        require(x.rank == 3 and x.shape[0] > 0)
+        directions = 2 if bidirectional else 1
+        share = len(weights) // (layers * directions)
+        finals: list[list[Value]] = []
+        for layer in range(layers):
+            if layer and train and dropout:
+                x = drop(tape, x, dropout)
+            outputs = []
+            for backwards in range(directions):
+                at = layer * directions + backwards
+                state = [part.select(0, at) for part in initial]
+                own = weights[at * share : (at + 1) * share]
+                output, last = _run(cell, x.flip(0) if backwards else x, state, own, biased=biased)
+                outputs.append(output.flip(0) if backwards else output)
+                finals.append([part.unsqueeze(0) for part in last])
+            x = concat(outputs, 2)
+        order: Order = (1, 0, 2) if batch_first else (0, 1, 2)
+        return Traced.new(tape, x.permute(order), order), *(
+            concat(p, 0) for p in zip(*finals, strict=True)
+        )
+
+    return build
+
+
+rows.add("lstm.input", _stacked(_lstm), takes_tape=True)
+rows.add("gru.input", _stacked(_gru), takes_tape=True)
+rows.add("rnn_tanh.input", _stacked(lambda x, h, _: [(x + h).map("tanh")]), takes_tape=True)
+rows.add("rnn_relu.input", _stacked(lambda x, h, _: [(x + h).map("max", 0)]), takes_tape=True)

@@ -1,0 +1,233 @@
+"""Operators whose results share their operand's storage."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from rushlight._aten.table import Rows, axes_of, axis_of, require
+from rushlight._capture.strides import dense_strides, exactly_equal
+from rushlight._capture.traced import Traced
+from rushlight._ir import sizes
+from rushlight._ir.sizes import Int, Shape, Size, ceil_div, known_equal, product
+
+rows = Rows()
+view = functools.partial(rows, takes_tensors=True, is_view=True)
+
+_UNBOUNDED = 1 << 62
+
+rows.add("alias lift_fresh prims::view_of", Traced.alias, takes_tensors=True, is_view=True)
+rows.add("detach", Traced.alias, takes_tensors=True, is_view=True, has_gradient=False)
+rows.add("detach_ resolve_conj resolve_neg", lambda x: x, takes_tensors=True, is_view=True)
+
+
+def _complete(x: Traced, shape: Sequence[Int]) -> Shape:
+    """Work out the size that is given as -1."""
+    known = [size for size in shape if isinstance(size, Size) or size != -1]
+    if len(known) == len(shape):
+        return tuple(shape)
+    require(len(known) == len(shape) - 1 and product(known) > 0)
+    rest = product(x.shape) // product(known)
+    return tuple(size if isinstance(size, Size) or size != -1 else rest for size in shape)
+
+
+@view("view _unsafe_view")
+def view_as_shape(x: Traced, shape: Sequence[Int]) -> Traced:
+    new = _complete(x, shape)
+    result = x.view(new, known_equal) or x.view(new, exactly_equal)
+    require(result is not None)
+    assert result is not None
+    return result
+
+
+@view("reshape")
+def reshape(x: Traced, shape: Sequence[Int]) -> Traced:
+    new = _complete(x, shape)
+    return x.copy_unless(
+        lambda equal: x.view(new, equal), lambda: Traced.new(x.tape, x.value.reshape(new))
+    )
+
+
+@view("flatten.using_ints")
+def flatten(x: Traced, start: int = 0, end: int = -1) -> Traced:
+    first, last = axis_of(start, x.rank), axis_of(end, x.rank)
+    require(first <= last)
+    if first == last and x.rank:
+        return x
+    return reshape(x, (*x.shape[:first], product(x.shape[first : last + 1]), *x.shape[last + 1 :]))
+
+
+@view("unflatten.int")
+def unflatten(x: Traced, dim: int, parts: Sequence[Int]) -> Traced:
+    axis = axis_of(dim, x.rank)
+    require(parts and x.rank)
+    return view_as_shape(x, (*x.shape[:axis], *parts, *x.shape[axis + 1 :]))
+
+
+@view("permute prims::transpose")
+def permute(x: Traced, dims: Sequence[int]) -> Traced:
+    require(len(dims) == x.rank)
+    return x.permute(axes_of(dims, x.rank))
+
+
+@view("transpose.int transpose")
+def transpose(x: Traced, dim0: int, dim1: int) -> Traced:
+    a, b = axis_of(dim0, x.rank), axis_of(dim1, x.rank)
+    return x.permute([{a: b, b: a}.get(axis, axis) for axis in range(x.rank)])
+
+
+@view("t")
+def t(x: Traced) -> Traced:
+    require(x.rank <= 2)
+    return transpose(x, 0, -1)
+
+
+@view("unsqueeze")
+def unsqueeze(x: Traced, dim: int) -> Traced:
+    axis = axis_of(dim, x.rank + 1)
+    stride = x.shape[axis] * x.strides[axis] if axis < x.rank else 1
+    return x.restride(
+        (*x.shape[:axis], 1, *x.shape[axis:]), (*x.strides[:axis], stride, *x.strides[axis:])
+    )
+
+
+def _without(x: Traced, axes: Sequence[int]) -> Traced:
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    return x.restride([x.shape[axis] for axis in kept], [x.strides[axis] for axis in kept])
+
+
+@view("squeeze squeeze.dim squeeze.dims prims::squeeze")
+def squeeze(x: Traced, dims: int | Sequence[int] | None = None) -> Traced:
+    listed = range(x.rank) if dims is None else [dims] if isinstance(dims, int) else dims
+    return _without(x, [axis for axis in axes_of(listed, x.rank) if x.shape[axis] == 1])
+
+
+@view("expand")
+def expand(x: Traced, shape: Sequence[Int], *, implicit: bool = False) -> Traced:  # noqa: ARG001
+    missing = len(shape) - x.rank
+    require(missing >= 0)
+    return x.expand(
+        tuple(
+            x.shape[axis - missing]
+            if axis >= missing and isinstance(size, int) and size == -1
+            else size
+            for axis, size in enumerate(shape)
+        )
+    )
+
+
+@view("prims::broadcast_in_dim")
+def broadcast_in_dim(x: Traced, shape: Sequence[Int], places: Sequence[int]) -> Traced:
+    for axis in range(len(shape)):
+        if axis not in places:
+            x = unsqueeze(x, axis)
+    return x.expand(tuple(shape))
+
+
+def _clamped(index: Int, size: Int) -> Int:
+    if isinstance(index, int) and abs(index) >= _UNBOUNDED:
+        return size if index > 0 else 0
+    return sizes.larger(index + size, 0) if index < 0 else sizes.smaller(index, size)
+
+
+@view("slice.Tensor")
+def slice_of(
+    x: Traced, dim: int = 0, start: Int | None = None, end: Int | None = None, step: Int = 1
+) -> Traced:
+    require(x.rank and step > 0)
+    axis = axis_of(dim, x.rank)
+    size = x.shape[axis]
+    # A bound that is itself symbolic is nearly always within a fixed table, such as that of
+    # positions. A guard on that keeps the length a plain symbol.
+    if isinstance(end, Size) and 0 <= end <= size:
+        last: Int = end
+    else:
+        last = size if end is None else _clamped(end, size)
+    first = 0 if start is None else _clamped(start, size)
+    return x.slice(axis, first, ceil_div(sizes.larger(last - first, 0), int(step)), int(step))
+
+
+@view("narrow")
+def narrow(x: Traced, dim: int, start: Int, length: Int) -> Traced:
+    require(x.rank)
+    axis = axis_of(dim, x.rank)
+    first = start + x.shape[axis] if start < 0 else start
+    require(first >= 0 and length >= 0 and first + length <= x.shape[axis])
+    return x.slice(axis, first, length)
+
+
+@view("select.int")
+def select(x: Traced, dim: int, index: Int) -> Traced:
+    return _without(narrow(x, dim, index, 1), [axis_of(dim, x.rank)])
+
+
+@view("unbind.int")
+def unbind(x: Traced, dim: int = 0) -> list[Traced]:
+    require(x.rank)
+    return [select(x, dim, index) for index in range(x.shape[axis_of(dim, x.rank)])]
+
+
+@view("split_with_sizes unsafe_split_with_sizes split.sizes")
+def split_with_sizes(x: Traced, lengths: Sequence[Int], dim: int = 0) -> list[Traced]:
+    parts = []
+    start: Int = 0
+    for length in lengths:
+        parts.append(narrow(x, dim, start, length))
+        start = start + length
+    require(start == x.shape[axis_of(dim, x.rank)])
+    return parts
+
+
+@view("split.Tensor unsafe_split.Tensor")
+def split(x: Traced, length: Int, dim: int = 0) -> list[Traced]:
+    size = x.shape[axis_of(dim, x.rank)]
+    require(length > 0)
+    count = max(int(ceil_div(size, length)), 1)
+    return split_with_sizes(x, [*[length] * (count - 1), size - length * (count - 1)], dim)
+
+
+@view("diagonal")
+def diagonal(x: Traced, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Traced:
+    a, b = axes_of((dim1, dim2), x.rank)
+    skipped = {a: max(-offset, 0), b: max(offset, 0)}
+    length = sizes.larger(sizes.smaller(x.shape[a] - skipped[a], x.shape[b] - skipped[b]), 0)
+    kept = [axis for axis in range(x.rank) if axis not in skipped]
+
+    def move(strides: Shape) -> tuple[Shape, Int]:
+        shift = skipped[a] * strides[a] + skipped[b] * strides[b] if length != 0 else 0
+        return (*(strides[axis] for axis in kept), strides[a] + strides[b]), shift
+
+    return x.pick((*(x.shape[axis] for axis in kept), length), move)
+
+
+@view("unfold")
+def unfold(x: Traced, dim: int, length: int, step: int) -> Traced:
+    axis = axis_of(dim, x.rank)
+    require(x.rank and step > 0 and 0 <= length <= x.shape[axis])
+    count = (x.shape[axis] - length) // step + 1
+
+    def move(strides: Shape) -> tuple[Shape, Int]:
+        return (*strides[:axis], strides[axis] * step, *strides[axis + 1 :], strides[axis]), 0
+
+    return x.pick((*x.shape[:axis], count, *x.shape[axis + 1 :], length), move)
+
+
+@view("as_strided")
+def as_strided(
+    x: Traced, shape: Sequence[Int], strides: Sequence[Int], offset: Int | None = None
+) -> Traced:
+    require(
+        len(shape) == len(strides)
+        and all(number >= 0 for number in (*shape, *strides, offset or 0))
+    )
+    if (
+        offset is None
+        and x.is_dense(tuple(range(x.rank)))
+        and known_equal(product(shape), product(x.shape))
+    ):
+        wanted = zip(shape, strides, dense_strides(shape), strict=True)
+        if all(
+            known_equal(size, 1) or known_equal(stride, dense) for size, stride, dense in wanted
+        ):
+            return x.restride(shape, strides)
+    return x.as_strided(tuple(shape), tuple(strides), x.offset if offset is None else offset)

@@ -1,0 +1,155 @@
+"""Host nodes at run time: operators that PyTorch runs between native segments, once each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from rushlight import _native
+from rushlight._capture.strides import Order, inverse, row_major
+from rushlight._capture.trees import leaves, map_leaves
+from rushlight._counters import counts
+from rushlight._ir.dtypes import CODES
+
+
+@dataclass(frozen=True, slots=True)
+class Packing:
+    """How a tensor crosses between PyTorch and the graph.
+
+    The graph's side has the axes in memory order, and a last axis of bytes if it lacks the dtype.
+    """
+
+    dtype: torch.dtype
+    order: Order
+
+    @property
+    def is_plain(self) -> bool:
+        return self.dtype in CODES and self.order == row_major(len(self.order))
+
+    def pack(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.resolve_conj().resolve_neg().permute(self.order)
+        if self.dtype in CODES:
+            return tensor
+        return tensor.unsqueeze(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+    def unpack(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Take over a new row-major tensor."""
+        if self.dtype not in CODES:
+            tensor = tensor.view(self.dtype).squeeze(-1)
+        axes = inverse(self.order)
+        return tensor.as_strided_([tensor.size(a) for a in axes], [tensor.stride(a) for a in axes])
+
+
+class Journal:
+    """What the host nodes of one call have given so far.
+
+    When a guard fails halfway, the call starts again on another graph, or is recorded afresh. Either
+    takes the same path up to that guard, so it finds its first host nodes' results here.
+    """
+
+    __slots__ = ("entries",)
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[object, Any]] = []
+
+    def once(self, index: int, operator: object, run: Callable[[], Any]) -> Any:
+        if index >= len(self.entries) or self.entries[index][0] is not operator:
+            self.entries[index:] = [(operator, run())]
+        return self.entries[index][1]
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """An argument that the graph computes."""
+
+    index: int
+    packing: Packing
+
+
+@dataclass(frozen=True, slots=True)
+class Lookup:
+    """An argument that the guards have found, or a symbolic size."""
+
+    find: Callable[[_native.Match], object]
+
+
+@dataclass
+class Host:
+    name: str
+    operator: Callable[..., Any]
+    # The positional and keyword arguments, with Operands and Lookups among the constants.
+    arguments: tuple[Any, Any] = ((), {})
+    # The operands that the operator writes. Their new values follow its own results.
+    written: Sequence[int] = ()
+    # For each leaf of the results: a Packing, or the plain value that it must equal.
+    results: list[object] = field(default_factory=list)
+    # Why this is left to PyTorch, and where in the user's source. Empty if it is no fallback.
+    reason: str = ""
+    origin: str = ""
+
+    def call(self, operands: Sequence[torch.Tensor], find: Callable[[Lookup], object]) -> Any:
+        """Run the operator on operands that it may keep. Returns its result and what it wrote."""
+        unpacked: dict[int, torch.Tensor] = {}
+
+        def resolve(leaf: object) -> object:
+            if isinstance(leaf, Operand):
+                if leaf.index not in unpacked:
+                    unpacked[leaf.index] = leaf.packing.unpack(operands[leaf.index])
+                return unpacked[leaf.index]
+            return find(leaf) if isinstance(leaf, Lookup) else leaf
+
+        args, kwargs = map_leaves(resolve, self.arguments)
+        with torch.no_grad(), torch._C._DisableAutocast():  # its casts are in the graph
+            result = self.operator(*args, **kwargs)
+        if self.reason:
+            counts[self.name] += 1
+        return result, [unpacked[index] for index in self.written]
+
+    def pack_results(self, outcome: Any) -> list[torch.Tensor] | None:
+        """The tensors for the graph, or None if the outcome is not like the recorded one."""
+        found = leaves(outcome)
+        if len(found) != len(self.results):
+            return None
+        packed = []
+        for leaf, expected in zip(found, self.results, strict=True):
+            if not isinstance(expected, Packing):
+                if isinstance(leaf, torch.Tensor) or leaf != expected:
+                    return None
+            elif _fits(leaf, expected):
+                packed.append(expected.pack(leaf))
+            else:
+                return None
+        return packed
+
+
+def _fits(leaf: object, packing: Packing) -> bool:
+    return (
+        isinstance(leaf, torch.Tensor)
+        and leaf.dtype == packing.dtype
+        and leaf.dim() == len(packing.order)
+    )
+
+
+def _draw_seed() -> torch.Tensor:
+    return torch.empty((), dtype=torch.int64).random_()
+
+
+SEED = Host("seed", _draw_seed, results=[Packing(torch.int64, ())])
+
+
+def run_host(
+    hosts: Sequence[Host],
+    match: _native.Match,
+    journal: Journal,
+    index: int,
+    operands: list[torch.Tensor],
+) -> list[torch.Tensor] | None:
+    """The callback of a running program, once the first three arguments are bound."""
+    host = hosts[index]
+    outcome = journal.once(
+        index, host.operator, lambda: host.call(operands, lambda lookup: lookup.find(match))
+    )
+    return host.pack_results(outcome)

@@ -1,0 +1,30 @@
+"""What a compiled function's earlier recordings have taught its later ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Lessons:
+    dynamic: bool | None
+    # Guard on whether a reshape is a view, because the function can tell.
+    exact_strides: bool = False
+    # The results of operators left to PyTorch change size even when their operands do not.
+    varying_hosts: bool = False
+    # The function failed on symbolic sizes, so each shape gets a graph of its own.
+    needs_numbers: bool = False
+    # The paths of weights that the function changes, which therefore cannot be frozen.
+    changed_weights: set[str] = field(default_factory=set)
+    # For each tensor's path and rank: its sizes and strides, with None for those that have varied.
+    _layouts: dict[tuple[str, int], list[int | None]] = field(default_factory=dict)
+
+    def varying(self, path: str, numbers: Sequence[int], *, argument: bool) -> list[bool]:
+        """Learn a tensor's sizes and strides, and say which should be symbolic."""
+        if self.dynamic is False or self.needs_numbers:
+            return [False] * len(numbers)
+        if self.dynamic and argument:
+            return [True] * len(numbers)
+        before = self._layouts.get((path, len(numbers)), numbers)
+        now = [new if old == new else None for old, new in zip(before, numbers, strict=True)]
+        self._layouts[path, len(numbers)] = now
+        return [number is None for number in now]

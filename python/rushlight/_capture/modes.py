@@ -1,0 +1,44 @@
+"""PyTorch's global and per-thread settings that a recording depends on."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch.autograd import forward_ad
+
+from rushlight._capture.guards import Checks
+
+_SETTINGS: dict[str, Callable[[], object]] = {
+    "the grad mode": torch.is_grad_enabled,
+    "the inference mode": torch.is_inference_mode_enabled,
+    "autocast": torch._C._is_any_autocast_enabled,
+    "the default dtype": torch.get_default_dtype,
+}
+
+_AUTOCAST_SETTINGS: dict[str, Callable[[], object]] = {
+    "CPU autocast": functools.partial(torch.is_autocast_enabled, "cpu"),
+    "the autocast dtype": functools.partial(torch.get_autocast_dtype, "cpu"),
+}
+
+# Each must see every operator that runs. The value is that of the probe when it is not in use.
+_OBSERVERS: dict[str, tuple[Callable[[], object], object]] = {
+    "a TorchDispatchMode": (torch._C._len_torch_dispatch_stack, 0),
+    "a TorchFunctionMode": (torch._C._len_torch_function_stack, 0),
+    "torch.jit.trace": (torch._C._is_tracing, False),
+    "a torch.func transform": (torch._C._are_functorch_transforms_active, False),
+    "forward-mode differentiation": (functools.partial(vars(forward_ad).get, "_current_level"), -1),
+}
+
+
+def observer() -> str | None:
+    """What, if anything, is watching operators now, and would miss those of a native run."""
+    return next((name for name, (probe, idle) in _OBSERVERS.items() if probe() != idle), None)
+
+
+def guard_modes(checks: Checks) -> None:
+    probes = _SETTINGS | {name: probe for name, (probe, _) in _OBSERVERS.items()}
+    if torch._C._is_any_autocast_enabled():
+        probes |= _AUTOCAST_SETTINGS
+    for name, probe in probes.items():
+        setting = checks.load("probe", None, name, probe(), probe)
+        checks.test("equal", setting, setting.value)

@@ -1,0 +1,55 @@
+"""The names that a code object reads and writes, from its bytecode."""
+
+import dis
+import functools
+import sys
+from types import CodeType
+from typing import NamedTuple
+
+_SHIFTED_ATTRIBUTES = sys.version_info >= (3, 12)
+
+# For each opcode that takes a name: the field of Names that it goes to, and how many low bits of
+# its argument are flags.
+_USES = {
+    dis.opmap[opname]: use
+    for opname, use in {
+        "LOAD_ATTR": ("attributes", int(_SHIFTED_ATTRIBUTES)),
+        "LOAD_METHOD": ("attributes", 0),
+        "LOAD_SUPER_ATTR": ("attributes", 2),
+        "DELETE_ATTR": ("attributes", 0),
+        "IMPORT_FROM": ("attributes", 0),
+        "STORE_ATTR": ("stored", 0),
+        "LOAD_GLOBAL": ("globals", 1),
+        "LOAD_NAME": ("globals", 0),
+        "DELETE_GLOBAL": ("globals", 0),
+        "STORE_GLOBAL": ("stored_globals", 0),
+        "IMPORT_NAME": ("imports", 0),
+    }.items()
+    if opname in dis.opmap
+}
+
+
+class Names(NamedTuple):
+    attributes: set[str]  # with each string constant that could name one
+    stored: set[str]
+    globals: set[str]
+    stored_globals: set[str]
+    imports: set[str]
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> Names:
+    """Much quicker than the dis module, which would cost more than the rest of a recording."""
+    names = Names(set(), set(), set(), set(), set())
+    bytecode = code.co_code
+    high = 0
+    for opcode, low in zip(bytecode[::2], bytecode[1::2], strict=True):
+        if opcode in _USES:
+            kind, flags = _USES[opcode]
+            getattr(names, kind).add(code.co_names[(high | low) >> flags])
+        high = (high | low) << 8 if opcode == dis.EXTENDED_ARG else 0
+    for constant in code.co_consts:
+        for item in constant if isinstance(constant, tuple | frozenset) else (constant,):
+            if isinstance(item, str) and len(item) < 100:
+                names.attributes.update(part for part in item.split(".") if part.isidentifier())
+    return names

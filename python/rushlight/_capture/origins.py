@@ -1,0 +1,33 @@
+"""The line of the user's source that is running now."""
+
+import sys
+from pathlib import PurePath
+from types import CodeType, FrameType
+
+from rushlight._capture.kinds import is_library
+
+
+class Origins:
+    def __init__(self) -> None:
+        self.outermost: FrameType | None = None  # the frame that calls the recorded function
+        self._lines: dict[tuple[int, int], tuple[CodeType, str]] = {}
+
+    def current(self) -> str:
+        """Such as "Head.forward (model.py:41)". PyTorch's own layers count if nothing else does."""
+        chosen = None
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self.outermost:
+            if not is_library(frame.f_globals.get("__name__")):
+                chosen = frame
+                break
+            if chosen is None and frame.f_code.co_name == "forward":
+                chosen = frame
+            frame = frame.f_back
+        if chosen is None:
+            return ""
+        code = chosen.f_code
+        key = id(code), chosen.f_lasti
+        if key not in self._lines:
+            name = code.co_qualname.rpartition("<locals>.")[2]
+            self._lines[key] = code, f"{name} ({PurePath(code.co_filename).name}:{chosen.f_lineno})"
+        return self._lines[key][1]

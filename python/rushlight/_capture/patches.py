@@ -1,0 +1,191 @@
+"""Stand-ins, in place while a call is recorded, for what PyTorch's dispatcher does not show.
+
+A TorchFunctionMode would see these calls too, but would turn off nn.TransformerEncoder's fast
+path and so change its results. Other threads get the original behaviour.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from rushlight._capture.fallback import packed
+from rushlight._capture.kinds import is_library
+from rushlight._capture.signals import Refusal
+from rushlight._capture.wrapper import Wrapper
+
+if TYPE_CHECKING:
+    from rushlight._capture.recorder import Recorder
+
+# Methods that give Python a tensor's values, which are then guarded.
+_READERS = (
+    "tolist",
+    "item",
+    "__bool__",
+    "__int__",
+    "__float__",
+    "__index__",
+    "__complex__",
+    "__repr__",
+)
+
+# Methods and properties that expose a tensor's memory or its place in autograd.
+_REFUSED_METHODS = (
+    *("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "is_set_to"),
+    *("set_", "resize_", "resize_as_", "apply_", "map_", "map2_", "share_memory_"),
+    *("__deepcopy__", "__reduce_ex__", "backward", "register_hook", "retain_grad"),
+)
+_REFUSED_PROPERTIES = ("grad", "_version", "_base")
+
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+
+
+class _Active(threading.local):
+    recorder: Recorder | None = None
+
+
+_active = _Active()
+
+
+def is_recording() -> bool:
+    return _active.recorder is not None
+
+
+def _recorder_for(tensor: torch.Tensor) -> Recorder | None:
+    recorder = _active.recorder
+    if recorder is None or (recorder.watcher.paused and type(tensor) is not Wrapper):
+        return None
+    return recorder
+
+
+def _reader(name: str) -> Callable[..., Any]:
+    original = getattr(torch.Tensor, name)
+
+    def read(recorder: Recorder, tensor: torch.Tensor, args: Any, kwargs: Any) -> Any:
+        with torch._C._DisableTorchDispatch():
+            value, packing = packed(recorder.trace(tensor))
+            return original(packing.unpack(recorder.tape.expect(value).clone()), *args, **kwargs)
+
+    def method(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        recorder = _recorder_for(tensor)
+        if recorder is None:
+            return original(tensor, *args, **kwargs)
+        return recorder.intercept(read, recorder, tensor, args, kwargs)
+
+    return method
+
+
+def _refuse(what: str) -> None:
+    raise Refusal(f"it uses {what}")
+
+
+def _refused(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    def method(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if recorder := _recorder_for(tensor):
+            recorder.intercept(_refuse, f"Tensor.{name}")
+        return original(tensor, *args, **kwargs)
+
+    return method
+
+
+def _format(
+    tensor: torch.Tensor, specification: str, original: Any = torch.Tensor.__format__
+) -> Any:
+    if type(tensor) is Wrapper and tensor.dim() == 0:
+        return format(tensor.item(), specification)
+    return original(tensor, specification)
+
+
+def _naming(original: Callable[..., Any]) -> Callable[..., Any]:
+    def by_name(target: Any, name: str, /, *rest: Any) -> Any:
+        if recorder := _active.recorder:
+            recorder.watcher.name_attribute(name)
+        return original(target, name, *rest)
+
+    return by_name
+
+
+def _vars(*targets: Any, original: Callable[..., Any] = vars) -> Any:
+    if not targets:
+        return sys._getframe(1).f_locals
+    if recorder := _active.recorder:
+        recorder.watcher.open(targets[0])
+    return original(*targets)
+
+
+def _posing_as(kind: type) -> dict[str, Callable[..., Any]]:
+    """Methods that let a symbolic number pass for a plain one in the user's code."""
+
+    def get_attribute(number: Any, name: str) -> Any:
+        if name == "__class__" and not is_library(sys._getframe(1).f_globals.get("__name__")):
+            return kind  # what isinstance falls back on
+        return object.__getattribute__(number, name)
+
+    return {
+        "__getattribute__": get_attribute,
+        "__hash__": lambda number: hash(kind(number)),
+        "__format__": lambda number, specification: format(kind(number), specification),
+    }
+
+
+def _deciding(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """A comparison that gives a real bool, since many functions take no other kind."""
+
+    def compare(number: Any, other: Any) -> Any:
+        result = original(number, other)
+        return result if result is NotImplemented else bool(result)
+
+    return compare
+
+
+def _stand_ins() -> Iterator[tuple[Any, str, object]]:
+    tensor = torch.Tensor
+    for name in _READERS:
+        yield tensor, name, _reader(name)
+    for name in _REFUSED_METHODS:
+        yield tensor, name, _refused(name, getattr(tensor, name))
+    for name in _REFUSED_PROPERTIES:
+        slot = getattr(tensor, name)
+        yield (
+            tensor,
+            name,
+            property(_refused(name, slot.__get__), _refused(name, slot.__set__), slot.__delete__),
+        )
+    data: Any = tensor.data
+    yield tensor, "data", property(data.__get__, _refused("data = ...", data.__set__))
+    yield tensor, "__format__", _format
+    for name in ("getattr", "hasattr", "setattr"):
+        yield builtins, name, _naming(getattr(builtins, name))
+    yield builtins, "vars", _vars
+    for symbolic, kind in ((torch.SymInt, int), (torch.SymFloat, float)):
+        for name, method in _posing_as(kind).items():
+            yield symbolic, name, method
+        for name in _COMPARISONS:
+            yield symbolic, name, _deciding(getattr(symbolic, name))
+
+
+@contextlib.contextmanager
+def patched(recorder: Recorder) -> Iterator[None]:
+    """The caller holds the lock that keeps recordings apart."""
+    store, remove, absent = setattr, delattr, object()
+    changes = [
+        (owner, name, vars(owner).get(name, absent), new) for owner, name, new in _stand_ins()
+    ]
+    try:
+        for owner, name, _, new in changes:
+            store(owner, name, new)
+        _active.recorder = recorder
+        yield
+    finally:
+        _active.recorder = None
+        for owner, name, old, _ in changes:
+            if old is not absent:
+                store(owner, name, old)
+            elif name in owner.__dict__:
+                remove(owner, name)

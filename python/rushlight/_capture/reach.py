@@ -1,0 +1,469 @@
+"""Everything that the recorded call can read, found as it runs, and guarded.
+
+The walk starts from the arguments and the function, and follows containers whole. It follows an
+attribute only once some code that names it has started, which is before that code can read or
+change it. So each object is seen as it was before the call, and attributes that nothing names may
+change freely.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import gc
+import operator
+import pickle
+import random
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from rushlight._capture import kinds
+from rushlight._capture.guards import Checks, Source
+from rushlight._capture.holders import (
+    ABSENT,
+    IN_CLASS,
+    IN_DICT,
+    IN_SLOT,
+    Access,
+    Contents,
+    Fields,
+    Sealed,
+    items_of,
+    read_slots,
+)
+from rushlight._capture.signals import Refusal
+
+# A longer container of plain values is compared in one step, with a copy.
+_LONG = 32
+
+_MODULE_TABLES = ("._modules", "._parameters", "._buffers")
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+# Immutable objects that lead to others, and the attributes that do.
+_LEADS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+}
+
+
+class Namespace(Fields):
+    """A dict of attributes or globals, whose entries are guarded as code names them."""
+
+    def __init__(self, entries: Source, owner: str, target: Source, access: Access) -> None:
+        super().__init__(target, lambda: entries.value, access, owner)
+        self.entries = entries
+        self.named: set[str] = set()  # every name looked up here, present or not
+        self.has_attributes = False  # whether any attribute name may be looked up here
+        self.is_open = False  # whether code has taken the whole dict
+
+
+class Reach:
+    def __init__(self, checks: Checks, meet_tensor: Callable[[Source, bool], Any]) -> None:
+        self.checks = checks
+        self.sources: dict[int, Source] = {}  # by the id of the object, and of its substitute
+        self.fields: list[Fields] = []
+        self.contents: list[Contents] = []
+        self.sealed: list[Sealed] = []
+        self.attributes: set[str] = {"__call__", "__getattr__", "__getattribute__", "forward"}
+        self._meet_tensor = meet_tensor
+        self._substitutes: dict[int, Any] = {}
+        self._namespaces: dict[int, Namespace] = {}
+        self._classes: set[type] = set()
+        self._traits: dict[type, tuple[bool, bool, list[str]]] = {}
+        self._unnamed: defaultdict[str, list[Namespace]] = defaultdict(list)
+        self._unstarted: defaultdict[int, list[Source]] = defaultdict(list)
+        self._started: set[int] = set()
+
+    def visit(self, source: Source, *, replaceable: bool = True) -> Any:
+        """Guard an object. Returns what the function should be given in its place."""
+        value = source.value
+        if kinds.is_plain(value):
+            self.checks.test("equal", source, value)
+            if type(value) is str and value.isidentifier():
+                self.name_attributes((value,))
+            return value
+        first = self.sources.setdefault(id(value), source)
+        if first is not source:
+            self.checks.test("same", source, None, first.register)
+            if isinstance(value, torch.Tensor):
+                return self._meet_tensor(first, replaceable)
+            return self._substitutes.get(id(value), value)
+
+        if isinstance(value, torch.Tensor):
+            substitute = self._visit_tensor(source, replaceable=replaceable)
+        elif isinstance(value, tuple):
+            substitute = self._visit_tuple(source, replaceable=replaceable)
+        else:
+            self._visit_object(source)
+            return value
+        self.sources[id(substitute)] = source
+        self._substitutes[id(value)] = substitute
+        return substitute
+
+    def _visit_tensor(self, source: Source, *, replaceable: bool) -> Any:
+        self.checks.test("type", source, type(source.value))
+        self.checks.test("distinct", source)
+        substitute = self._meet_tensor(source, replaceable)
+        if source.value.__dict__:
+            self._visit_attributes(source)
+            substitute.__dict__.update(source.value.__dict__)
+        return substitute
+
+    def _visit_tuple(self, source: Source, *, replaceable: bool) -> Any:
+        value = source.value
+        self.checks.test("length", source, type(value), len(value))
+        self._visit_class(type(value))
+        items = self._visit_items(source, list(value), replaceable=replaceable)
+        unchanged = all(map(operator.is_, items, value))
+        return value if unchanged else kinds.rebuild_tuple(type(value), items)
+
+    def _visit_items(self, source: Source, items: list[Any], *, replaceable: bool) -> list[Any]:
+        if len(items) > _LONG and all(map(kinds.is_plain, items)):
+            self.checks.test("equal", self._call(source, list), items)
+            return items
+        return [
+            self.visit(
+                self.checks.load("index", source, f"{source.path}[{index}]", item, None, index),
+                replaceable=replaceable,
+            )
+            for index, item in enumerate(items)
+        ]
+
+    def _call(self, source: Source, function: Callable[[Any], Any]) -> Source:
+        return self.checks.load("call", source, source.path, function(source.value), function)
+
+    def _attribute(self, source: Source, name: str) -> Source:
+        value = object.__getattribute__(source.value, name)
+        return self.checks.load("attribute", source, f"{source.path}.{name}", value, name)
+
+    def _visit_object(self, source: Source) -> None:
+        value, kind = source.value, type(source.value)
+        if kind in (dict, list, OrderedDict):
+            self._visit_container(source)
+        elif kind is types.FunctionType:
+            self._visit_function(source)
+        elif kind in _LEADS:
+            self.checks.test("type", source, kind)
+            for name in _LEADS[kind]:
+                self.visit(self._attribute(source, name), replaceable=False)
+        elif str(kind.__module__).startswith("rushlight."):  # a compiled function or module's state
+            self.checks.test("is", source, value)
+            if hasattr(value, "__wrapped__"):
+                self.visit(self._attribute(source, "__wrapped__"), replaceable=False)
+        elif issubclass(kind, type | types.ModuleType):
+            self.checks.test("is", source, value)
+            if isinstance(value, type):
+                self._visit_class(value)
+            elif not kinds.is_library(value.__name__):
+                self._expose(self.globals(vars(value)))
+        else:
+            self._visit_instance(source)
+
+    def _visit_instance(self, source: Source) -> None:
+        value, kind = source.value, type(source.value)
+        if kind not in self._traits:
+            self._traits[kind] = (
+                kinds.is_opaque(kind),
+                kinds.is_transparent(kind),
+                kinds.slot_names(kind),
+            )
+            self._visit_class(kind)
+        opaque, transparent, slots = self._traits[kind]
+        if opaque or not transparent:
+            if not self._visit_built_in(source) and not opaque and _has_dict(value):
+                self._expose(self._namespace(self._call(source, _VARS), f"{source.path}."))
+            return
+        self.checks.test("type", source, kind)
+        if isinstance(value, kinds.CONTAINERS):
+            self._visit_container(source)
+        else:
+            self.checks.test("distinct", source)
+        if kind.__dictoffset__:
+            self._visit_attributes(source)
+        if slots:
+            self._visit_slots(source, slots, f"{source.path}.")
+
+    def _visit_built_in(self, source: Source) -> bool:
+        """Guard an object with state that no attribute shows. True if that state is covered."""
+        value, path = source.value, source.path
+        if kinds.is_array(value) or isinstance(value, bytearray):
+            self.checks.test("equal", self._call(source, pickle.dumps), pickle.dumps(value))
+            whole = slice(None) if isinstance(value, bytearray) else ...
+            self.seal(
+                f"changes {path}", value.copy, functools.partial(operator.setitem, value, whole)
+            )
+            return True
+        if isinstance(value, types.BuiltinMethodType) and not _is_function(value):
+            self.checks.test("equal", source, value)
+            self.visit(self._attribute(source, "__self__"), replaceable=False)
+            return True
+        self.checks.test("is", source, value)
+        if isinstance(value, contextvars.ContextVar):
+            self.visit(self._call(source, _CURRENT), replaceable=False)
+            self.sealed.append(
+                Sealed(
+                    f"sets {path}",
+                    lambda: _CURRENT(value),
+                    value.set,
+                    _CURRENT(value),
+                    operator.is_,
+                )
+            )
+        elif isinstance(value, weakref.ref):
+            self.visit(self._call(source, operator.call), replaceable=False)
+        elif isinstance(value, types.MappingProxyType):
+            self.visit(self._call(source, dict), replaceable=False)
+        elif isinstance(value, Iterator) and not hasattr(value, "write"):
+            raise Refusal(f"it can advance the iterator {path}")
+        else:
+            return self.seal_generator(value, path)
+        return True
+
+    def seal(self, what: str, read: Callable[[], Any], restore: Callable[[Any], object]) -> None:
+        self.sealed.append(Sealed(what, read, restore, read(), _same_pickle))
+
+    def seal_generator(self, value: Any, path: str) -> bool:
+        """Watch a random generator of Python's or NumPy's. False if `value` is none."""
+        what = f"draws from {path}"
+        if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            self.seal(what, value.getstate, value.setstate)
+        elif not str(type(value).__module__).startswith("numpy.random"):
+            return False
+        elif hasattr(value, "get_state"):
+            self.seal(what, value.get_state, value.set_state)
+        elif hasattr(value, "bit_generator"):
+            bits = value.bit_generator
+            self.seal(what, lambda: bits.state, functools.partial(setattr, bits, "state"))
+        return True
+
+    def _visit_container(self, source: Source) -> None:
+        value, path = source.value, source.path
+        if isinstance(value, deque | set):
+            listed = self._call(source, tuple)
+            self.checks.test("length", listed, tuple, len(value))
+        else:
+            listed = source
+            self.checks.test("length", source, type(value), len(value))
+        if path.endswith(_HOOK_TABLES):  # the watcher refuses a call that would run one
+            return
+        contents = Contents(source)
+        self.contents.append(contents)
+        if not path.endswith(_MODULE_TABLES):
+            self.checks.test("distinct", source)
+        if not isinstance(value, dict):
+            replaceable = not isinstance(value, set)
+            contents.substitute(self._visit_items(listed, contents.before, replaceable=replaceable))
+        elif value:
+            contents.substitute(self._visit_dict(source, contents.before))
+
+    def _visit_dict(self, source: Source, items: list[Any]) -> list[Any]:
+        if len(items) > 2 * _LONG and all(map(kinds.is_plain, items)):
+            self.checks.test("equal", self._call(source, items_of), items)
+            return items
+        keys = tuple(items[::2])
+        if isinstance(source.value, OrderedDict):
+            self.checks.test("equal", self._call(source, _ordered_keys), keys)
+        else:
+            self.checks.test("keys", source, keys)
+        owner = source.path.rpartition(".")[0] if source.path.endswith(_MODULE_TABLES) else None
+        result = []
+        for key, item in zip(keys, items[1::2], strict=True):
+            path = f"{owner}.{key}" if owner else f"{source.path}[{_label(key)}]"
+            child = self.checks.load("item", source, path, item, key)
+            child.is_weight = owner is not None
+            result += key, self.visit(child)
+        return result
+
+    def _visit_attributes(self, source: Source) -> None:
+        value = source.value
+        entries = self.checks.load(
+            "namespace", source, source.path, object.__getattribute__(value, "__dict__"), None
+        )
+        entries.is_argument &= not isinstance(value, torch.nn.Module)
+        self._expose(self._namespace(entries, f"{source.path}."))
+
+    def _visit_slots(self, source: Source, names: Iterable[str], owner: str) -> None:
+        fields = Fields(source, lambda: read_slots(source.value, names), IN_SLOT, owner)
+        self.fields.append(fields)
+        for name, item in fields.before.items():
+            path = owner + name if owner.endswith(".") else owner
+            substitute = self.visit(self.checks.load("attribute", source, path, item, name))
+            if substitute is not item:
+                fields.substitute(name, substitute)
+        if len(fields.before) < len(list(names)):
+            filled = functools.partial(_filled_slots, names)
+            self.checks.test("equal", self._call(source, filled), filled(source.value))
+
+    def _visit_function(self, source: Source) -> None:
+        function = source.value
+        code = function.__code__
+        if "<locals>" in code.co_qualname or code.co_name == "<lambda>":  # made anew, perhaps
+            self.checks.test("is", self._attribute(source, "__code__"), code)
+        else:
+            self.checks.test("is", source, function)
+        if id(code) in self._started:
+            self._enter_function(source)
+        else:
+            self._unstarted[id(code)].append(source)
+
+    def _enter_function(self, source: Source) -> None:
+        function = source.value
+        if function.__closure__:
+            cells = self._attribute(source, "__closure__")
+            for index, name in enumerate(function.__code__.co_freevars):
+                cell = self.checks.load("index", cells, name, cells.value[index], None, index)
+                if self.sources.setdefault(id(cell.value), cell) is cell:
+                    self._visit_slots(cell, ("cell_contents",), name)
+        if not kinds.is_library(function.__globals__.get("__name__")):
+            for name in ("__defaults__", "__kwdefaults__"):
+                if getattr(function, name):
+                    self.visit(self._attribute(source, name), replaceable=False)
+            if function.__dict__:
+                self._visit_attributes(source)
+
+    def start(self, code: types.CodeType) -> None:
+        """Follow the closures of the functions that have this code, which is about to run."""
+        self._started.add(id(code))
+        for source in self._unstarted.pop(id(code), ()):
+            self._enter_function(source)
+
+    def _visit_class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if base in self._classes:
+                continue
+            self._classes.add(base)
+            library = kinds.is_library(base.__module__)
+            if library and not (issubclass(base, torch.nn.Module) and base is not torch.nn.Module):
+                continue
+            name = base.__qualname__
+            (entries,) = gc.get_referents(vars(base))  # the dict behind the read-only proxy
+            namespace = self._namespace(
+                self.checks.constant(name, entries), f"{name}.", self.checks.constant(name, base)
+            )
+            if library:
+                self.look_up(namespace, ("forward",))
+            else:
+                self._expose(namespace)
+
+    def globals(self, entries: dict[str, Any]) -> Namespace:
+        if id(entries) in self._namespaces:
+            return self._namespaces[id(entries)]
+        module = str(entries.get("__name__"))
+        owner = "" if module == "__main__" else f"{module}."
+        return self._namespace(self.checks.constant(module, entries), owner)
+
+    def _namespace(self, entries: Source, owner: str, of_class: Source | None = None) -> Namespace:
+        known = self._namespaces.get(id(entries.value))
+        if known:
+            self.checks.test("same", entries, None, known.entries.register)
+            return known
+        namespace = Namespace(
+            entries, owner, of_class or entries, IN_CLASS if of_class else IN_DICT
+        )
+        self._namespaces[id(entries.value)] = namespace
+        self.fields.append(namespace)
+        return namespace
+
+    def _expose(self, namespace: Namespace) -> None:
+        """Let every attribute name, known now or later, reach into a namespace."""
+        if not namespace.has_attributes:
+            namespace.has_attributes = True
+            named = [name for name in namespace.before if name in self.attributes]
+            for name in namespace.before.keys() - named:
+                self._unnamed[name].append(namespace)
+            self.look_up(namespace, named)
+
+    def look_up(self, namespace: Namespace, names: Iterable[str]) -> None:
+        for name in names:
+            if name in namespace.named:
+                continue
+            namespace.named.add(name)
+            item = namespace.before.get(name, ABSENT)
+            if item is not ABSENT:
+                path = f"{namespace.owner}{name}"
+                substitute = self.visit(
+                    self.checks.load("item", namespace.entries, path, item, name)
+                )
+                if substitute is not item and namespace.read().get(name) is item:
+                    namespace.substitute(name, substitute)
+
+    def name_attributes(self, names: Iterable[str]) -> None:
+        new = sorted(set(names) - self.attributes)
+        self.attributes.update(new)
+        for name in new:
+            for namespace in self._unnamed.pop(name, ()):
+                self.look_up(namespace, (name,))
+
+    def open(self, value: Any, through: Iterable[str] = ()) -> None:
+        """Guard every attribute of an object, and of those that it holds under some names."""
+        try:
+            entries = value if type(value) is dict else object.__getattribute__(value, "__dict__")
+        except AttributeError:
+            return
+        namespace = self._namespaces.get(id(entries))
+        if namespace:
+            namespace.is_open = True
+            self.look_up(namespace, namespace.before)
+            for name in namespace.before.keys() & through:
+                self.open(namespace.before[name])
+
+    def finish(self, stored: set[str]) -> None:
+        """Add the checks that depend on every name being known."""
+        for namespace in list(self._namespaces.values()):
+            # A store of the value that was already there leaves no change to repeat.
+            now = namespace.read()
+            names = [name for name in stored & namespace.before.keys() if not name.startswith("__")]
+            self.look_up(namespace, sorted(n for n in names if now.get(n) is namespace.before[n]))
+        attributes = frozenset(self.attributes)
+        for namespace in self._namespaces.values():
+            watched: frozenset[str] | None = attributes if namespace.has_attributes else frozenset()
+            if namespace.is_open:
+                watched = None
+            elif watched is not None and (absent := namespace.named - namespace.before.keys()):
+                watched |= absent
+            if watched is None or watched:
+                state = [watched, frozenset(namespace.before), None]
+                self.checks.test("lacks", namespace.entries, state, -1)
+
+    def undo(self) -> None:
+        holders: list[Fields | Contents | Sealed] = [*self.fields, *self.contents, *self.sealed]
+        for holder in holders:
+            holder.undo()
+        self._substitutes.clear()
+
+
+_CURRENT = operator.methodcaller("get", ABSENT)
+_VARS = operator.attrgetter("__dict__")
+
+
+def _has_dict(value: Any) -> bool:
+    return type(getattr(value, "__dict__", None)) is dict
+
+
+def _is_function(built_in: Any) -> bool:
+    return isinstance(built_in.__self__, types.ModuleType | type | None)
+
+
+def _same_pickle(a: Any, b: Any) -> bool:
+    return pickle.dumps(a) == pickle.dumps(b)
+
+
+def _ordered_keys(ordered: OrderedDict[Any, Any]) -> tuple[Any, ...]:
+    return tuple(OrderedDict.keys(ordered))
+
+
+def _filled_slots(names: Iterable[str], target: Any) -> list[str]:
+    return list(read_slots(target, names))
+
+
+def _label(key: Any) -> str:
+    return repr(key) if kinds.is_plain(key) else f"a {type(key).__name__}"

@@ -1,0 +1,316 @@
+"""The dispatch mode that turns each ATen operator into core operators, or into a host node."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rushlight import _aten
+from rushlight._aten.table import Row
+from rushlight._capture.exclusion import Exclusion
+from rushlight._capture.fallback import Fallback, packing_of, unpacked
+from rushlight._capture.guards import Checks
+from rushlight._capture.inputs import Inputs, obstacle
+from rushlight._capture.origins import Origins
+from rushlight._capture.reach import Reach
+from rushlight._capture.signals import Decline, Refusal, Restart
+from rushlight._capture.snapshot import Snapshot
+from rushlight._capture.symbolic import SYMBOLIC_TYPES, Real, from_torch, to_torch
+from rushlight._capture.tape import Tape
+from rushlight._capture.traced import Traced
+from rushlight._capture.trees import leaves, map_leaves
+from rushlight._capture.watcher import Watcher
+from rushlight._capture.wrapper import Wrapper
+from rushlight._errors import Error
+from rushlight._ir.sizes import Size
+from rushlight._ir.values import Value
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class _Operator(NamedTuple):
+    row: Row | None
+    in_place: bool  # the row is that of the operator's functional form
+    is_composite: bool
+    is_mutable: bool
+
+
+@functools.cache
+def _look_up(func: Any) -> _Operator:
+    schema = func._schema
+    namespace, _, name = schema.name.partition("::")
+    prefix = "" if namespace == "aten" else f"{namespace}::"
+    overload = schema.overload_name or "default"
+    row = _aten.ROWS.get(f"{prefix}{name}.{overload}")
+    in_place = row is None and schema.is_mutable
+    if in_place:
+        functional = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
+        row = _aten.ROWS.get(f"{prefix}{functional}.{overload}")
+    composite = torch._C._dispatch_has_kernel(func.name()) and (
+        torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE)
+    )
+    return _Operator(row, in_place, composite, schema.is_mutable)
+
+
+class _NotNative(BaseException):
+    """Ends a trial in which every operator had to be native."""
+
+    def __init__(self, *, excluded: bool) -> None:
+        self.excluded = excluded
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(
+        self, checks: Checks, tape: Tape, snapshot: Snapshot | None, exclusion: Exclusion
+    ) -> None:
+        super().__init__()
+        self.tape = tape
+        self.inputs = Inputs(checks, tape, snapshot)
+        self.reach = Reach(checks, self.inputs.meet)
+        self.watcher = Watcher(self.reach, self.note_refusal)
+        self.origins = Origins()
+        self.refusal = ""  # kept here too, in case the function swallows the exception
+        self.restart = False
+        self.saw_grad_mode = False
+        self.operator_raised = False
+        self.diagnosis = ""  # the native complaint about an operator that PyTorch then rejected too
+        self._exclusion = exclusion
+        self._on_trial = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the base class imports Dynamo, which takes seconds
+
+    def note_refusal(self, reason: str) -> None:
+        origin = self.origins.current()
+        self.refusal = self.refusal or (f"{reason}, in {origin}" if origin else reason)
+
+    def intercept(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Do some of the recorder's work on behalf of the function, unwatched."""
+        watcher = self.watcher
+        if watcher.paused:
+            return action(*args)
+        watcher.paused = True
+        try:
+            self.tape.set_origin(self.origins.current())
+            return action(*args)
+        except Refusal as refusal:
+            self.note_refusal(str(refusal))
+            raise
+        except Restart:
+            self.restart = True
+            raise
+        except Exception:
+            self.operator_raised = True
+            raise
+        finally:
+            watcher.paused = False
+
+    def __torch_dispatch__(
+        self, func: Any, _types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return self.intercept(self._record, func, args, kwargs or {})
+
+    def trace(self, tensor: torch.Tensor) -> Traced:
+        if type(tensor) is Wrapper:
+            if tensor._traced.tape is not self.tape:
+                raise Refusal("it uses a tensor of another recording")
+            return tensor._traced
+        if id(tensor) not in self.reach.sources:
+            self.reach.visit(
+                self.reach.checks.constant("a captured tensor", tensor), replaceable=False
+            )
+        found = self.inputs.by_id.get(id(tensor))
+        if found is None:
+            raise Refusal(f"{self.reach.sources[id(tensor)].path} is {obstacle(tensor)}")
+        if found.wrapper is not None:
+            found.pin()
+        return found.traced
+
+    def _record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func is torch.ops.aten.lift_fresh.default and type(args[0]) is not Wrapper:
+            return self._lift(args[0])
+        if func.namespace == "profiler":
+            return func(*args, **kwargs)
+        operator = _look_up(func)
+        row, exclusion = operator.row, self._exclusion
+        if exclusion.operators and exclusion.has_operator(func):
+            return self._leave(func, args, kwargs, "excluded", excluded=True)
+        if not (row and row.is_view) and (
+            module := exclusion.running_module(self.origins.outermost)
+        ):
+            return self._leave(func, args, kwargs, f"in the excluded module {module}")
+        if row and exclusion.operators and self._hides_exclusion(operator, func, args, kwargs):
+            row = None
+
+        reason, complaint = "no native form", None
+        try:
+            if row is not None:
+                return self._apply(row, args, kwargs, in_place=operator.in_place)
+            if operator.is_composite:
+                return self._decompose(functools.partial(func._op_dk, _COMPOSITE), args, kwargs)
+            if not operator.is_mutable and (decomposition := _aten.decomposition(func)):
+                return self._try_natively(decomposition, args, kwargs)
+        except _NotNative:
+            if self._on_trial:
+                raise
+        except Exception as error:  # noqa: BLE001 - PyTorch now decides whether it is an error
+            if isinstance(error, Decline | Error):
+                reason = str(error)
+            else:
+                reason = f"no native form for these arguments ({type(error).__name__}: {error})"
+            complaint = str(error) if type(error) is Error else None
+        try:
+            return self._leave(func, args, kwargs, reason)
+        except Exception:
+            self.diagnosis = complaint or self.diagnosis
+            raise
+
+    def _lift(self, tensor: torch.Tensor) -> Wrapper:
+        """A tensor that was just made from Python's data is a constant."""
+        packing = packing_of(tensor, "torch.tensor")
+        traced = unpacked(self.tape, self.tape.copy_of(packing.pack(tensor)), packing)
+        if not tensor.untyped_storage().resizable():
+            traced.storage.read_only = "it writes to a tensor that shares an array's memory"
+        return Wrapper.of(traced)
+
+    def _leave(
+        self,
+        func: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        reason: str,
+        *,
+        excluded: bool = False,
+    ) -> Any:
+        if self._on_trial:
+            raise _NotNative(excluded=excluded)
+        if torch.Tag.inplace_view in func.tags:
+            raise Refusal(f"{func._schema.name} changes the shape of a tensor in place")
+        self._refuse_gradients([t for t in leaves((args, kwargs)) if isinstance(t, torch.Tensor)])
+        return Fallback(self.tape, self.reach, self.trace).record(func, args, kwargs, reason)
+
+    def _decompose(
+        self, parts: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Record an operator by running code that calls others. It gets no real data to peek at."""
+        originals: dict[int, torch.Tensor] = {}
+
+        def cover(leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor) or type(leaf) is Wrapper:
+                return leaf
+            wrapper = Wrapper.of(self.trace(leaf), requires_grad=leaf.requires_grad)
+            originals[id(wrapper)] = leaf
+            return wrapper
+
+        args, kwargs = map_leaves(cover, (args, kwargs))
+        with self:
+            result = parts(*args, **kwargs)
+        return originals.get(id(result), result)
+
+    def _try_natively(
+        self, parts: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Decompose, unless a part would be left to PyTorch. What a failed trial adds is dead."""
+        outer, self._on_trial = self._on_trial, True
+        try:
+            return self._decompose(parts, args, kwargs)
+        finally:
+            self._on_trial = outer
+
+    def _hides_exclusion(
+        self, operator: _Operator, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
+        """Whether a row stands for a composite, such as linear, with an excluded part, such as addmm."""
+        if not operator.is_composite or operator.is_mutable:
+            return False
+        try:
+            self._try_natively(functools.partial(func._op_dk, _COMPOSITE), args, kwargs)
+        except _NotNative as stop:
+            return stop.excluded
+        except Exception:  # noqa: BLE001 - the row reports whatever is really wrong
+            return False
+        return False
+
+    def _apply(
+        self, row: Row, args: tuple[Any, ...], kwargs: dict[str, Any], *, in_place: bool
+    ) -> Any:
+        tensors: list[torch.Tensor] = []
+        operands: list[Traced] = []
+
+        def convert(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                traced = self.trace(leaf)
+                if traced.foreign:
+                    raise Decline(f"{traced.dtype} is not a supported dtype")
+                if traced.padding is not None and not row.takes_nested:
+                    raise Refusal("a nested tensor leaves PyTorch's fused transformer layers")
+                tensors.append(leaf)
+                operands.append(traced)
+                return traced if row.takes_tensors else traced.value
+            if isinstance(leaf, SYMBOLIC_TYPES):
+                number = from_torch(leaf)
+                return float(number) if isinstance(number, Real) and not row.takes_reals else number
+            if isinstance(leaf, complex):
+                raise Decline("complex numbers are not supported")
+            return leaf
+
+        given, named = map_leaves(convert, (args, kwargs))
+        result = (
+            row.build(self.tape, *given, **named) if row.takes_tape else row.build(*given, **named)
+        )
+        if row.has_gradient and any(
+            isinstance(leaf, Traced | Value) and leaf.dtype.is_floating_point
+            for leaf in leaves(result)
+        ):
+            self._refuse_gradients(tensors)
+        if in_place:
+            return _store(tensors[0], operands, result, row)
+
+        def present(leaf: Any) -> Any:
+            if isinstance(leaf, Value):
+                return Wrapper.of(Traced.new(self.tape, leaf, row.order(leaf, operands)))
+            if isinstance(leaf, Traced):
+                same = [tensor for tensor, t in zip(tensors, operands, strict=True) if t is leaf]
+                return same[0] if same else Wrapper.of(leaf)
+            return to_torch(leaf) if isinstance(leaf, Size) else leaf
+
+        return map_leaves(present, result)
+
+    def _refuse_gradients(self, tensors: list[torch.Tensor]) -> None:
+        if not torch.is_grad_enabled():
+            return
+        self.saw_grad_mode = True
+        for tensor in tensors:
+            given = self.trace(tensor).storage.input
+            if tensor.requires_grad and not (given and given.snapshot):
+                name = given.source.path if given else "a tensor"
+                raise Refusal(f"{name} needs a gradient (use torch.no_grad() for inference)")
+
+
+def _store(
+    tensor: torch.Tensor, operands: list[Traced], result: Value | Traced, row: Row
+) -> torch.Tensor:
+    """Finish an in-place operator, given the result of its functional form."""
+    target = operands[0]
+    if result is target:
+        return tensor
+    if row.is_view:
+        assert isinstance(result, Traced)
+        given = target.storage.input
+        if given is not None and given.traced is target:
+            raise Refusal(f"it changes the shape of {given.source.path} in place")
+        assert isinstance(tensor, Wrapper)
+        tensor.retarget(result)
+        return tensor
+    value = result.value if isinstance(result, Traced) else result
+    if value.shape != target.shape or not torch.can_cast(value.dtype, target.dtype):
+        raise Decline("the result does not fit the tensor that it is written to")
+    if any(target.overlaps_in_part(other) for other in operands[1:]):
+        raise Refusal("it writes to a tensor that overlaps another operand")
+    target.write(value.cast(target.dtype))
+    return tensor

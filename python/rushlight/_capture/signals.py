@@ -1,0 +1,16 @@
+"""The ways in which a recording, or one operator of it, is given up."""
+
+
+class Decline(Exception):  # noqa: N818 - a signal, not an error
+    """This use of an operator has no native form, so PyTorch runs that operator."""
+
+
+class Refusal(BaseException):
+    """The call cannot be recorded soundly, so PyTorch runs all of it.
+
+    Not an Exception, so that the recorded function's own handlers let it pass.
+    """
+
+
+class Restart(BaseException):
+    """The recording made a hopeful assumption that it has since withdrawn, and starts again."""

@@ -1,0 +1,275 @@
+"""Symbolic sizes as the recorded function sees them: nodes behind torch.SymInt and its kin.
+
+PyTorch calls a node's methods by name, from Python and from C++. An operation that sizes cannot
+express pins its operands, so that the graph is narrower but never wrong.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from rushlight._capture import strides as layouts
+from rushlight._ir import sizes
+from rushlight._ir.sizes import Int, Size, SizeOp
+from rushlight._ir.values import Graph, Value
+
+_PINNED: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "mod": operator.mod,
+    "neg": operator.neg,
+    "pos": operator.pos,
+    "abs": abs,
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "lt": operator.lt,
+    "le": operator.le,
+    "gt": operator.gt,
+    "ge": operator.ge,
+    "int_floordiv": operator.floordiv,
+    "floordiv": operator.floordiv,
+    "int_truediv": operator.truediv,
+    "float_truediv": operator.truediv,
+    "truediv": operator.truediv,
+    "pow": operator.pow,
+    "float_pow": operator.pow,
+    "pow_by_natural": operator.pow,
+    "lshift": operator.lshift,
+    "rshift": operator.rshift,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "sym_and": operator.and_,
+    "sym_or": operator.or_,
+    "sym_not": operator.not_,
+    "sym_min": min,
+    "sym_max": max,
+    "sym_float": float,
+    "sym_ite": lambda condition, a, b: a if condition else b,
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "trunc": math.trunc,
+    "round": round,
+    "is_integer": float.is_integer,
+    **{
+        f"sym_{name}": getattr(math, name)
+        for name in (
+            "sqrt",
+            "cos",
+            "cosh",
+            "sin",
+            "sinh",
+            "tan",
+            "tanh",
+            "asin",
+            "acos",
+            "atan",
+            "log2",
+        )
+    },
+}
+
+# The operations that stay symbolic on ints and bools.
+_ON_SIZES: dict[str, Callable[..., Int]] = {
+    **{name: _PINNED[name] for name in ("add", "sub", "mul", "neg", "pos")},
+    "mod": lambda a, b: a % _nonzero(b),
+    "int_floordiv": lambda a, b: a // _nonzero(b),
+    "floordiv": lambda a, b: a // _nonzero(b),
+    "abs": lambda a: sizes.larger(a, -a),
+    "sym_min": sizes.smaller,
+    "sym_max": sizes.larger,
+    "floor": lambda a: a,
+    "ceil": lambda a: a,
+    "trunc": lambda a: a,
+}
+_CONDITIONS: dict[str, Callable[..., Int]] = {
+    "eq": lambda a, b: sizes.apply(SizeOp.EQ, a, b),
+    "ne": lambda a, b: _negated(sizes.apply(SizeOp.EQ, a, b)),
+    "lt": lambda a, b: sizes.apply(SizeOp.LT, a, b),
+    "le": lambda a, b: sizes.apply(SizeOp.LE, a, b),
+    "gt": lambda a, b: sizes.apply(SizeOp.LT, b, a),
+    "ge": lambda a, b: sizes.apply(SizeOp.LE, b, a),
+    "sym_and": lambda a, b: sizes.apply(SizeOp.AND, a, b),
+    "sym_or": lambda a, b: sizes.apply(SizeOp.OR, a, b),
+    "sym_not": lambda a: _negated(a),  # noqa: PLW0108 - defined below
+}
+
+# The operations that stay symbolic on floats, with their core operators.
+_ON_REALS = {
+    "add": "add",
+    "sub": "sub",
+    "mul": "mul",
+    "neg": "neg",
+    "int_truediv": "div",
+    "float_truediv": "div",
+    "truediv": "div",
+    "float_pow": "pow",
+    "sym_sqrt": "sqrt",
+    "sym_float": "copy",
+}
+
+
+def _nonzero(divisor: Int) -> Int:
+    if divisor == 0:
+        raise ZeroDivisionError("integer division or modulo by zero")
+    return divisor
+
+
+def _negated(condition: Int) -> Int:
+    return sizes.apply(SizeOp.NOT, condition) if isinstance(condition, Size) else 1 - condition
+
+
+class Real:
+    """A float computed from symbolic sizes, such as `length ** -0.5`."""
+
+    def __init__(self, name: str, operands: Sequence[Node]) -> None:
+        self.operator = _ON_REALS[name]
+        self.operands = operands
+        self.hint = float(_PINNED[name](*(node.peek() for node in operands)))
+
+    def __float__(self) -> float:
+        for node in self.operands:
+            node.pin()
+        return self.hint
+
+    def value(self, graph: Graph) -> Value:
+        operands = [
+            n.number.value(graph)
+            if isinstance(n.number, Real)
+            else graph.scalar(n.number, torch.float64)
+            for n in self.operands
+        ]
+        return graph.emit(self.operator, operands)
+
+
+class Node:
+    """An int, a float or a bool, symbolic or not."""
+
+    __slots__ = ("number", "pytype")
+
+    def __init__(self, number: Int | float | Real, pytype: type) -> None:
+        self.number = number
+        self.pytype = pytype
+
+    def peek(self, *_where: object) -> Any:
+        """The value in this call, without a guard."""
+        number = self.number
+        if isinstance(number, Size):
+            return self.pytype(sizes.hint(number))
+        return number.hint if isinstance(number, Real) else self.pytype(number)
+
+    def pin(self, *_where: object) -> Any:
+        """The value in this call, with a guard."""
+        if self.pytype is bool and isinstance(self.number, Size):
+            return sizes.decide(self.number)
+        return self.pytype(self.number)
+
+    int_ = bool_ = guard_int = guard_float = guard_bool = pin
+    guard_size_oblivious = guard_or_false = guard_or_true = expect_true = pin
+    require_hint = peek
+
+    def __getattr__(self, name: str) -> Callable[..., Node]:
+        if name not in _PINNED:
+            raise AttributeError(name)
+        return lambda *others: _operate(name, (self, *(_node(o) for o in others if o is not None)))
+
+    def is_int(self) -> bool:
+        return self.pytype is int
+
+    def is_float(self) -> bool:
+        return self.pytype is float
+
+    def is_bool(self) -> bool:
+        return self.pytype is bool
+
+    def is_constant(self) -> bool:
+        return not isinstance(self.number, Size | Real)
+
+    def is_symbolic(self) -> bool:
+        return not self.is_constant()
+
+    def is_nested_int(self) -> bool:
+        return False
+
+    def has_hint(self) -> bool:
+        return True
+
+    def maybe_as_int(self) -> int | None:
+        return self.number if isinstance(self.number, int) and self.pytype is int else None
+
+    def statically_known_true(self, *_where: object) -> bool:
+        return self.is_constant() and bool(self.number)
+
+    def clone(self) -> Node:
+        return self
+
+    def wrap_int(self, number: float) -> Node:
+        return _node(number)
+
+    wrap_float = wrap_bool = wrap_int
+
+    def _graph_repr(self) -> str:
+        return repr(self.pin())
+
+    def _dense(self, shape: list[Node], strides: list[Node], order: layouts.Order) -> Node:
+        equal = layouts.exactly_equal
+        return _node(layouts.is_dense(_ints(shape), _ints(strides), order, equal))
+
+    def is_contiguous(self, shape: list[Node], strides: list[Node]) -> Node:
+        return self._dense(shape, strides, layouts.row_major(len(shape)))
+
+    def is_channels_last_contiguous_2d(self, shape: list[Node], strides: list[Node]) -> Node:
+        return self._dense(shape, strides, layouts.channels_last(len(shape)))
+
+    def is_channels_last_strides_2d(self, shape: list[Node], strides: list[Node]) -> Node:
+        return _node(layouts.looks_channels_last(_ints(shape), _ints(strides)))
+
+    is_channels_last_contiguous_3d = is_channels_last_contiguous_2d
+    is_channels_last_strides_3d = is_channels_last_strides_2d
+
+    def is_non_overlapping_and_dense(self, shape: list[Node], strides: list[Node]) -> Node:
+        return self._dense(shape, strides, layouts.order_of(_ints(shape), _ints(strides)))
+
+    def str(self) -> Any:
+        """For C++'s error messages, which need no guard."""
+        return repr(self.peek())
+
+
+def _node(number: Node | float) -> Node:
+    return number if isinstance(number, Node) else Node(number, type(number))
+
+
+def _ints(nodes: Sequence[Node]) -> tuple[Any, ...]:
+    return tuple(node.number for node in nodes)
+
+
+def _operate(name: str, nodes: Sequence[Node]) -> Node:
+    if not all(node.is_constant() for node in nodes):
+        integral = float not in [node.pytype for node in nodes]
+        if integral and name in _ON_SIZES:
+            return Node(_ON_SIZES[name](*_ints(nodes)), int)
+        if integral and name in _CONDITIONS:
+            return Node(_CONDITIONS[name](*_ints(nodes)), bool)
+        if name in _ON_REALS:
+            return Node(Real(name, nodes), float)
+    return _node(_PINNED[name](*(node.pin() for node in nodes)))
+
+
+def to_torch(size: Int) -> Any:
+    return torch.SymInt(Node(size, int)) if isinstance(size, Size) else size
+
+
+def from_torch(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Int | float | Real:
+    node = number.node
+    if not isinstance(node, Node):  # a constant that C++ made
+        return bool(number) if isinstance(number, torch.SymBool) else int(number)
+    return bool(node.pin()) if node.pytype is bool else node.number
+
+
+SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)

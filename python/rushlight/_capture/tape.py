@@ -1,0 +1,116 @@
+"""The graph of a call that is being recorded, which can also work out its values so far."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from rushlight._capture.hosts import SEED, Host, Journal
+from rushlight._capture.lessons import Lessons
+from rushlight._ir.sizes import Int, Size
+from rushlight._ir.values import Graph, Value, dims, dtype_code
+
+if TYPE_CHECKING:
+    from rushlight._capture.traced import Storage
+    from rushlight._capture.wrapper import Wrapper
+
+
+class Tape(Graph):
+    def __init__(self, lessons: Lessons, journal: Journal) -> None:
+        super().__init__()
+        self.lessons = lessons
+        self.journal = journal
+        self.origin = ""
+        self.has_symbols = False
+        self.storages: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self.wrappers: list[weakref.ref[Wrapper]] = []
+        self.hosts: list[Host] = []
+        self.guard_origins: list[str] = []
+        # Tensors by value id: those that cannot be computed again, and those that can.
+        self.given: dict[int, torch.Tensor] = {}
+        self._computed: dict[int, torch.Tensor] = {}
+        self._seed: Value | None = None
+        self._streams = 0
+
+    def symbol(self, example: int, least: int, *, at_run_time: bool = False) -> Size:
+        self.has_symbols = True
+        return super().symbol(example, least, at_run_time=at_run_time)
+
+    def set_origin(self, origin: str) -> None:
+        if origin != self.origin:
+            self.origin = origin
+            self.native.set_origin(origin.encode(errors="replace").decode())
+
+    def evaluate(self, values: Sequence[Value]) -> list[torch.Tensor]:
+        """Compute values of this call. The tensors are the tape's, and are not to be changed.
+
+        Whatever the function can still reach is computed and kept too, so that each node runs once
+        however often the function looks at a value.
+        """
+        known = self.given | self._computed
+        if any(value.id not in known for value in values):
+            live = [s.current for s in self.storages if s.current is not None and s.input is None]
+            wanted = dict.fromkeys(value.id for value in (*values, *live))
+            missing = tuple(key for key in wanted if key not in known)
+            program = self.native.compile(tuple(known), missing, False)
+            results = program.evaluate(list(known.values()), torch.get_num_threads())
+            known.update(zip(missing, results, strict=True))
+            self._computed = {key: known[key] for key in wanted}
+        return [known[value.id] for value in values]
+
+    def expect(self, value: Value) -> torch.Tensor:
+        """Compute a value for Python to look at, and guard that later calls give the same."""
+        (tensor,) = self.evaluate([value])
+        shape = [int(size) for size in value.shape]
+        value, expected = value.reshape(shape), self.copy_of(tensor)
+        same = value.equals(expected)
+        if value.dtype.is_floating_point:
+            same = (same & (1 / value).equals(1 / expected)) | (value.is_nan() & expected.is_nan())
+        self.guard(same)
+        return tensor
+
+    def guard(self, condition: Value) -> None:
+        condition.emit("guard", at=(len(self.guard_origins),))
+        self.guard_origins.append(self.origin)
+
+    def bind(self, count: Value) -> Size:
+        """Turn an int64 scalar into a size."""
+        size = self.symbol(int(self.evaluate([count])[0]), 0, at_run_time=True)
+        count.emit("bind", at=(size,))
+        return size
+
+    def add_host(
+        self,
+        host: Host,
+        operands: Sequence[Value],
+        results: Sequence[torch.Tensor],
+        *,
+        varying: bool,
+    ) -> list[Value]:
+        """Add a host node, which in this call gave `results`."""
+
+        def shape(result: torch.Tensor) -> Sequence[Int]:
+            if varying:
+                return [self.symbol(size, 0, at_run_time=True) for size in result.shape]
+            return result.shape
+
+        types = tuple((dtype_code(result.dtype), dims(shape(result))) for result in results)
+        ids = tuple(operand.id for operand in operands)
+        node = Value(self, self.native.host(len(self.hosts), host.name, ids, types))
+        self.hosts.append(host)
+        values = [node.emit("result", at=(index,)) for index in range(len(results))]
+        self.given.update((value.id, result) for value, result in zip(values, results, strict=True))
+        return values
+
+    def random(self, distribution: str, shape: Sequence[Int], dtype: torch.dtype) -> Value:
+        """Draw from "uniform" or "normal", on a seed that each call takes from PyTorch's generator."""
+        if self._seed is None:
+            seed, _ = self.journal.once(
+                len(self.hosts), SEED.operator, lambda: (SEED.operator(), [])
+            )
+            (self._seed,) = self.add_host(SEED, (), [seed], varying=False)
+        self._streams += 1
+        return self._seed.emit(distribution, at=(self._streams, dtype_code(dtype), *shape))

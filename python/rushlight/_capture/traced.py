@@ -1,0 +1,339 @@
+"""Tensors as eager PyTorch sees them, aliases and all, over a graph that has only values.
+
+A storage holds the current value of the tensor that created it. Every tensor on that storage is a
+list of view steps from there. A write goes back through the steps and replaces the storage's value;
+a read replays them if the storage has changed since the last.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+
+from rushlight._capture import strides as layouts
+from rushlight._capture.signals import Decline, Refusal, Restart
+from rushlight._capture.strides import Equality, Order
+from rushlight._ir.dtypes import CODES
+from rushlight._ir.sizes import Int, Shape, hint, is_static, known_equal, product
+from rushlight._ir.values import Value
+
+if TYPE_CHECKING:
+    from rushlight._capture.inputs import Input
+    from rushlight._capture.tape import Tape
+
+
+class Step(Protocol):
+    def read(self, base: Value) -> Value: ...
+
+    def write(self, base: Value, part: Value) -> Value:
+        """The base, once the view holds `part`."""
+        ...
+
+
+@dataclass(slots=True)
+class Reshape:
+    shape: Shape
+
+    def read(self, base: Value) -> Value:
+        return base.reshape(self.shape)
+
+    def write(self, base: Value, part: Value) -> Value:
+        return part.reshape(base.shape)
+
+
+@dataclass(slots=True)
+class Permute:
+    axes: Order
+
+    def read(self, base: Value) -> Value:
+        return base.permute(self.axes)
+
+    def write(self, base: Value, part: Value) -> Value:  # noqa: ARG002
+        return part.permute(layouts.inverse(self.axes))
+
+
+@dataclass(slots=True)
+class Slice:
+    axis: int
+    start: Int
+    length: Int
+    step: int
+
+    def read(self, base: Value) -> Value:
+        return base.slice(self.axis, self.start, self.length, self.step)
+
+    def write(self, base: Value, part: Value) -> Value:
+        return base.emit("update", part, at=(self.axis, self.start, self.step))
+
+
+@dataclass(slots=True)
+class Expand:
+    shape: Shape
+
+    def read(self, base: Value) -> Value:
+        return base.expand(self.shape)
+
+    def write(self, base: Value, part: Value) -> Value:
+        if product(base.shape) != product(part.shape):
+            raise Refusal("it writes to an expanded tensor")
+        return part.reshape(base.shape)
+
+
+@dataclass(slots=True)
+class Pick:
+    """Any other view, as positions among the base's row-major elements."""
+
+    positions: Value
+
+    def read(self, base: Value) -> Value:
+        return base.reshape((product(base.shape),)).emit("take", self.positions, at=(0,))
+
+    def write(self, base: Value, part: Value) -> Value:
+        flat = (product(part.shape),)
+        elements = base.reshape((product(base.shape),))
+        updated = elements.emit(
+            "scatter", self.positions.reshape(flat), part.reshape(flat), at=(0, 0)
+        )
+        return updated.reshape(base.shape)
+
+
+class Storage:
+    __slots__ = (
+        "__weakref__",
+        "current",
+        "doubts",
+        "input",
+        "order",
+        "read_only",
+        "tape",
+        "version",
+    )
+
+    def __init__(self, tape: Tape, value: Value | None, order: Order) -> None:
+        self.tape = tape
+        self.current = value  # None for an input that nothing has read yet
+        self.order = order
+        self.version = 0
+        self.input: Input | None = None
+        self.read_only: str | None = None  # why a write cannot be recorded
+        # Storages with which eager might share this one, and whether guards could settle that.
+        self.doubts: list[tuple[weakref.ref[Storage], bool]] = []
+        tape.storages.add(self)
+
+    @property
+    def value(self) -> Value:
+        if self.current is None:
+            assert self.input is not None
+            self.current = self.input.read()
+        return self.current
+
+    def doubt(self, other: Storage, *, decidable: bool) -> None:
+        """Note that this copy of another storage may be a view of it in eager."""
+        for a, b in ((self, other), (other, self)):
+            a.doubts.append((weakref.ref(b), decidable))
+
+    def settle_doubts(self) -> None:
+        """Stop before anything that would show whether a doubtful copy is a view."""
+        for reference, decidable in self.doubts:
+            if reference() in (None, self):
+                continue
+            if decidable:
+                self.tape.lessons.exact_strides = True
+                raise Restart
+            raise Refusal("it writes to, or returns, a view made by an operator left to PyTorch")
+
+    def __del__(self) -> None:
+        # Its doubtful aliases may still be aliases of each other.
+        alive = [(s, decidable) for ref, decidable in self.doubts if (s := ref()) is not None]
+        for other, decidable in alive[1:]:
+            alive[0][0].doubt(other, decidable=decidable and alive[0][1])
+
+
+class Traced:
+    """One tensor of the recorded call. A dtype that the graph lacks is held as a last axis of bytes."""
+
+    __slots__ = (
+        "_value",
+        "_version",
+        "dtype",
+        "offset",
+        "padding",
+        "shape",
+        "steps",
+        "storage",
+        "strides",
+    )
+
+    def __init__(
+        self,
+        storage: Storage,
+        dtype: torch.dtype,
+        shape: Shape,
+        strides: Shape,
+        offset: Int = 0,
+        steps: tuple[Step, ...] = (),
+    ) -> None:
+        self.storage = storage
+        self.dtype = dtype
+        self.shape = shape
+        self.strides = strides
+        self.offset = offset
+        self.steps = steps
+        # Of a nested tensor, which is held padded: true on the rows that exist.
+        self.padding: Value | None = None
+        self._value: Value | None = None
+        self._version = 0
+
+    @staticmethod
+    def new(tape: Tape, value: Value, order: Order | None = None) -> Traced:
+        """A tensor on a storage of its own."""
+        order = layouts.row_major(value.rank) if order is None else order
+        strides = layouts.dense_strides(value.shape, order)
+        return Traced(Storage(tape, value, order), value.dtype, value.shape, strides)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def tape(self) -> Tape:
+        return self.storage.tape
+
+    @property
+    def foreign(self) -> bool:
+        return self.dtype not in CODES
+
+    @property
+    def value(self) -> Value:
+        if self._value is None or self._version != self.storage.version:
+            value = self.storage.value
+            for step in self.steps:
+                value = step.read(value)
+            self._value, self._version = value, self.storage.version
+        return self._value
+
+    @property
+    def order(self) -> Order:
+        return layouts.order_of(self.shape, self.strides)
+
+    def is_dense(self, order: Order, equal: Equality = known_equal) -> bool:
+        return layouts.is_dense(self.shape, self.strides, order, equal)
+
+    def looks_channels_last(self) -> bool:
+        return layouts.looks_channels_last(self.shape, self.strides)
+
+    def write(self, value: Value) -> None:
+        storage = self.storage
+        if storage.read_only:
+            raise Refusal(storage.read_only)
+        storage.settle_doubts()
+        if storage.input is not None:
+            storage.input.prepare_write()
+        bases = [storage.value] if self.steps else []
+        for step in self.steps[:-1]:
+            bases.append(step.read(bases[-1]))
+        whole = value
+        for step, base in zip(reversed(self.steps), reversed(bases), strict=True):
+            whole = step.write(base, whole)
+        storage.current = whole
+        storage.version += 1
+        if not any(isinstance(step, Pick) for step in self.steps):
+            self._value, self._version = value, storage.version
+
+    def overlaps_in_part(self, other: Traced) -> bool:
+        """Whether eager would refuse to write one of these while it reads the other."""
+        if other.storage is not self.storage or other is self:
+            return False
+        if not (self.is_dense(self.order) and other.is_dense(other.order)):
+            return False
+        (start, end), (other_start, other_end) = (
+            (hint(t.offset), hint(t.offset + product(t.shape))) for t in (self, other)
+        )
+        if (start, end) == (other_start, other_end):
+            return start < end and self.rank == other.rank and self.order != other.order
+        return max(start, other_start) < min(end, other_end)
+
+    def _view(self, step: Step, strides: Sequence[Int], offset: Int) -> Traced:
+        value = step.read(self.value)
+        view = Traced(
+            self.storage, self.dtype, value.shape, tuple(strides), offset, (*self.steps, step)
+        )
+        view._value, view._version = value, self.storage.version
+        return view
+
+    def alias(self) -> Traced:
+        return self._view(Reshape(self.shape), self.strides, self.offset)
+
+    def permute(self, axes: Sequence[int]) -> Traced:
+        return self._view(Permute(tuple(axes)), [self.strides[a] for a in axes], self.offset)
+
+    def slice(self, axis: int, start: Int, length: Int, step: int = 1) -> Traced:
+        strides = list(self.strides)
+        offset = self.offset + start * strides[axis]
+        strides[axis] = strides[axis] * step
+        return self._view(Slice(axis, start, length, step), strides, offset)
+
+    def expand(self, shape: Shape) -> Traced:
+        missing = len(shape) - self.rank
+        kept = [
+            0
+            if hint(old) != hint(new) or (known_equal(old, 1) and not known_equal(new, 1))
+            else stride
+            for old, new, stride in zip(self.shape, shape[missing:], self.strides, strict=True)
+        ]
+        return self._view(Expand(shape), [0] * missing + kept, self.offset)
+
+    def restride(self, shape: Sequence[Int], strides: Sequence[Int]) -> Traced:
+        """A reshape whose strides the caller knows."""
+        return self._view(Reshape(tuple(shape)), strides, self.offset)
+
+    def view(self, shape: Shape, equal: Equality) -> Traced | None:
+        strides = layouts.view_strides(self.shape, self.strides, shape, equal)
+        return None if strides is None else self.restride(shape, strides)
+
+    def pick(self, shape: Shape, move: Callable[[Shape], tuple[Shape, Int]]) -> Traced:
+        """A view for which `move` turns this tensor's strides into new strides and a shift."""
+        steps, start = move(layouts.dense_strides(self.shape))
+        strides, shift = move(self.strides)
+        return self._view(self._pick(shape, steps, start), strides, self.offset + shift)
+
+    def as_strided(self, shape: Shape, strides: Shape, offset: Int) -> Traced:
+        storage = self.storage
+        if storage.input is not None:
+            raise Refusal("it calls as_strided on an input")
+        reach = offset + sum(
+            (size - 1) * stride for size, stride in zip(shape, strides, strict=True)
+        )
+        if product(shape) != 0 and reach >= product(storage.value.shape):
+            raise Decline("the view reaches past its storage")
+        steps = (Permute(storage.order), self._pick(shape, strides, offset))
+        return Traced(storage, self.dtype, shape, strides, offset, steps)
+
+    def _pick(self, shape: Shape, strides: Shape, start: Int) -> Pick:
+        positions = self.tape.scalar(start, torch.int64)
+        for axis, stride in zip(range(len(shape)), strides, strict=True):
+            positions = positions + self.tape.positions(shape, axis) * stride
+        return Pick(positions)
+
+    def copy_unless(
+        self, view: Callable[[Equality], Traced | None], copy: Callable[[], Traced]
+    ) -> Traced:
+        """Take a view where eager would, and a copy where it would not.
+
+        A size of 1 often allows a view where other sizes need a copy. Guarding on that would cost a
+        graph for each such size, so the copy stands in for both until the difference could show.
+        """
+        found = view(known_equal)
+        if found is not None:
+            return found
+        if is_static(self.shape + self.strides):
+            return copy()
+        if self.tape.lessons.exact_strides:
+            return view(layouts.exactly_equal) or copy()
+        result = copy()
+        result.storage.doubt(self.storage, decidable=True)
+        return result

@@ -1,0 +1,173 @@
+"""Watching the Python that a recording runs, to learn what it may read and what it may not do."""
+
+from __future__ import annotations
+
+import functools
+import os
+import random
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from rushlight._capture import kinds
+from rushlight._capture.names import names_in
+from rushlight._capture.reach import Reach
+from rushlight._capture.signals import Refusal
+
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+
+# Functions whose effect a graph would not repeat.
+_RESEEDS = (torch.manual_seed, torch.seed, torch.get_rng_state, torch.set_rng_state)
+
+_IMPORT = sys.modules["importlib._bootstrap"]._find_and_load.__code__
+
+
+class Watcher:
+    """A trace function, which sees each Python function start."""
+
+    def __init__(self, reach: Reach, refuse: Callable[[str], None]) -> None:
+        self.reach = reach
+        self.stored: set[str] = set()
+        self.paused = False  # while the recorder itself runs, and during imports
+        self._refuse = refuse
+        self._outer: Any = None
+        self._variables: set[Any] = set()
+        # What to do at each start of a code object, by its id and that of its globals.
+        self._handlers: dict[tuple[int, int], Callable[[FrameType], Any] | None] = {}
+        self._kept: list[object] = []  # so that no id is used twice
+
+    def __enter__(self) -> None:
+        self._outer = sys.gettrace()
+        sys.settrace(self._on_start)
+
+    def __exit__(self, *_: object) -> None:
+        if sys.gettrace() not in (self._on_start, None):
+            self._refuse("a debugger or another tracer took over")
+        sys.settrace(self._outer)
+        self._handlers.clear()
+
+    def _on_start(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if not self.paused:
+            key = id(frame.f_code), id(frame.f_globals)
+            if key not in self._handlers:
+                self._handlers[key] = self._guarded(self._first_start, frame)
+            handler = self._handlers[key]
+            if handler is not None and (local := self._guarded(handler, frame)):
+                return local
+        if self._outer is None:
+            return None
+        local = self._outer(frame, event, arg)
+        sys.settrace(self._on_start)  # coverage.py's tracer reinstalls itself when called
+        return local
+
+    def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Run the watcher's own work, unwatched. A fault in it must not look like the function's."""
+        self.paused = True
+        try:
+            with torch._C._DisableTorchDispatch():
+                return action(*args)
+        except Exception as error:
+            self._refuse(f"its state cannot be guarded ({type(error).__name__}: {error})")
+            raise Refusal from error
+        except Refusal as refusal:
+            self._refuse(str(refusal))
+            raise
+        finally:
+            self.paused = action == self._pause_for_import
+
+    def name_attribute(self, name: object) -> None:
+        """Learn a name that was computed, as for `getattr`."""
+        if not self.paused and isinstance(name, str) and name not in self.reach.attributes:
+            self._guarded(self.reach.name_attributes, (name,))
+
+    def open(self, value: object) -> None:
+        if not self.paused:
+            self._guarded(self.reach.open, value)
+
+    def _first_start(self, frame: FrameType) -> Callable[[FrameType], Any] | None:
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        self._kept += code, frame.f_globals
+        if code is _IMPORT:
+            return self._pause_for_import
+        if module.partition(".")[0] in ("rushlight", "logging", "warnings"):
+            return None
+        if frame.f_globals is vars(random):
+            raise Refusal("it uses Python's random module")
+        if any(code is getattr(function, "__code__", None) for function in _RESEEDS):
+            raise Refusal("it reads or sets the state of PyTorch's random generator")
+        if code is type(os.environ).__getitem__.__code__:
+            return self._guard_variable
+
+        names, reach = names_in(code), self.reach
+        self.stored |= names.stored | names.stored_globals
+        reach.start(code)
+        reach.name_attributes(names.attributes)
+        if kinds.is_library(module):
+            self._guard_switches(module, frame.f_globals, names.globals)
+            return self._refuse_hooks if code is torch.nn.Module._call_impl.__code__ else None
+        if names.globals or names.stored_globals:
+            reach.look_up(reach.globals(frame.f_globals), sorted(names.globals))
+        if "globals" in names.globals:
+            reach.open(frame.f_globals)
+        for name in sorted(names.imports):
+            self._guard_import(name, module)
+        return self._open_arguments if "__dict__" in names.attributes else None
+
+    def _guard_switches(self, module: str, entries: dict[str, Any], names: set[str]) -> None:
+        """Of PyTorch's own globals, only switches and the tables of global hooks can matter."""
+        if module.startswith(("torch.nn.", "torch.backends.")):
+            switches = [n for n in names if type(entries.get(n)) is bool or n.endswith(_HOOKS)]
+            if switches:
+                self.reach.look_up(self.reach.globals(entries), sorted(switches))
+
+    def _guard_import(self, name: str, importer: str) -> None:
+        """Reach what an import inside a function may give, whether it is relative or not."""
+        package = importer
+        candidates = [name, name.partition(".")[0]]
+        while package:
+            candidates.append(f"{package}.{name}".rstrip("."))
+            package = package.rpartition(".")[0]
+        for candidate in candidates:
+            module = sys.modules.get(candidate)
+            if module is not None and not kinds.is_library(candidate):
+                self.reach.visit(self.reach.checks.constant(candidate, module))
+
+    def _open_arguments(self, frame: FrameType) -> None:
+        through = names_in(frame.f_code).attributes
+        values = list(frame.f_locals.values())
+        values += [frame.f_globals.get(name) for name in names_in(frame.f_code).globals]
+        for value in values:
+            if type(value) is not dict and not isinstance(value, type):
+                self.reach.open(value, through)
+
+    def _guard_variable(self, frame: FrameType) -> None:
+        key = frame.f_locals["key"]
+        if isinstance(key, str) and key not in self._variables:
+            self._variables.add(key)
+            read = functools.partial(vars(os.environ)["_data"].get, os.fsencode(key))
+            source = self.reach.checks.load("probe", None, f"os.environ[{key!r}]", read(), read)
+            self.reach.checks.test("equal", source, source.value)
+
+    def _refuse_hooks(self, frame: FrameType) -> None:
+        module = frame.f_locals["self"]
+        if any(frame.f_globals[f"_global_{name}"] for name in _HOOKS):
+            raise Refusal("a global module hook is registered")
+        if any(getattr(module, f"_{name}") for name in _HOOKS):
+            source = self.reach.sources.get(id(module))
+            raise Refusal(f"{source.path if source else type(module).__name__} has a hook")
+
+    def _pause_for_import(self, _frame: FrameType) -> Any:
+        """What a module does when it is first imported is no part of the call."""
+        unrecorded = torch._C._DisableTorchDispatch()
+        unrecorded.__enter__()
+
+        def on_event(_frame: FrameType, event: str, _arg: Any) -> Any:
+            if event == "return":
+                unrecorded.__exit__(None, None, None)
+                self.paused = False
+            return on_event
+
+        return on_event

@@ -1,0 +1,75 @@
+"""One cached way to answer a call, and running it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch import get_num_threads
+
+from rushlight import _native
+from rushlight._capture.hosts import Journal, run_host
+from rushlight._capture.recording import Recording
+from rushlight._capture.template import Frame
+from rushlight._counters import counts
+
+# A kernel's label, origin, calls, seconds and floating-point operations.
+ProfileRow = tuple[str, str | None, int, float, float]
+
+# Kernels are timed in an entry's first calls, and after that in ever fewer.
+_FIRST_TIMED_CALLS = 8
+
+
+class Halfway:
+    """The outcome of a run in which a guard inside the graph failed."""
+
+    __slots__ = ("guard",)
+
+    def __init__(self, guard: int) -> None:
+        self.guard = guard  # its id, or -1 for one on sizes
+
+
+class Entry:
+    __slots__ = ("_next_timed", "calls", "match", "number", "profile", "recording", "timed_calls")
+
+    def __init__(self, recording: Recording, number: int) -> None:
+        self.recording = recording
+        self.match = recording.guards.match
+        self.number = number
+        self.calls = 0
+        self.profile: list[ProfileRow] = []
+        self.timed_calls = 0
+        self._next_timed = 0
+
+    def run(self, match: _native.Match, journal: Journal | None) -> Any:
+        """The function's result, once its writes and other effects are made, or a Halfway."""
+        recording = self.recording
+        host = None
+        if journal is not None:
+            host = functools.partial(run_host, recording.hosts, match, journal)
+        if self.calls < self._next_timed:
+            outputs = recording.program.run(match, get_num_threads(), host)
+        else:
+            rows: list[ProfileRow] = []
+            outputs = recording.program.run(match, get_num_threads(), host, rows)
+            if not isinstance(outputs, int):
+                self._keep_profile(rows)
+        if isinstance(outputs, int):
+            return Halfway(outputs)
+        self.calls += 1
+        counts["runs"] += 1
+        if recording.result is None:
+            return outputs[0]
+        frame = Frame(match, outputs)
+        for effect in recording.effects:
+            effect(frame)
+        return recording.result(frame)
+
+    def _keep_profile(self, rows: list[ProfileRow]) -> None:
+        """Keep each kernel's best time, for as long as the sizes stay the same."""
+        self._next_timed = self.calls + 1 if self.calls < _FIRST_TIMED_CALLS else 2 * self.calls
+        if [row[:3] for row in rows] == [row[:3] for row in self.profile]:
+            self.profile = list(map(min, rows, self.profile))
+            self.timed_calls += 1
+        else:
+            self.profile, self.timed_calls = rows, 1

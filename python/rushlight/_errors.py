@@ -1,0 +1,42 @@
+"""The exceptions and the warning that Rushlight raises."""
+
+
+class Error(RuntimeError):
+    """The base of Rushlight's own errors. It is a RuntimeError, as most of PyTorch's are."""
+
+    __module__ = "rushlight"
+
+
+class Warning(UserWarning):  # noqa: N818 - the name is part of the interface
+    """Given once for each cause of work that is left to PyTorch."""
+
+    __module__ = "rushlight"
+
+
+class UnsupportedError(Error):
+    """Something cannot run natively, and may not be left to PyTorch."""
+
+
+class OutOfRangeError(Error, IndexError):
+    """An index held in a tensor is out of range."""
+
+
+class DivisionByZeroError(Error, ZeroDivisionError):
+    """An integer was divided by zero."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """An allocation failed."""
+
+
+# Indexed by rush_status.
+BY_STATUS = (
+    Error,
+    Error,
+    UnsupportedError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    DivisionByZeroError,
+    Error,
+    Error,
+)

@@ -1,0 +1,97 @@
+"""`explain`: an account of what a compiled function has run natively, and what not."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from rushlight import _native
+from rushlight._cache import Cache
+from rushlight._compile import cache_of
+from rushlight._entry import Entry
+
+_PROFILE_ROWS = 40
+
+
+def explain(compiled: object, *, profile: bool = False) -> str:
+    """Say what runs natively, what is left to PyTorch and why, and the cause of each recompile.
+
+    Args:
+        compiled: A result of `compile`, after one call or more.
+        profile: Add the time of each kernel of the graph that ran last. Some calls are timed as
+            they run, so this runs nothing.
+
+    """
+    cache = cache_of(compiled)
+    lines = list(_summary(cache))
+    if profile and cache.entries:
+        lines += ["", *_profile(cache.entries[0])]
+    return "\n".join(lines)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def _summary(cache: Cache) -> Iterator[str]:
+    subject = cache.subject
+    name = getattr(subject.function, "__qualname__", type(subject.function).__name__)
+    if not cache.compiles and not cache.eager_calls:
+        yield f"{name}: nothing is compiled before the first call"
+        return
+    weights = "live" if subject.snapshot is None else "frozen"
+    eager = _count(cache.eager_calls.total(), "call")
+    yield (
+        f"{name} on {_native.backend_name()}, {weights} weights: "
+        f"{_count(cache.compiles, 'graph')} compiled, {eager} left to PyTorch"
+    )
+    causes = dict(cache.causes)
+    for entry in sorted(cache.entries, key=lambda entry: entry.number):
+        yield ""
+        yield from _graph(entry, causes.get(entry.number))
+    kept = {entry.number for entry in cache.entries}
+    if dropped := Counter(cause for number, cause in causes.items() if number not in kept):
+        yield "\nGraphs no longer kept were compiled because:"
+        yield from (f"  {cause} ({_count(times, 'graph')})" for cause, times in dropped.items())
+    if cache.eager_calls:
+        yield "\nCalls left to PyTorch:"
+        for reason, calls in cache.eager_calls.most_common():
+            yield f"  {reason} ({_count(calls, 'call')})"
+
+
+def _graph(entry: Entry, cause: str | None) -> Iterator[str]:
+    recording = entry.recording
+    left = Counter((h.name, h.reason, h.origin) for h in recording.hosts if h.reason)
+    share = f"native but for {_count(left.total(), 'operator')}" if left else "all native"
+    yield f"Graph {entry.number}: {share}, {_count(entry.calls, 'run')}"
+    if recording.signature:
+        yield f"  for {recording.signature}"
+    if cause:
+        yield f"  recompiled because {cause}"
+    for origin in dict.fromkeys(recording.guard_origins):
+        yield f"  guards a tensor's value in {origin or 'the function'}"
+    for (name, reason, origin), times in left.items():
+        where = f", in {origin}" if origin and origin not in reason else ""
+        yield f"  {name} runs in PyTorch{f' {times} times' if times > 1 else ''}: {reason}{where}"
+
+
+def _profile(entry: Entry) -> Iterator[str]:
+    totals: defaultdict[str, list[float]] = defaultdict(lambda: [0, 0, 0])
+    origins: dict[str, str] = {}
+    for label, origin, *figures in entry.profile:
+        totals[label] = [a + b for a, b in zip(totals[label], figures, strict=True)]
+        origins.setdefault(label, origin or "")
+    whole = sum(seconds for _, seconds, _ in totals.values())
+    yield (
+        f"Kernels of graph {entry.number}: {whole * 1e3:.3f} ms, "
+        f"each at its best of {_count(entry.timed_calls, 'timed call')}"
+    )
+    yield f"{'ms':>9} {'share':>6} {'calls':>6} {'GFLOP/s':>8}  kernel"
+    rows = sorted(totals.items(), key=lambda row: -row[1][1])
+    for label, (calls, seconds, flops) in rows[:_PROFILE_ROWS]:
+        rate = f"{flops / seconds / 1e9:.1f}" if flops and seconds else ""
+        share = seconds / whole if whole else 0
+        yield f"{seconds * 1e3:9.3f} {share:6.1%} {calls:6.0f} {rate:>8}  {label}  {origins[label]}".rstrip()
+    if rest := rows[_PROFILE_ROWS:]:
+        seconds = sum(figures[1] for _, figures in rest)
+        yield f"{seconds * 1e3:9.3f} {seconds / whole:6.1%} {'':15}  {_count(len(rest), 'other kernel')}"

@@ -1,0 +1,8 @@
+"""Python's view of the C graph: values and sizes with arithmetic on them."""
+
+import torch
+
+from rushlight import _errors, _native
+from rushlight._ir.dtypes import DTYPES
+
+_native.connect(torch.Tensor, DTYPES, torch.empty, _errors.BY_STATUS)

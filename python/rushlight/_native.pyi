@@ -1,0 +1,104 @@
+"""The compiler and runtime, in C.
+
+A value is named by its node's id, a dtype by its place in `rush_dtype`, and a size by its dim: a
+number, or the code of an expression in the graph's table of sizes.
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias, final
+
+import torch
+
+VERSION: str
+RANK_MAX: int
+
+_Ints: TypeAlias = tuple[int, ...]
+_Type: TypeAlias = tuple[int, _Ints]  # dtype, shape
+_Node: TypeAlias = tuple[int, int, _Ints]  # id, dtype, shape
+
+def connect(
+    tensor_class: type[torch.Tensor],
+    dtypes: tuple[torch.dtype, ...],
+    empty: Callable[..., torch.Tensor],
+    errors: tuple[type[Exception], ...],
+    /,
+) -> None:
+    """Say how tensors are read and made, and which exception each status raises."""
+
+def backend_name() -> str: ...
+def bytes_in_use() -> int:
+    """Count the bytes that constants, packed weights and workspaces hold in this process."""
+
+@final
+class Blob:
+    """A snapshot of a tensor. It borrows the tensor's memory until it is settled."""
+
+    def __new__(cls, tensor: torch.Tensor, /) -> Blob: ...
+    def settle(self) -> None:
+        """Keep one private copy: the packed one, if programs have made it and read no other."""
+
+@final
+class Graph:
+    def input(self, kind: _Type, name: str | None, /) -> _Node: ...
+    def scalar(self, dtype: int, number: float, /) -> _Node: ...
+    def constant(self, blob: Blob, /) -> _Node: ...
+    def emit(
+        self,
+        operator: str,
+        operands: _Ints,
+        attributes: _Ints,
+        first_real: float = 0,
+        second_real: float = 0,
+        /,
+        *regions: Graph,
+    ) -> _Node: ...
+    def host(
+        self, host: int, name: str, operands: _Ints, results: tuple[_Type, ...], /
+    ) -> _Node: ...
+    def region(self) -> Graph: ...
+    def set_outputs(self, outputs: _Ints, /) -> None: ...
+    def set_origin(self, origin: str | None, /) -> None: ...
+    def compile(self, inputs: _Ints, outputs: _Ints, keep_effects: bool, /) -> Program:
+        """Compile the part of the graph that lies between any inputs and outputs."""
+    def symbol(self, hint: int, least: int, at_run_time: bool, /) -> int: ...
+    def apply(self, size_op: int, a: int, b: int, /) -> int: ...
+    def hint(self, dim: int, /) -> int: ...
+    def decide(self, condition: int, /) -> bool:
+        """Test a condition at the hints, and keep the answer as a guard."""
+
+@final
+class Program:
+    def run(
+        self,
+        match: Match,
+        threads: int,
+        host: Callable[[int, list[torch.Tensor]], list[torch.Tensor] | None] | None,
+        profile: list[tuple[str, str | None, int, float, float]] = ...,
+        /,
+    ) -> list[torch.Tensor] | int:
+        """Return the outputs, or the id of a guard that failed: -1 for one on sizes.
+
+        `host` gets a host node's id and operands; returning None fails as a guard on sizes does.
+        `profile` gets each kernel's label, origin, calls, seconds and floating-point operations.
+        """
+    def evaluate(self, inputs: list[torch.Tensor], threads: int, /) -> list[torch.Tensor]:
+        """Run a program that has no effects, with every symbol at its hint."""
+    def to_text(self) -> str: ...
+    def size_to_text(self, dim: int, /) -> str: ...
+    def size_guards(self) -> list[int]: ...
+    def plan_count(self) -> int: ...
+
+@final
+class Guards:
+    def __new__(
+        cls, checks: tuple[tuple[str, int, int, object], ...], program: Program = ..., /
+    ) -> Guards: ...
+    def match(self, args: tuple[object, ...], kwargs: dict[str, object], /) -> Match | int:
+        """Return what the checks found, or the index of the first that failed."""
+
+@final
+class Match:
+    def __getitem__(self, register: int, /) -> object: ...
+    def size(self, dim: int, /) -> int: ...
+    def overlaps(self, slots: _Ints, /) -> bool:
+        """Tell whether any of these tensors may share memory with another of the match."""
