@@ -24,6 +24,24 @@ void expect_status(status got, status wanted, const char *words, const char *fil
         fail_test(file, line, "the message lacks \"%s\": %s", words, status_message());
 }
 
+void fail_each_allocation(status (*attempt)(void *context), void *context) {
+    size_t bytes = data_bytes_in_use();
+    for (int64_t countdown = 0;; countdown++) {
+        memory_fail_after(countdown);
+        status code = attempt(context);
+        bool untouched = memory_failure_pending();
+        memory_fail_after(-1);
+        if (code != RUSH_OK && (untouched || code != RUSH_NO_MEMORY))
+            fail_msg("failing allocation %lld gives status %d: %s", (long long)countdown, code,
+                     status_message());
+        assert_int_equal(data_bytes_in_use(), bytes);
+        if (untouched) {
+            assert_true(countdown > 0);
+            return;
+        }
+    }
+}
+
 /* SplitMix64. */
 uint64_t rng_next(rng *r) {
     r->state += 0x9e3779b97f4a7c15U;

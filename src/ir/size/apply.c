@@ -10,12 +10,19 @@ static dim fold(sizes *s, size_op op, int64_t a, int64_t b) {
     return sizes_fail(s, RUSH_INVALID, "a size overflows 64 bits");
 }
 
+static bool is_opaque(const sizes *s, dim d) {
+    return !dim_is_number(d) && expression_at(s, d)->opaque;
+}
+
 static dim arithmetic(sizes *s, size_op op, dim a, dim b) {
     dim identity = op == SIZE_MUL;
     if (b == identity)
         return a;
     if (a == identity && op != SIZE_SUB)
         return b;
+    /* Multiplying out would copy what is already too large into every term. */
+    if (op == SIZE_MUL && (is_opaque(s, a) || is_opaque(s, b)))
+        return size_settle(s, expression_opaque(s, op, a, b));
     polynomial p = polynomial_of(s, a);
     if (op == SIZE_MUL)
         p = polynomial_product(s, &p, b);
