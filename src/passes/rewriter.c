@@ -77,6 +77,11 @@ value rewriter_copy(rewriter *r, value n) {
     return graph_copy_node(r->to, n, rewriter_operands(r, n), regions);
 }
 
+void drop_dead_code(rewriter *r) {
+    for (value n; (n = rewriter_next(r));)
+        r->map[n->id] = rewriter_copy(r, n);
+}
+
 void rewriter_fail(rewriter *r, status code) {
     graph_set_origin(r->to, NULL);
     graph_fail(r->to, code, "%s", status_message());

@@ -32,6 +32,9 @@ struct rewriter {
 /* Replaces `*g` with what the pass makes of it. On failure `*g` is unchanged. */
 status rewrite(graph **g, const target *t, pass *run);
 
+/* The pass that changes nothing else. */
+pass drop_dead_code;
+
 /* The next live node; NULL at the end, or after an error. */
 value rewriter_next(rewriter *r);
 
