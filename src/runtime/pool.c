@@ -5,7 +5,8 @@
 
 enum {
     IDLE_WORKSPACES_MAX = 64,
-    SIZE_CLASSES = 64,
+    SIZE_CLASSES = 65,
+    MODEST_BYTES = 4 << 20,
     /* One unusually large call should not hold its memory for ever. A workspace is dropped when
      * this many runs in a row have all used less than 1 / SLACK_MAX of its largest buffer. */
     REVIEW_RUNS = 1024,
@@ -16,7 +17,7 @@ enum {
 struct workspace {
     void *areas[AREA_COUNT];
     size_t capacities[AREA_COUNT];
-    block *idle[SIZE_CLASSES]; /* by the highest bit of the capacity, the latest released first */
+    block *idle[SIZE_CLASSES]; /* by size class, the latest released first */
     size_t largest, largest_lately;
     int runs;
 };
@@ -82,20 +83,23 @@ void pool_give(workspace *w) {
     workspace_destroy(w);
 }
 
+/* The exponent of the least power of two that holds `bytes`. */
 static int size_class(size_t bytes) {
-    return SIZE_CLASSES - 1 - __builtin_clzll(bytes | MEMORY_ALIGNMENT);
+    return 64 - __builtin_clzll((bytes > MEMORY_ALIGNMENT ? bytes : MEMORY_ALIGNMENT) - 1);
 }
 
-/* Makes `*data` hold `bytes`. It rounds up by at most an eighth, within the size class, so that
- * sizes that creep upwards seldom allocate. */
+/* Makes `*data` hold `bytes`. Modest sizes round up to their class, so that any idle block of a
+ * class serves. Large ones round up by an eighth at most, so that creeping sizes seldom allocate.
+ */
 static bool make_room(workspace *w, void **data, size_t *capacity, size_t bytes) {
     if (bytes > w->largest_lately)
         w->largest_lately = bytes;
     if (*data && *capacity >= bytes)
         return true;
     data_free(*data);
-    *capacity = bytes | (((size_t)1 << (size_class(bytes) - 3)) - 1);
-    *data = data_new(*capacity);
+    size_t grain = (size_t)1 << (size_class(bytes) - (bytes > MODEST_BYTES ? 4 : 0));
+    *capacity = (bytes > 0 ? bytes - 1 : 0) / grain * grain + grain;
+    *data = data_new(*capacity > bytes ? *capacity : bytes); /* rounding up may wrap */
     if (*data && bytes > w->largest)
         w->largest = bytes;
     return *data != NULL;

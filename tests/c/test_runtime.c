@@ -210,7 +210,7 @@ static void values_take_turns_in_memory_which_goes_with_the_last_program(void **
         caller c = {.inputs = {vector(LONG, zeros)}};
         assert_ok(run(first, &c));
         size_t in_use = data_bytes_in_use();
-        assert_in_range(in_use, 2 * LONG_BYTES, 3 * LONG_BYTES);
+        assert_in_range(in_use, 2 * LONG_BYTES, 5 * LONG_BYTES);
         assert_ok(run(second, &c));
         program_destroy(first);
         assert_int_equal(data_bytes_in_use(), in_use);
