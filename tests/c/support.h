@@ -85,7 +85,7 @@ double *sample_doubles(const sample *s);
 
 /* Runs the next statement once for each instruction set that this machine has. */
 #define FOR_EACH_BACKEND(be) \
-    for (const backend *be = next_backend(NULL); (be) != NULL; (be) = next_backend(be))
+    for (const backend *(be) = next_backend(NULL); (be) != NULL; (be) = next_backend(be))
 const backend *next_backend(const backend *previous);
 
 /* Parses the text form. */

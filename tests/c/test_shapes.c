@@ -82,12 +82,12 @@ static const char *const accepted[] = {
     "guard(%mask; 3) at \"a \\\"quoted\\\" line\\x0a\"",
     "bind(%count; u)",
     "%t = host(%x; 4) \"hook\" : (f32[u, 2*u], i8[])\nresult(%t; 0) : f32[u, 2*u]",
-    "if(%yes, %x) : (f32[n, 6]) {\n%a = input f32[n, 6]\noutput %a\n} else {\n"
-    "%a = input f32[n, 6]\n%b = neg(%a)\noutput %b\n}",
-    "while(%yes, %x, %yes; 1, -1, u) : (f32[n, 6], i64[u]) {\n%i = input i64[]\n"
-    "%a = input f32[n, 6]\n%go = input bool[]\noutput %go, %a, %i\n}",
-    "fused(%x, %w) : f32[n, 4] {\n%a = input f32[n, 6]\n%b = input f32[6, 4]\n"
-    "%c = matmul(%a, %b)\n%d = constant f32[] 0\n%e = max(%c, %d)\noutput %e\n}",
+    ("if(%yes, %x) : (f32[n, 6]) {\n%a = input f32[n, 6]\noutput %a\n} else {\n"
+     "%a = input f32[n, 6]\n%b = neg(%a)\noutput %b\n}"),
+    ("while(%yes, %x, %yes; 1, -1, u) : (f32[n, 6], i64[u]) {\n%i = input i64[]\n"
+     "%a = input f32[n, 6]\n%go = input bool[]\noutput %go, %a, %i\n}"),
+    ("fused(%x, %w) : f32[n, 4] {\n%a = input f32[n, 6]\n%b = input f32[6, 4]\n"
+     "%c = matmul(%a, %b)\n%d = constant f32[] 0\n%e = max(%c, %d)\noutput %e\n}"),
 };
 
 static status parse_with_operands(const char *statement, graph **g) {

@@ -47,7 +47,7 @@ static void any_spelling_of_a_graph_reads_the_same(void **state) {
         "%2 = add(%0, %1) : f32[n, 2]\noutput %2\n",
         "\xef\xbb\xbfsymbol n min 1\r\n\r\n%x = input f32[n,2]\r\n%c = constant f32[2] [.5,\r\n"
         " -1.0,]\r\n%y = add(%x,%c)\r\noutput %y",
-        "# caf\xc3\xa9\rsymbol\tn min +1 \r  %x=input f32[ n , 1+1 ] # note\r"
+        "# caf\xc3\xa9\rsymbol\tn\xc2\xa0min +1 \r  %x=input f32[ n , 1+1 ] # note\r"
         "%c = constant f32[2] [5E-1, -1e0]\r%y = add(\r%x,\r%c\r)\routput %y\r\r",
     };
     for (int i = 0; i < COUNT_OF(spellings); i++) {
@@ -92,7 +92,8 @@ static void errors_give_the_line_and_the_column(void **state) {
         {"input f32[4 / 2]", "divided by //"},
         {"input f32[1 // 0]", "divided by zero"},
         {"input f32[99999999999999999999]", "not a 64-bit integer"},
-        {"input\xc2\xa0", "found the byte 0xc2"},
+        {"input \xe2\x80\x9c", "found the byte 0xe2"},
+        {"", "the text is empty"},
         {"input f32[] \"open\n", "not closed"},
         {"input f32[] \"\\q\"", "its escapes are"},
         {"%x = input f32[]\ncast(%x; half)", "expected a dtype, found 'half'"},

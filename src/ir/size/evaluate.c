@@ -130,7 +130,7 @@ static void print_at_level(const sizes *s, dim d, int level, text *out) {
     text_append(out, "%s%s", bracketed ? "(" : "", spellings[op].before);
     print_at_level(s, e->a, spellings[op].left_level, out);
     text_append(out, "%s", spellings[op].between);
-    print_at_level(s, e->b, spellings[op].right_level, out);
+    print_at_level(s, e->b, e->opaque ? LEVEL_ATOM : spellings[op].right_level, out);
     text_append(out, "%s%s", spellings[op].after, bracketed ? ")" : "");
 }
 

@@ -255,7 +255,8 @@ dim polynomial_positive_factor(sizes *s, const polynomial *p, dim start) {
 }
 
 dim polynomial_core(sizes *s, const polynomial *p, int64_t *scale) {
-    *scale = polynomial_content(p, 0) * (p->terms[0].coefficient < 0 ? -1 : 1);
+    int64_t content = polynomial_content(p, 0);
+    *scale = (content > 1 ? content : 1) * (p->terms[0].coefficient < 0 ? -1 : 1);
     polynomial core = *p;
     core.constant = 0;
     for (int i = 0; i < core.count; i++)

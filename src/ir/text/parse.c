@@ -368,6 +368,8 @@ static status parse_source(parser *p) {
     if (starts_with(p, "\xef\xbb\xbf"))
         p->start += 3;
     p->at = p->start;
+    if (p->at == p->end)
+        return parser_fail(p, p->at, RUSH_INVALID, "the text is empty");
     TRY(parse_body(p, p->root));
     return graph_check_bindings(p->root);
 }

@@ -198,7 +198,8 @@ static void print_symbol(printer *p, int index) {
 
 status graph_print(const graph *g, bool brief, text *out) {
     printer p = {.sizes = g->sizes, .brief = brief, .out = out};
-    text_append(out, "%s", "");
+    if (g->node_count == 0)
+        text_append(out, "# no nodes\n");
     for (int i = 0; i < sizes_symbol_count(g->sizes); i++)
         print_symbol(&p, i);
     for (int i = 0; i < sizes_guard_count(g->sizes); i++) {

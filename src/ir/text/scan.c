@@ -6,6 +6,9 @@
 #include <stdio.h>
 #include <string.h>
 
+/* Text copied from a web page has these for spaces. */
+#define NO_BREAK_SPACE "\xc2\xa0"
+
 static bool is_line_end(char c) {
     return c == '\n' || c == '\r';
 }
@@ -60,6 +63,8 @@ const char *parser_skip(parser *p) {
                 p->at++;
         } else if (c == ' ' || c == '\t' || (is_line_end(c) && p->open_brackets > 0)) {
             p->at++;
+        } else if (p->end - p->at >= 2 && memcmp(p->at, NO_BREAK_SPACE, 2) == 0) {
+            p->at += 2;
         } else {
             break;
         }
