@@ -258,6 +258,14 @@ static opcode on_truth_values(opcode op) {
     }
 }
 
+/* Squares and cubes are products, as in PyTorch. */
+static int add_power(translation *t, dtype in, int base, int exponent) {
+    int power = base;
+    for (int i = 1; i < exponent; i++)
+        power = add_operator(t, OP_MUL, in, (int[]){power, base}, 2);
+    return power;
+}
+
 static term add_node(translation *t, value n, term *const *operands) {
     opcode op = n->is.op;
     int count = n->is.operand_count;
@@ -270,6 +278,10 @@ static term add_node(translation *t, value n, term *const *operands) {
     int inputs[TILE_INPUTS] = {0};
     for (int i = 0; i < count; i++)
         inputs[i] = wide_cell(t, operands[i]);
+    double exponent = 0;
+    if (op == OP_POW && value_as_real(n->is.operands[1], &exponent) &&
+        (exponent == 2 || exponent == 3))
+        return computed_term(t, in, add_power(t, compute_dtype(in), inputs[0], (int)exponent));
     if (in == RUSH_BOOL)
         op = on_truth_values(op);
     return computed_term(t, n->type.dtype, add_operator(t, op, compute_dtype(in), inputs, count));

@@ -47,11 +47,10 @@ ALWAYS_INLINE bool check_index(const worker *w, int64_t index, int64_t size) {
 /* A unit is one [outer, row] of the result. Where the indices do not vary along the inner axis, as
  * a take's never do, its whole run is copied at once. */
 ALWAYS_INLINE void gather_sized(const index_params *job, item_range range, const worker *w,
-                                int64_t size) {
+                                int64_t size, int64_t inner) {
     const char *x = view_data(w, &job->source);
     const int64_t *indices = view_data(w, &job->indices);
     int64_t rows = job->indices.layout.shape[LENGTH];
-    int64_t inner = job->source.layout.shape[INNER];
     int64_t x_step = job->source.layout.strides[INNER];
     int64_t run = job->indices.layout.strides[INNER] == 0 ? inner : 1;
     char *out = (char *)view_data(w, &job->out) + range.first * inner * size;
@@ -81,12 +80,16 @@ static void gather_task(const void *params, int64_t task, const worker *w) {
     /* A copy, which the stores cannot alias. */
     index_params job = *(const index_params *)params;
     item_range range = share_of(job.units, task);
-    switch (dtype_size(job.out.layout.dtype)) {
-    case 1: gather_sized(&job, range, w, 1); break;
-    case 2: gather_sized(&job, range, w, 2); break;
-    case 4: gather_sized(&job, range, w, 4); break;
-    default: gather_sized(&job, range, w, 8); break;
-    }
+    int64_t size = (int64_t)dtype_size(job.out.layout.dtype);
+    int64_t inner = job.source.layout.shape[INNER];
+    if (size == 4 && inner == 1)
+        gather_sized(&job, range, w, 4, 1);
+    else if (size == 4)
+        gather_sized(&job, range, w, 4, inner);
+    else if (size == 8)
+        gather_sized(&job, range, w, 8, inner);
+    else
+        gather_sized(&job, range, w, size, inner);
 }
 
 static void plan_indexed_copy(planning *p, const view *indices) {

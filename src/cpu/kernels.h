@@ -52,6 +52,16 @@ typedef struct blend_job {
     int64_t outputs, width;
 } blend_job;
 
+/* Where the maximum of one window lies in an image of [H, `width`, `channels`], for each channel:
+ * the first maximum, but the last NaN.  An empty window gives 0. */
+typedef struct window_job {
+    int64_t *out;
+    const void *image;
+    const blend_tap *rows, *columns;
+    int64_t row_count, column_count;
+    int64_t width, channels;
+} window_job;
+
 /* Softmax, log-softmax, layer norm or RMS norm of dense rows. */
 typedef struct norm_job {
     opcode op;
@@ -89,6 +99,8 @@ struct kernel_table {
     /* The position of the first NaN, or else of the first maximum or minimum. */
     int64_t (*find_extreme)(opcode op, const float *x, int64_t length);
     void (*blend)(const blend_job *job);
+    /* For images of fewer than 2^31 pixels. */
+    void (*find_in_window)(const window_job *job);
 
     void (*normalize)(const norm_job *job);
     /* Normalizes all the job's rows as one group, with a weight and a bias for each row. */

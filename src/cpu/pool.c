@@ -5,6 +5,9 @@
 #include "cpu/scalar_kernels.h"
 #include "cpu/taps.h"
 
+/* With this many channels, vectors across them repay transposing a row-major image and back. */
+enum { TURNED_CHANNELS_MIN = 8 };
+
 static const uint8_t channels_last[] = {0, 2, 3, 1};
 
 typedef struct pool_params {
@@ -54,38 +57,28 @@ static void pool_task(const void *params, int64_t task, const worker *w) {
     }
 }
 
-/* As in PyTorch: the first maximum, but the last NaN. */
-ALWAYS_INLINE int64_t window_argmax(const pool_params *job, dtype t, const void *plane, int64_t y,
-                                    int64_t x) {
-    const axis_taps *down = &job->down;
-    const axis_taps *across = &job->across;
-    int64_t best = -1;
-    uint64_t best_key = 0;
-    for (int64_t i = down->starts[y]; i < down->starts[y + 1]; i++) {
-        for (int64_t j = across->starts[x]; j < across->starts[x + 1]; j++) {
-            int64_t position = down->taps[i].index * across->inputs + across->taps[j].index;
-            uint64_t key = order_key(plane, t, position * job->channels);
-            bool better = (best < 0) | (key > best_key) | (t != RUSH_I64 && key == NAN_KEY);
-            best = better ? position : best;
-            best_key = better ? key : best_key;
-        }
-    }
-    return larger_of(best, 0);
-}
-
 static void argmax_task(const void *params, int64_t task, const worker *w) {
     const pool_params *job = params;
+    const axis_taps *down = &job->down;
+    const axis_taps *across = &job->across;
     dtype t = job->in.layout.dtype;
-    int64_t size = (int64_t)dtype_size(t);
-    int64_t image_elements = job->down.inputs * job->across.inputs * job->channels;
+    int64_t pixels = down->inputs * across->inputs;
     item_range range = share_of(job->rows, task);
-    int64_t *out = view_element(w, &job->out, range.first * job->across.outputs * job->channels);
+    window_job window = {.width = across->inputs, .channels = job->channels};
+    window.out = view_element(w, &job->out, range.first * across->outputs * job->channels);
     for (int64_t row = range.first; row < range.end; row++) {
-        const char *image = view_element(w, &job->in, row / job->down.outputs * image_elements);
-        int64_t y = row % job->down.outputs;
-        for (int64_t x = 0; x < job->across.outputs; x++)
-            for (int64_t channel = 0; channel < job->channels; channel++)
-                *out++ = window_argmax(job, t, image + channel * size, y, x);
+        int64_t y = row % down->outputs;
+        window.image = view_element(w, &job->in, row / down->outputs * pixels * job->channels);
+        window.rows = down->taps + down->starts[y];
+        window.row_count = down->starts[y + 1] - down->starts[y];
+        for (int64_t x = 0; x < across->outputs; x++, window.out += job->channels) {
+            window.columns = across->taps + across->starts[x];
+            window.column_count = across->starts[x + 1] - across->starts[x];
+            if (t == RUSH_F32 && pixels <= INT32_MAX)
+                w->kernels->find_in_window(&window);
+            else
+                scalar_find_in_window(&window, t);
+        }
     }
 }
 
@@ -114,7 +107,8 @@ void plan_pool(planning *p) {
     }
 
     dtype t = compute_dtype(x->layout.dtype);
-    const uint8_t *order = x->layout.strides[1] == 1 ? channels_last : NULL;
+    bool turns = t == RUSH_F32 && x->layout.shape[1] >= TURNED_CHANNELS_MIN;
+    const uint8_t *order = x->layout.strides[1] == 1 || turns ? channels_last : NULL;
     job.channels = order ? x->layout.shape[1] : 1;
     job.in = plan_dense(p, x, t, order);
     job.out = plan_result(p, op == OP_ARGMAX_POOL ? RUSH_I64 : t, order);
@@ -122,7 +116,7 @@ void plan_pool(planning *p) {
     int64_t in_row = job.across.inputs * job.channels;
     int64_t out_row = job.across.outputs * job.channels;
     double reads = mean_taps(&job.down) * (double)in_row + mean_taps(&job.across) * (double)out_row;
-    bool vectors = t == RUSH_F32 && order && op != OP_ARGMAX_POOL;
+    bool vectors = t == RUSH_F32 && order;
     job.rows = plan_sharing(p, layout_count(&job.out.layout) / out_row,
                             40 + reads * (vectors ? 0.25 : 1.5));
     if (op == OP_ARGMAX_POOL)

@@ -114,6 +114,24 @@ void scalar_blend(const blend_job *job, dtype t) {
     }
 }
 
+void scalar_find_in_window(const window_job *job, dtype t) {
+    for (int64_t channel = 0; channel < job->channels; channel++) {
+        int64_t best = -1;
+        uint64_t best_key = 0;
+        for (int64_t i = 0; i < job->row_count; i++) {
+            for (int64_t j = 0; j < job->column_count; j++) {
+                int64_t at = job->rows[i].index * job->width + job->columns[j].index;
+                uint64_t key = order_key(job->image, t, at * job->channels + channel);
+                if (best < 0 || key > best_key || (t != RUSH_I64 && key == NAN_KEY)) {
+                    best = at;
+                    best_key = key;
+                }
+            }
+        }
+        job->out[channel] = larger_of(best, 0);
+    }
+}
+
 static void softmax_row(opcode op, double *y, const double *x, int64_t length) {
     double largest = -INFINITY;
     for (int64_t i = 0; i < length; i++)

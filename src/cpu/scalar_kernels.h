@@ -10,6 +10,9 @@ bool scalar_map(const tile_job *job);
 void scalar_fold(const fold_job *job, dtype t);
 void scalar_blend(const blend_job *job, dtype t);
 
+/* For f32 too. */
+void scalar_find_in_window(const window_job *job, dtype t);
+
 /* For f64. */
 void scalar_normalize(const norm_job *job);
 void scalar_normalize_group(const norm_job *job);

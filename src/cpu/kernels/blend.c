@@ -69,6 +69,34 @@ static void blend(const blend_job *job) {
         blend_as(*job, false);
 }
 
+/* A position travels in the bits of a float lane, where it is only ever selected. */
+ALWAYS_INLINE vec position_lanes(int64_t position) {
+    return (vec)((vec_int){0} + (int32_t)position);
+}
+
+static void find_in_window(const window_job *job) {
+    bool empty = job->row_count == 0 || job->column_count == 0;
+    for (int64_t channel = 0; channel < job->channels; channel += VEC_LANES) {
+        int64_t left = job->channels - channel;
+        vec best = vec_broadcast(-INFINITY);
+        vec best_at =
+            position_lanes(empty ? 0 : job->rows->index * job->width + job->columns->index);
+        for (int64_t i = 0; i < job->row_count; i++) {
+            for (int64_t j = 0; j < job->column_count; j++) {
+                int64_t position = job->rows[i].index * job->width + job->columns[j].index;
+                vec x = vec_load_up_to(
+                    (const float *)job->image + position * job->channels + channel, left);
+                best_at = vec_select(vec_less(best, x), position_lanes(position), best_at);
+                best_at = vec_select(vec_is_nan(x), position_lanes(position), best_at);
+                best = vec_max(best, x);
+            }
+        }
+        for (int lane = 0; lane < VEC_LANES && lane < left; lane++)
+            job->out[channel + lane] = ((vec_int)best_at)[lane];
+    }
+}
+
 void KERNEL(install_blend)(kernel_table *table) {
+    table->find_in_window = find_in_window;
     table->blend = blend;
 }

@@ -1,142 +1,178 @@
 /* Elementwise operators on tiles of floats. */
+#include "cpu/element.h"
 #include "cpu/kernels/install.h"
 #include "cpu/kernels/vec_math.h"
 
-ALWAYS_INLINE vec truth(vec_mask mask, float yes) {
-    return vec_select(mask, vec_broadcast(yes), vec_broadcast(1.0F - yes));
+typedef vec unary_fn(vec x);
+typedef vec binary_fn(vec a, vec b);
+
+ALWAYS_INLINE vec truth(vec_mask mask) {
+    return vec_select(mask, vec_broadcast(1.0F), vec_zero());
 }
 
-/* Squares and cubes are products, as in PyTorch. */
+ALWAYS_INLINE vec vec_eq(vec a, vec b) {
+    return truth(vec_equal(a, b));
+}
+
+ALWAYS_INLINE vec vec_ne(vec a, vec b) {
+    return 1.0F - vec_eq(a, b);
+}
+
+ALWAYS_INLINE vec vec_lt(vec a, vec b) {
+    return truth(vec_less(a, b));
+}
+
+ALWAYS_INLINE vec vec_le(vec a, vec b) {
+    return truth(vec_less_equal(a, b));
+}
+
 static vec vec_pow(vec base, vec exponent) {
-    if (!mask_any(vec_less(vec_zero(), vec_abs(exponent - 2.0F))) &&
-        !mask_any(vec_is_nan(exponent)))
-        return base * base;
-    if (!mask_any(vec_less(vec_zero(), vec_abs(exponent - 3.0F))) &&
-        !mask_any(vec_is_nan(exponent)))
-        return base * base * base;
     for (int lane = 0; lane < VEC_LANES; lane++)
         base[lane] = powf(base[lane], exponent[lane]);
     return base;
 }
 
-ALWAYS_INLINE vec apply(opcode op, vec a, vec b, vec c) {
-    switch (op) {
-    case OP_NEG: return -a;
-    case OP_ABS: return vec_abs(a);
-    case OP_FLOOR: return vec_floor(a);
-    case OP_CEIL: return vec_ceil(a);
-    case OP_TRUNC: return vec_trunc(a);
-    case OP_ROUND: return vec_round(a);
-    case OP_SQRT: return vec_sqrt(a);
-    case OP_EXP: return vec_exp(a);
-    case OP_EXPM1: return vec_expm1(a);
-    case OP_LOG: return vec_log(a);
-    case OP_LOG1P: return vec_log1p(a);
-    case OP_SIN: return vec_sin(a);
-    case OP_COS: return vec_cos(a);
-    case OP_TANH: return vec_tanh(a);
-    case OP_ERF: return vec_erf(a);
-    case OP_SIGMOID: return vec_sigmoid(a);
-    case OP_SILU: return vec_silu(a);
-    case OP_GELU: return vec_gelu(a);
-    case OP_GELU_TANH: return vec_gelu_tanh(a);
-    case OP_ADD: return a + b;
-    case OP_SUB: return a - b;
-    case OP_MUL: return a * b;
-    case OP_DIV: return a / b;
-    case OP_POW: return vec_pow(a, b);
-    case OP_MIN: return vec_min(a, b);
-    case OP_MAX: return vec_max(a, b);
-    case OP_EQ: return truth(vec_equal(a, b), 1.0F);
-    case OP_NE: return truth(vec_equal(a, b), 0.0F);
-    case OP_LT: return truth(vec_less(a, b), 1.0F);
-    case OP_LE: return truth(vec_less_equal(a, b), 1.0F);
-    default: return vec_select(vec_equal(a, vec_zero()), c, b);
-    }
+ALWAYS_INLINE float *row_of(const tile *t, int64_t row) {
+    return (float *)t->data + row * t->stride;
 }
 
-ALWAYS_INLINE const float *row_of(const tile *t, int64_t row) {
-    return (const float *)t->data + row * t->stride;
+ALWAYS_INLINE vec load_operand(const float *row, bool moves, vec fixed, int64_t at, int64_t lanes) {
+    return moves ? vec_load_up_to(row + at, lanes) : fixed;
 }
 
-/* Bit i of `moving` is set if input i has step 1. Loads of unused inputs compile to nothing. */
-ALWAYS_INLINE bool map_rows(const tile_job *job, opcode op, unsigned moving) {
+ALWAYS_INLINE bool map_unary(const tile_job *job, unary_fn *function) {
     int64_t columns = job->columns;
     for (int64_t row = 0; row < job->rows; row++) {
-        float *out = (float *)job->out.data + row * job->out.stride;
-        const float *in[TILE_INPUTS];
-        vec fixed[TILE_INPUTS];
-        vec x[TILE_INPUTS];
-        UNROLL
-        for (int i = 0; i < TILE_INPUTS; i++) {
-            in[i] = row_of(&job->in[i], row);
-            fixed[i] = vec_broadcast(*in[i]);
-        }
+        float *out = row_of(&job->out, row);
+        const float *x = row_of(&job->in[0], row);
         int64_t at = 0;
-        UNROLL_TWICE
-        for (; at + VEC_LANES <= columns; at += VEC_LANES) {
+        for (; at + VEC_LANES <= columns; at += VEC_LANES)
+            vec_store(out + at, function(vec_load(x + at)));
+        if (at < columns)
+            vec_store_partial(out + at, function(vec_load_partial(x + at, columns - at)),
+                              columns - at);
+    }
+    return true;
+}
+
+ALWAYS_INLINE bool map_pairs(const tile_job *job, binary_fn *function, bool a_moves, bool b_moves) {
+    int64_t columns = job->columns;
+    for (int64_t row = 0; row < job->rows; row++) {
+        float *out = row_of(&job->out, row);
+        const float *a = row_of(&job->in[0], row);
+        const float *b = row_of(&job->in[1], row);
+        vec a_fixed = vec_broadcast(*a);
+        vec b_fixed = vec_broadcast(*b);
+        int64_t at = 0;
+        for (; at + 2 * VEC_LANES <= columns; at += 2 * VEC_LANES) {
             UNROLL
-            for (int i = 0; i < TILE_INPUTS; i++)
-                x[i] = moving >> i & 1U ? vec_load(in[i] + at) : fixed[i];
-            vec_store(out + at, apply(op, x[0], x[1], x[2]));
+            for (int i = 0; i < 2 * VEC_LANES; i += VEC_LANES)
+                vec_store(out + at + i,
+                          function(load_operand(a, a_moves, a_fixed, at + i, VEC_LANES),
+                                   load_operand(b, b_moves, b_fixed, at + i, VEC_LANES)));
         }
-        if (at < columns) {
-            UNROLL
-            for (int i = 0; i < TILE_INPUTS; i++)
-                x[i] = moving >> i & 1U ? vec_load_partial(in[i] + at, columns - at) : fixed[i];
-            vec_store_partial(out + at, apply(op, x[0], x[1], x[2]), columns - at);
+        for (; at < columns; at += VEC_LANES) {
+            int64_t left = columns - at;
+            vec y = function(load_operand(a, a_moves, a_fixed, at, left),
+                             load_operand(b, b_moves, b_fixed, at, left));
+            vec_store_up_to(out + at, y, left);
         }
     }
     return true;
 }
 
-ALWAYS_INLINE bool map_unary(const tile_job *job, opcode op) {
-    return map_rows(job, op, 1);
+ALWAYS_INLINE bool map_binary(const tile_job *job, binary_fn *function) {
+    if (job->in[1].step == 0)
+        return map_pairs(job, function, true, false);
+    return job->in[0].step == 0 ? map_pairs(job, function, false, true)
+                                : map_pairs(job, function, true, true);
 }
 
-ALWAYS_INLINE bool map_binary(const tile_job *job, opcode op) {
-    if (job->in[1].step == 0)
-        return map_rows(job, op, 1);
-    return job->in[0].step == 0 ? map_rows(job, op, 2) : map_rows(job, op, 3);
+static tile tile_from(tile t, int64_t row, int64_t column) {
+    t.data = row_of(&t, row) + column;
+    return t;
+}
+
+/* In two passes: as one, its chain of dependent operations is too long for a processor to overlap
+ * enough iterations. */
+static bool map_gelu(const tile_job *job) {
+    enum { HELD = 512 };
+    _Alignas(vec) float held[HELD];
+    int64_t width = smaller_of(job->columns, HELD);
+    int64_t height = HELD / width;
+    tile log_tails = {held, width, 1, RUSH_F32};
+    for (int64_t row = 0; row < job->rows; row += height) {
+        for (int64_t column = 0; column < job->columns; column += width) {
+            tile_job part = {.rows = smaller_of(height, job->rows - row),
+                             .columns = smaller_of(width, job->columns - column),
+                             .out = log_tails,
+                             .in = {tile_from(job->in[0], row, column), log_tails}};
+            map_unary(&part, normal_log_tail);
+            part.out = tile_from(job->out, row, column);
+            map_pairs(&part, gelu_from_log_tail, true, true);
+        }
+    }
+    return true;
+}
+
+ALWAYS_INLINE void select_vector(float *out, const float *const *in, const bool *moves,
+                                 const vec *fixed, int64_t at, int64_t lanes) {
+    vec x[TILE_INPUTS];
+    UNROLL
+    for (int i = 0; i < TILE_INPUTS; i++)
+        x[i] = load_operand(in[i], moves[i], fixed[i], at, lanes);
+    vec_store_up_to(out + at, vec_select(vec_equal(x[0], vec_zero()), x[2], x[1]), lanes);
 }
 
 static bool map_where(const tile_job *job) {
-    int64_t moving = job->in[0].step | job->in[1].step << 1 | job->in[2].step << 2;
-    return map_rows(job, OP_WHERE, (unsigned)moving);
+    int64_t columns = job->columns;
+    const bool moves[] = {job->in[0].step != 0, job->in[1].step != 0, job->in[2].step != 0};
+    for (int64_t row = 0; row < job->rows; row++) {
+        float *out = row_of(&job->out, row);
+        const float *const in[] = {row_of(&job->in[0], row), row_of(&job->in[1], row),
+                                   row_of(&job->in[2], row)};
+        const vec fixed[] = {vec_broadcast(*in[0]), vec_broadcast(*in[1]), vec_broadcast(*in[2])};
+        int64_t at = 0;
+        for (; at + VEC_LANES <= columns; at += VEC_LANES)
+            select_vector(out, in, moves, fixed, at, VEC_LANES);
+        if (at < columns)
+            select_vector(out, in, moves, fixed, at, columns - at);
+    }
+    return true;
 }
 
 static bool map(const tile_job *job) {
     switch (job->op) {
-    case OP_NEG: return map_unary(job, OP_NEG);
-    case OP_ABS: return map_unary(job, OP_ABS);
-    case OP_FLOOR: return map_unary(job, OP_FLOOR);
-    case OP_CEIL: return map_unary(job, OP_CEIL);
-    case OP_TRUNC: return map_unary(job, OP_TRUNC);
-    case OP_ROUND: return map_unary(job, OP_ROUND);
-    case OP_SQRT: return map_unary(job, OP_SQRT);
-    case OP_EXP: return map_unary(job, OP_EXP);
-    case OP_EXPM1: return map_unary(job, OP_EXPM1);
-    case OP_LOG: return map_unary(job, OP_LOG);
-    case OP_LOG1P: return map_unary(job, OP_LOG1P);
-    case OP_SIN: return map_unary(job, OP_SIN);
-    case OP_COS: return map_unary(job, OP_COS);
-    case OP_TANH: return map_unary(job, OP_TANH);
-    case OP_ERF: return map_unary(job, OP_ERF);
-    case OP_SIGMOID: return map_unary(job, OP_SIGMOID);
-    case OP_SILU: return map_unary(job, OP_SILU);
-    case OP_GELU: return map_unary(job, OP_GELU);
-    case OP_GELU_TANH: return map_unary(job, OP_GELU_TANH);
-    case OP_ADD: return map_binary(job, OP_ADD);
-    case OP_SUB: return map_binary(job, OP_SUB);
-    case OP_MUL: return map_binary(job, OP_MUL);
-    case OP_DIV: return map_binary(job, OP_DIV);
-    case OP_POW: return map_binary(job, OP_POW);
-    case OP_MIN: return map_binary(job, OP_MIN);
-    case OP_MAX: return map_binary(job, OP_MAX);
-    case OP_EQ: return map_binary(job, OP_EQ);
-    case OP_NE: return map_binary(job, OP_NE);
-    case OP_LT: return map_binary(job, OP_LT);
-    case OP_LE: return map_binary(job, OP_LE);
+    case OP_NEG: return map_unary(job, vec_neg);
+    case OP_ABS: return map_unary(job, vec_abs);
+    case OP_FLOOR: return map_unary(job, vec_floor);
+    case OP_CEIL: return map_unary(job, vec_ceil);
+    case OP_TRUNC: return map_unary(job, vec_trunc);
+    case OP_ROUND: return map_unary(job, vec_round);
+    case OP_SQRT: return map_unary(job, vec_sqrt);
+    case OP_EXP: return map_unary(job, vec_exp);
+    case OP_EXPM1: return map_unary(job, vec_expm1);
+    case OP_LOG: return map_unary(job, vec_log);
+    case OP_LOG1P: return map_unary(job, vec_log1p);
+    case OP_SIN: return map_unary(job, vec_sin);
+    case OP_COS: return map_unary(job, vec_cos);
+    case OP_TANH: return map_unary(job, vec_tanh);
+    case OP_ERF: return map_unary(job, vec_erf);
+    case OP_SIGMOID: return map_unary(job, vec_sigmoid);
+    case OP_SILU: return map_unary(job, vec_silu);
+    case OP_GELU: return map_gelu(job);
+    case OP_GELU_TANH: return map_unary(job, vec_gelu_tanh);
+    case OP_ADD: return map_binary(job, vec_add);
+    case OP_SUB: return map_binary(job, vec_sub);
+    case OP_MUL: return map_binary(job, vec_mul);
+    case OP_MIN: return map_binary(job, vec_min);
+    case OP_MAX: return map_binary(job, vec_max);
+    case OP_DIV: return map_binary(job, vec_div);
+    case OP_POW: return map_binary(job, vec_pow);
+    case OP_EQ: return map_binary(job, vec_eq);
+    case OP_NE: return map_binary(job, vec_ne);
+    case OP_LT: return map_binary(job, vec_lt);
+    case OP_LE: return map_binary(job, vec_le);
     default: return map_where(job);
     }
 }

@@ -1,7 +1,7 @@
 /* Softmax and the norms, on floats.
  *
- * Variances are taken about a center that is already close to the mean, and the sum of the same
- * differences corrects that center, so a large mean costs no accuracy. */
+ * Variances are taken about a center that lies within a deviation of the mean, and the sum of the
+ * same differences gives the rest of the mean, so a large mean costs no accuracy. */
 #include "cpu/element.h"
 #include "cpu/kernels/install.h"
 #include "cpu/kernels/vec_math.h"
@@ -58,17 +58,21 @@ typedef struct standardizer {
     float center, scale, shift;
 } standardizer;
 
-ALWAYS_INLINE float rough_mean(const float *x, int64_t length) {
-    return (float)(measure(x, length, 0.0F).sum * (1 / (double)length));
-}
-
-ALWAYS_INLINE standardizer standardize(const float *x, int64_t length, float center,
+/* Zero is center enough for most data, which is then read only once. */
+ALWAYS_INLINE standardizer standardize(const float *x, int64_t length, moments about_zero,
                                        double epsilon) {
-    moments m = measure(x, length, center);
-    double error = m.sum * (1 / (double)length);
-    double variance = m.squares * (1 / (double)length) - error * error;
+    double share = 1 / (double)length;
+    float center = 0;
+    double rest = about_zero.sum * share;
+    double variance = about_zero.squares * share - rest * rest;
+    if (!isfinite(variance) || rest * rest > variance) {
+        center = (float)rest;
+        moments m = measure(x, length, center);
+        rest = m.sum * share;
+        variance = m.squares * share - rest * rest;
+    }
     float scale = 1 / sqrtf((float)((variance < 0 ? 0 : variance) + epsilon));
-    return (standardizer){center, scale, (float)-error * scale};
+    return (standardizer){center, scale, (float)-rest * scale};
 }
 
 ALWAYS_INLINE vec standardized(vec x, standardizer s) {
@@ -93,15 +97,13 @@ ALWAYS_INLINE void norm_batch(norm_job job, opcode op) {
     standardizer each[BATCH_ROWS];
     for (int64_t row = 0; row < job.rows; row++) {
         const float *x = in + row * length;
-        if (op == OP_LAYER_NORM) {
-            each[row].center = rough_mean(x, length);
-        } else {
-            double mean_square = measure(x, length, 0.0F).squares * (1 / (double)length);
-            each[row] = (standardizer){0, 1 / sqrtf((float)(mean_square + job.epsilon)), 0};
-        }
+        moments m = measure(x, length, 0.0F);
+        if (op == OP_LAYER_NORM)
+            each[row] = standardize(x, length, m, job.epsilon);
+        else
+            each[row] = (standardizer){
+                0, 1 / sqrtf((float)(m.squares * (1 / (double)length) + job.epsilon)), 0};
     }
-    for (int64_t row = 0; op == OP_LAYER_NORM && row < job.rows; row++)
-        each[row] = standardize(in + row * length, length, each[row].center, job.epsilon);
     for (int64_t row = 0; row < job.rows; row++) {
         const float *x = in + row * length;
         float *y = (float *)job.out + row * length;
@@ -210,7 +212,7 @@ static void normalize(const norm_job *job) {
 static void normalize_group(const norm_job *job) {
     const float *in = job->in;
     int64_t count = job->rows * job->length;
-    standardizer s = standardize(in, count, rough_mean(in, count), job->epsilon);
+    standardizer s = standardize(in, count, measure(in, count, 0.0F), job->epsilon);
     for (int64_t row = 0; row < job->rows; row++) {
         float weight = ((const float *)job->weight)[row];
         float bias = ((const float *)job->bias)[row];

@@ -200,15 +200,23 @@ ALWAYS_INLINE vec vec_silu(vec x) {
     return x / sigmoid_divisor(x);
 }
 
-/* x times the normal distribution function. Below -1 the error is small beside 1, not beside the
- * result, as it is for any formula that adds 1 to erf. */
-ALWAYS_INLINE vec vec_gelu(vec x) {
-    /* log2 of the tail beyond a, up to 6. Past that it only goes on falling. */
+/* log2 of the normal distribution's tail beyond |x|, up to 6. Past that it only goes on falling. */
+ALWAYS_INLINE vec normal_log_tail(vec x) {
     static const float fit[] = {-1.0F,           -1.1511079F,    -0.4591836F,
                                 -0.05258118F,    0.007203361F,   -0.0002575414F,
                                 -0.00013072122F, 2.6575844e-05F, -1.67565e-06F};
-    vec tail = vec_exp2_nonpositive(POLYNOMIAL(vec_abs(x), fit));
+    return vec_max_fast(vec_broadcast(-127.0F), POLYNOMIAL(vec_abs(x), fit));
+}
+
+ALWAYS_INLINE vec gelu_from_log_tail(vec x, vec log_tail) {
+    vec tail = exp2_bounded(log_tail);
     return x * vec_select(vec_less(x, vec_zero()), tail, 1.0F - tail);
+}
+
+/* x times the normal distribution function. Below -1 the error is small beside 1, not beside the
+ * result, as it is for any formula that adds 1 to erf. */
+ALWAYS_INLINE vec vec_gelu(vec x) {
+    return gelu_from_log_tail(x, normal_log_tail(x));
 }
 
 /* (1 + tanh u) / 2 is 1 / (1 + e^-2u), with u = sqrt(2 / pi) (x + 0.044715 x^3). */
