@@ -53,11 +53,60 @@ static value make_view(rewriter *r, opcode op, value x, int attr_count, const di
     return rewriter_emit(r, &what);
 }
 
+static value unreshaped(value x) {
+    return x->is.op == OP_RESHAPE ? x->is.operands[0] : x;
+}
+
+/* If `shape` only splits the axes of `whole`, sets first[a] to where axis a's parts begin. */
+static bool find_splits(sizes *table, const type *whole, int rank, const dim *shape, int *first) {
+    int next = 0;
+    for (int axis = 0; axis < whole->rank; axis++) {
+        first[axis] = next;
+        dim product = 1;
+        while (next < rank && product != whole->shape[axis])
+            product = size_apply(table, SIZE_MUL, product, shape[next++]);
+        if (product != whole->shape[axis] || product == 0)
+            return false;
+    }
+    first[whole->rank] = next;
+    return next == rank;
+}
+
+/* Axes that are merged, permuted and split again need never be merged, which may have taken a copy:
+ * the split goes ahead of the permute, and there joins the first reshape. NULL if it is no split.
+ */
+static value split_before_permute(rewriter *r, value permute, int rank, const dim *shape) {
+    int first[RANK_MAX + 1];
+    if (!find_splits(r->to->sizes, &permute->type, rank, shape, first))
+        return NULL;
+    int place[RANK_MAX] = {0}; /* of each of the source's axes, after the permute */
+    for (int axis = 0; axis < permute->type.rank; axis++)
+        place[permute->is.attrs[axis]] = axis;
+    dim split[RANK_MAX] = {0};
+    dim axes[RANK_MAX] = {0};
+    int count = 0;
+    for (int axis = 0; axis < permute->type.rank; axis++) {
+        for (int part = first[place[axis]]; part < first[place[axis] + 1]; part++) {
+            axes[part] = count;
+            split[count++] = shape[part];
+        }
+    }
+    value source = unreshaped(permute->is.operands[0]);
+    if (!same_shape(&source->type, &(type){.rank = rank, .shape = split}))
+        source = make_view(r, OP_RESHAPE, source, rank, split);
+    return graph_failed(r->to) ? source : make_permute(r, source, axes);
+}
+
 value make_reshape(rewriter *r, value x, int rank, const dim *shape) {
     type wanted = {x->type.dtype, rank, shape};
-    if (!same_shape(&x->type, &wanted) && x->is.op == OP_RESHAPE)
-        x = x->is.operands[0];
-    return same_shape(&x->type, &wanted) ? x : make_view(r, OP_RESHAPE, x, rank, shape);
+    if (same_shape(&x->type, &wanted))
+        return x;
+    x = unreshaped(x);
+    if (same_shape(&x->type, &wanted))
+        return x;
+    bool after_reshape = x->is.op == OP_PERMUTE && x->is.operands[0]->is.op == OP_RESHAPE;
+    value split = after_reshape ? split_before_permute(r, x, rank, shape) : NULL;
+    return split ? split : make_view(r, OP_RESHAPE, x, rank, shape);
 }
 
 value make_permute(rewriter *r, value x, const dim *axes) {

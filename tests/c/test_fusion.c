@@ -211,6 +211,19 @@ static void attention_writes_its_heads_where_the_next_layer_wants_them(void **st
                  "attention [2, 3, 5, 4] x [2, 3, 5, 4]");
 }
 
+static void axes_merged_only_to_be_permuted_cost_no_copy(void **state) {
+    (void)state;
+    assert_steps("symbol b hint 2\n"
+                 "%packed = input f32[5, b, 24]\n"
+                 "%part = slice(%packed; 2, 0, 12, 1)\n"
+                 "%merged = reshape(%part; 5, 3 * b, 4)\n"
+                 "%p = permute(%merged; 1, 0, 2)\n"
+                 "%heads = reshape(%p; b, 3, 5, 4)\n"
+                 "%y = exp(%heads)\n"
+                 "output %y",
+                 "exp [2, 3, 5, 4]");
+}
+
 static void an_elementwise_result_is_laid_out_for_the_view_that_follows(void **state) {
     (void)state;
     assert_steps("%x = input f32[2, 3, 4]\n"
@@ -248,6 +261,7 @@ int main(void) {
         cmocka_unit_test(images_stay_channels_last),
         cmocka_unit_test(permutes_around_a_channels_last_block_are_free),
         cmocka_unit_test(attention_writes_its_heads_where_the_next_layer_wants_them),
+        cmocka_unit_test(axes_merged_only_to_be_permuted_cost_no_copy),
         cmocka_unit_test(an_elementwise_result_is_laid_out_for_the_view_that_follows),
         cmocka_unit_test(outputs_that_are_not_fresh_results_are_copied),
     };
