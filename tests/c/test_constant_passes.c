@@ -1,7 +1,10 @@
-/* Dead code, common subexpressions, folding, and constants in regions. */
+/* Dead code, common subexpressions, folding, constants in regions, and the pipeline's log. */
 #include "outline.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 static void dead_code_goes_and_effects_stay(void **state) {
     (void)state;
@@ -203,6 +206,35 @@ static void a_packed_weight_is_held_once_unless_its_plain_bytes_are_read(void **
     assert_int_equal(bytes_held_for_weight(true, false) / WEIGHT_BYTES, 2);
 }
 
+static void the_log_shows_the_graph_after_each_pass(void **state) {
+    (void)state;
+    graph *g = parse_graph("%x = input f32[4]\n"
+                           "%a = exp(%x)\n"
+                           "%b = neg(%a)\n"
+                           "output %b");
+    FILE *log = tmpfile();
+    assert_non_null(log);
+    int console = dup(STDERR_FILENO);
+    dup2(fileno(log), STDERR_FILENO);
+    setenv("RUSHLIGHT_LOG", "passes", 1);
+    program_target t = program_target_for(best_backend());
+    status outcome = optimize(&g, &t.target);
+    unsetenv("RUSHLIGHT_LOG");
+    dup2(console, STDERR_FILENO);
+    close(console);
+    assert_ok(outcome);
+
+    char printed[4096] = "";
+    rewind(log);
+    assert_true(fread(printed, 1, sizeof printed - 1, log) > 0);
+    const char *fusion = strstr(printed, "# after fuse");
+    assert_non_null(fusion);
+    assert_true(strstr(printed, "= exp(") < fusion);
+    assert_true(strstr(printed, "= fused(") > fusion);
+    assert_int_equal(fclose(log), 0);
+    graph_destroy(g);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(dead_code_goes_and_effects_stay),
@@ -215,6 +247,7 @@ int main(void) {
         cmocka_unit_test(a_bad_index_in_a_branch_not_taken_does_no_harm),
         cmocka_unit_test(fixed_constants_enter_a_loop_and_carried_ones_do_not),
         cmocka_unit_test(a_packed_weight_is_held_once_unless_its_plain_bytes_are_read),
+        cmocka_unit_test(the_log_shows_the_graph_after_each_pass),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
