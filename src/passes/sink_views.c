@@ -141,7 +141,9 @@ static value sink_into_node(rewriter *r, const int *elementwise_uses, value n) {
 
 void sink_views(rewriter *r) {
     int *elementwise_uses = rewriter_alloc(r, (size_t)r->from->node_count, sizeof(int));
-    for (int id = 0; elementwise_uses && id < r->from->node_count; id++) {
+    if (!elementwise_uses)
+        return;
+    for (int id = 0; id < r->from->node_count; id++) {
         value n = r->from->nodes[id];
         for (int i = 0; r->live[id] && node_is_elementwise(n) && i < n->is.operand_count; i++)
             elementwise_uses[n->is.operands[i]->id]++;

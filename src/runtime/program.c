@@ -34,7 +34,8 @@ static status create(const graph *g, const backend *be, bool with_passes, progra
         return RUSH_NO_MEMORY;
     if (pthread_mutex_init(&p->lock, NULL) != 0) {
         memory_free(p);
-        return fail(RUSH_NO_MEMORY, "no resources for a lock");
+        fail(RUSH_NO_MEMORY, "no resources for a lock");
+        return RUSH_NO_MEMORY;
     }
     p->backend = be;
     pool_join();

@@ -513,46 +513,49 @@ static void threads_share_programs(void **state) {
     program_destroy(sequence);
 }
 
-static void fail_each_allocation(const char *source, tensor input, int count, const float *wanted) {
-    graph *g = parse_graph(source);
-    bool failed = true;
-    for (int64_t countdown = 0; failed; countdown++) {
-        profile times = {0};
-        caller c = {.inputs = {input}, .profile = &times};
-        program *p = NULL;
-        memory_fail_after(countdown);
-        status outcome = program_create(g, best_backend(), &p);
-        if (outcome == RUSH_OK)
-            outcome = run(p, &c);
-        failed = !memory_failure_pending();
-        memory_fail_after(-1);
-        if (outcome != (failed ? RUSH_NO_MEMORY : RUSH_OK))
-            fail_msg("allocation %d gave status %d: %s", (int)countdown, outcome, status_message());
-        if (p) {
-            assert_ok(run(p, &c));
-            assert_output(&c, 0, count, wanted);
-        }
-        program_destroy(p);
-        profile_free(&times);
-    }
-    graph_destroy(g);
-    assert_int_equal(data_bytes_in_use(), 0);
+typedef struct example {
+    graph *graph;
+    tensor input;
+    int count;
+    const float *wanted;
+} example;
+
+/* Only one allocation fails, so a run that it spoils must work when it is repeated. */
+static status compile_and_run(void *context) {
+    const example *e = context;
+    program *p = NULL;
+    TRY(program_create(e->graph, best_backend(), &p));
+    profile times = {0};
+    caller c = {.inputs = {e->input}, .profile = &times};
+    status first = run(p, &c);
+    if (first != RUSH_OK)
+        assert_ok(run(p, &c));
+    assert_output(&c, 0, e->count, e->wanted);
+    profile_free(&times);
+    program_destroy(p);
+    return first;
+}
+
+static void starve(const char *source, tensor input, int count, const float *wanted) {
+    example e = {parse_graph(source), input, count, wanted};
+    fail_each_allocation(compile_and_run, &e);
+    graph_destroy(e.graph);
 }
 
 static void any_allocation_may_fail_and_the_next_run_works(void **state) {
     (void)state;
-    fail_each_allocation(collatz, vector(FLOATS(5)), FLOATS(5, 16, 8, 4, 2));
-    fail_each_allocation(two_hosts, vector(FLOATS(-2, 1, -5, 1)), FLOATS(9, 3));
-    fail_each_allocation("%x = input f32[2]\n"
-                         "%i = iota(4, 1, 1)\n"
-                         "%f = cast(%i; f32)\n"
-                         "%w = reshape(%f; 2, 2)\n"
-                         "%row = reshape(%x; 1, 2)\n"
-                         "%m = matmul(%row, %w)\n"
-                         "%flat = reshape(%m; 2)\n"
-                         "%y = add(%flat, %x)\n"
-                         "output %y",
-                         vector(FLOATS(1, 2)), FLOATS(8, 12));
+    starve(collatz, vector(FLOATS(5)), FLOATS(5, 16, 8, 4, 2));
+    starve(two_hosts, vector(FLOATS(-2, 1, -5, 1)), FLOATS(9, 3));
+    starve("%x = input f32[2]\n"
+           "%i = iota(4, 1, 1)\n"
+           "%f = cast(%i; f32)\n"
+           "%w = reshape(%f; 2, 2)\n"
+           "%row = reshape(%x; 1, 2)\n"
+           "%m = matmul(%row, %w)\n"
+           "%flat = reshape(%m; 2)\n"
+           "%y = add(%flat, %x)\n"
+           "output %y",
+           vector(FLOATS(1, 2)), FLOATS(8, 12));
 }
 
 int main(void) {
