@@ -4,10 +4,9 @@
 
 #include "base/half.h"
 #include "base/tensor.h"
+#include "cpu/inline.h"
 
 #include <math.h>
-
-#define ALWAYS_INLINE static inline __attribute__((always_inline))
 
 /* The dtype in which kernels compute on `t`: f32, f64 or i64. Truth values are the floats 0 and 1,
  * so that comparing and selecting floats stays in vectors. */

@@ -20,14 +20,17 @@
 #ifndef RUSH_CPU_KERNELS_VEC_H
 #define RUSH_CPU_KERNELS_VEC_H
 
+#include "cpu/inline.h"
+
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
-#define ALWAYS_INLINE static inline __attribute__((always_inline))
-
 /* Before a loop of a small, constant count, so that the arrays it indexes stay in registers. */
-#if defined(__clang__)
+#if defined(KERNELS_COMPACT)
+#define UNROLL
+#define UNROLL_TWICE
+#elif defined(__clang__)
 #define UNROLL _Pragma("unroll")
 #define UNROLL_TWICE _Pragma("unroll 2")
 #else
