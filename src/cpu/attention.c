@@ -29,12 +29,56 @@ typedef struct head {
     const char *mask;
     int64_t first, queries;
     int64_t first_key, keys;
-    float *local;
+    float *y, *local;
 } head;
+
+/* What is fetched while one of the two matmuls runs: the first stretch, and then the second. */
+typedef struct fetching {
+    lookahead stretches[2];
+} fetching;
 
 static void *head_data(const worker *w, const view *v, int64_t image, int64_t index) {
     int64_t at = image * v->layout.strides[0] + index * v->layout.strides[1];
     return (char *)view_data(w, v) + at * (int64_t)dtype_size(v->layout.dtype);
+}
+
+static head find_head(const attention *a, const worker *w, int64_t block) {
+    const int64_t *shape = a->y.layout.shape;
+    const int64_t image = block / a->query_blocks / shape[1];
+    const int64_t index = block / a->query_blocks % shape[1];
+    const int64_t group = index / (shape[1] / a->k.layout.shape[1]);
+    const int64_t strips = parts_of(shape[2], STRIP_QUERIES);
+    const int64_t part = block % a->query_blocks;
+    const int64_t first = share_start(strips, a->query_blocks, part) * STRIP_QUERIES;
+    const int64_t end = share_start(strips, a->query_blocks, part + 1) * STRIP_QUERIES;
+    return (head){.q = head_data(w, &a->q, image, index),
+                  .k = head_data(w, &a->k, image, group),
+                  .v = head_data(w, &a->v, image, group),
+                  .mask = a->masked ? head_data(w, &a->mask, image, index) : NULL,
+                  .first = first,
+                  .queries = smaller(shape[2], end) - first,
+                  .y = head_data(w, &a->y, image, index),
+                  .local = w->local};
+}
+
+/* Moves to the head's next block of keys, which has none after the last. */
+static void next_keys(const attention *a, head *h) {
+    const int64_t keys = a->k.layout.shape[2];
+    h->first_key += h->keys;
+    h->keys = smaller(a->block_keys,
+                      (a->causal ? smaller(keys, h->first + h->queries) : keys) - h->first_key);
+}
+
+/* Some rows of a head, paced to arrive within `tiles` tiles of that depth. */
+static lookahead rows_ahead(const float *data, const layout *l, int64_t first, int64_t count,
+                            int64_t tiles, int64_t depth) {
+    lookahead ahead = lookahead_of(data + first * l->strides[2], count, l->shape[3], l->strides[2]);
+    pace_lookahead(&ahead, tiles, depth);
+    return ahead;
+}
+
+static lookahead *still_to_fetch(fetching *f) {
+    return &f->stretches[f->stretches[0].runs == 0];
 }
 
 static bool packs_values(const attention *a, const dense_kernels *k) {
@@ -58,7 +102,7 @@ static void pack_block(const attention *a, const dense_kernels *k, const head *h
 }
 
 static void score(const attention *a, const dense_kernels *k, const head *h, int64_t query,
-                  int64_t rows, int64_t keys) {
+                  int64_t rows, int64_t keys, lookahead *ahead) {
     const int64_t depth = a->q.layout.shape[3];
     block_product call = {.rows = rows,
                           .columns = keys,
@@ -66,7 +110,8 @@ static void score(const attention *a, const dense_kernels *k, const head *h, int
                           .a = h->q + query * a->q.layout.strides[2],
                           .a_stride = a->q.layout.strides[2],
                           .c = h->local + a->scores_at,
-                          .c_stride = a->scores_stride};
+                          .c_stride = a->scores_stride,
+                          .ahead = ahead};
     if (a->packs) {
         call.columns = whole_parts(keys, k->lanes);
         call.b = h->local;
@@ -104,7 +149,7 @@ static void weigh(const attention *a, const dense_kernels *k, const head *h, int
 }
 
 static void sum_values(const attention *a, const dense_kernels *k, const head *h, int64_t query,
-                       int64_t rows, int64_t keys) {
+                       int64_t rows, int64_t keys, lookahead *ahead) {
     block_product call = {.rows = rows,
                           .columns = a->sums_stride,
                           .depth = keys,
@@ -112,7 +157,8 @@ static void sum_values(const attention *a, const dense_kernels *k, const head *h
                           .a_stride = a->scores_stride,
                           .c = h->local + a->sums_at + (query - h->first) * a->sums_stride,
                           .c_stride = a->sums_stride,
-                          .accumulates = h->first_key > 0};
+                          .accumulates = h->first_key > 0,
+                          .ahead = ahead};
     if (packs_values(a, k)) {
         call.b = h->local + a->values_at;
         call.b_stride = panel_width(k, a->v.layout.shape[3]);
@@ -125,7 +171,29 @@ static void sum_values(const attention *a, const dense_kernels *k, const head *h
     k->multiply(&call);
 }
 
-static void attend_to_block(const attention *a, const dense_kernels *k, const head *h) {
+/* `next` is the block of keys that this thread most likely takes afterwards. A head's rows are
+ * short and far apart, so the processor would not fetch them by itself. */
+static void attend_to_block(const attention *a, const dense_kernels *k, const head *h,
+                            const head *next) {
+    fetching while_scoring = {0};
+    fetching while_summing = {0};
+    if (a->packs) {
+        const int64_t keys = a->causal ? parts_of(h->keys, 2) : h->keys;
+        const int64_t depth = a->q.layout.shape[3];
+        int64_t tiles = tile_count(k, h->queries, keys) / 2;
+        while_scoring.stretches[0] =
+            rows_ahead(next->k, &a->k.layout, next->first_key, next->keys, tiles, depth);
+        if (next->first_key == 0)
+            while_scoring.stretches[1] =
+                rows_ahead(next->q, &a->q.layout, next->first, next->queries, tiles, depth);
+        tiles = tile_count(k, h->queries, a->sums_stride) / 2;
+        while_summing.stretches[0] =
+            rows_ahead(next->v, &a->v.layout, next->first_key, next->keys, tiles, keys);
+        if (next->first_key == 0)
+            while_summing.stretches[1] =
+                rows_ahead(h->y, &a->y.layout, h->first, h->queries, tiles, keys);
+    }
+
     pack_block(a, k, h);
     const int64_t end = h->first + h->queries;
     for (int64_t query = h->first; query < end; query += STRIP_QUERIES) {
@@ -133,47 +201,37 @@ static void attend_to_block(const attention *a, const dense_kernels *k, const he
         const int64_t keys = a->causal ? smaller(h->keys, query + rows - h->first_key) : h->keys;
         if (keys <= 0)
             continue;
-        score(a, k, h, query, rows, keys);
+        score(a, k, h, query, rows, keys, still_to_fetch(&while_scoring));
         for (int64_t r = 0; r < rows; r++)
             weigh(a, k, h, query + r, h->local + a->scores_at + r * a->scores_stride, keys);
-        sum_values(a, k, h, query, rows, keys);
+        sum_values(a, k, h, query, rows, keys, still_to_fetch(&while_summing));
     }
 }
 
 static void attend(const attention *a, const worker *w, int64_t block) {
     const dense_kernels *k = w->kernels->dense;
-    const int64_t *shape = a->y.layout.shape;
-    const int64_t image = block / a->query_blocks / shape[1];
-    const int64_t index = block / a->query_blocks % shape[1];
-    const int64_t group = index / (shape[1] / a->k.layout.shape[1]);
-    const int64_t strips = parts_of(shape[2], STRIP_QUERIES);
-    const int64_t part = block % a->query_blocks;
-    const int64_t end =
-        smaller(shape[2], share_start(strips, a->query_blocks, part + 1) * STRIP_QUERIES);
-    head h = {.q = head_data(w, &a->q, image, index),
-              .k = head_data(w, &a->k, image, group),
-              .v = head_data(w, &a->v, image, group),
-              .mask = a->masked ? head_data(w, &a->mask, image, index) : NULL,
-              .first = share_start(strips, a->query_blocks, part) * STRIP_QUERIES,
-              .local = w->local};
-    h.queries = end - h.first;
-
+    head h = find_head(a, w, block);
     softmax_state *states = (softmax_state *)(h.local + a->states_at);
     for (int64_t i = 0; i < h.queries; i++)
         states[i] = (softmax_state){.largest = -INFINITY};
-    const int64_t keys = a->causal ? smaller(a->k.layout.shape[2], end) : a->k.layout.shape[2];
-    for (; h.first_key < keys; h.first_key += a->block_keys) {
-        h.keys = smaller(a->block_keys, keys - h.first_key);
-        attend_to_block(a, k, &h);
+
+    for (next_keys(a, &h); h.keys > 0; next_keys(a, &h)) {
+        head next = h;
+        next_keys(a, &next);
+        if (next.keys == 0 && block + 1 < a->blocks) {
+            next = find_head(a, w, block + 1);
+            next_keys(a, &next);
+        }
+        attend_to_block(a, k, &h, &next);
     }
 
-    float *y = head_data(w, &a->y, image, index);
+    const int64_t width = a->y.layout.shape[3];
     for (int64_t i = 0; i < h.queries; i++) {
-        float *row = y + (h.first + i) * a->y.layout.strides[2];
+        float *row = h.y + (h.first + i) * a->y.layout.strides[2];
         if (states[i].sum == 0)
-            memset(row, 0, (size_t)shape[3] * sizeof(float));
+            memset(row, 0, (size_t)width * sizeof(float));
         else
-            k->scale(row, h.local + a->sums_at + i * a->sums_stride, shape[3], 1 / states[i].sum);
+            k->scale(row, h.local + a->sums_at + i * a->sums_stride, width, 1 / states[i].sum);
     }
 }
 
@@ -230,7 +288,7 @@ static void choose_blocks(const planning *p, attention *a) {
         a->query_blocks =
             smaller(strips, larger(a->query_blocks, parts_of(4 * (int64_t)p->threads, heads)));
     a->blocks = heads * a->query_blocks;
-    a->tasks = wanted > 1 ? smaller(a->blocks, larger(wanted, 32 * p->threads)) : 1;
+    a->tasks = wanted > 1 ? smaller(a->blocks, TASKS_PER_THREAD_MAX * (int64_t)p->threads) : 1;
     a->block_keys =
         whole_parts(parts_of(keys, parts_of(keys, BLOCK_KEYS)), p->kernels->dense->tile_columns);
 }

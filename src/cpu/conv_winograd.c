@@ -131,7 +131,7 @@ static void multiply_piece(const winograd *s, const worker *w, const tile_block 
                           .c_stride = s->width,
                           .accumulates = channel > 0,
                           .ahead = &ahead};
-    pace_lookahead(k, &ahead, b->count, WINOGRAD_POINTS * k->tile_columns, call.depth);
+    pace_lookahead(&ahead, WINOGRAD_POINTS * tile_count(k, call.rows, call.columns), call.depth);
     for (int row = 0; row < WINOGRAD_PATCH; row++) {
         k->winograd_weights(panel, call.depth, s->width, row, weights, s->weight_stride);
         for (int point = 0; point < WINOGRAD_PATCH; point++) {
@@ -257,20 +257,20 @@ static void winograd_task(const void *params, int64_t task, const worker *w) {
         finish_lines(s, w, &b, first, end - first);
 }
 
-static int64_t tile_count(const conv_shape *s) {
+static int64_t count_tiles(const conv_shape *s) {
     return s->images * parts_of(s->y.output, WINOGRAD_TILE) * parts_of(s->x.output, WINOGRAD_TILE);
 }
 
-/* Cycles for one vector of a transform's channels, cache misses included. */
-enum { WEIGHT_CYCLES = 80, TILE_CYCLES = 150 };
+/* To transform one vector of a tile's channels, cache misses included. */
+enum { TILE_CYCLES = 150 };
 
 static double winograd_cycles(const dense_kernels *k, const conv_shape *s) {
-    const double tiles = (double)tile_count(s);
-    const double blocks = (double)parts_of(tile_count(s), k->winograd_tiles);
+    const double tiles = (double)count_tiles(s);
+    const double blocks = (double)parts_of(count_tiles(s), k->winograd_tiles);
     const double input_vectors = (double)parts_of(s->inputs, k->lanes);
     const double output_vectors = (double)parts_of(s->outputs, k->lanes);
     return output_vectors * ((double)(s->inputs + 8) * tiles * WINOGRAD_POINTS / 2 +
-                             (double)s->inputs * blocks * WEIGHT_CYCLES) +
+                             (double)s->inputs * blocks * (double)k->winograd_weight_cycles) +
            (input_vectors + output_vectors) * tiles * TILE_CYCLES;
 }
 
@@ -317,7 +317,7 @@ void plan_winograd(planning *p, const conv_shape *shape, const product *direct) 
                   .of = *direct,
                   .tiles_high = parts_of(shape->y.output, WINOGRAD_TILE),
                   .tiles_wide = parts_of(shape->x.output, WINOGRAD_TILE),
-                  .tiles = tile_count(shape),
+                  .tiles = count_tiles(shape),
                   .width = panel_width(k, shape->outputs)};
     s.depth = whole_parts(parts_of(shape->inputs, parts_of(shape->inputs, k->winograd_depth)),
                           LINE_FLOATS);

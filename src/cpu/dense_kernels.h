@@ -25,11 +25,12 @@ static inline int64_t whole_parts(int64_t count, int64_t size) {
 }
 
 /* What a kernel does to a sum as it stores it: clamp((sum + bias) * scale + shift + residual).
- * The first three hold a value for each column. A NULL term is left out. */
+ * The first three hold a value for each column. A NULL term is left out, but scale and shift go
+ * together. */
 typedef struct finish {
     const float *bias, *scale, *shift, *residual;
     int64_t residual_stride;
-    bool clamps;
+    bool has_low, has_high;
     float low, high;
 } finish;
 
@@ -39,8 +40,19 @@ typedef struct lookahead {
     const char *run;
     int64_t run_bytes, stride, runs;
     int64_t done; /* bytes of the current run */
-    int64_t rate; /* cache lines for every LINE_FLOATS steps that a tile takes in depth */
+
+    /* A tile pauses to fetch so many cache lines at its start, and after every so many steps. */
+    int64_t lines, steps;
 } lookahead;
+
+static inline lookahead lookahead_of(const float *start, int64_t runs, int64_t run_floats,
+                                     int64_t stride) {
+    const int64_t misalignment = (int64_t)((uintptr_t)start % LINE_BYTES);
+    return (lookahead){.run = (const char *)start,
+                       .run_bytes = run_floats * (int64_t)sizeof(float) + misalignment,
+                       .stride = stride * (int64_t)sizeof(float),
+                       .runs = runs};
+}
 
 /* c = a x b, or c += a x b. */
 typedef struct block_product {
@@ -60,6 +72,7 @@ typedef struct block_product {
     float *c;
     int64_t c_stride;
     bool accumulates;
+    bool fetches_result;  /* set if it is not in the nearest caches */
     const finish *finish; /* or NULL */
     lookahead *ahead;     /* or NULL */
 } block_product;
@@ -109,6 +122,7 @@ typedef struct dense_kernels {
     int64_t near_floats;             /* of the right operand, which stay in the first */
     int64_t dot_rows; /* up to which `dot` is faster than packing the right operand */
     int64_t winograd_tiles, winograd_depth; /* the most in a block */
+    int64_t winograd_weight_cycles;         /* to transform a vector of windows */
 
     void (*multiply)(const block_product *p);
 

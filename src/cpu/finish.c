@@ -69,22 +69,24 @@ static bool take_term(matcher *m, term t, place *slot, const view *operand) {
     return true;
 }
 
-static bool take_bound(matcher *m, term t, float *slot, value bound) {
+static bool take_bound(matcher *m, term t, float *slot, bool *present, value bound) {
     double x = 0;
     if (m->next > (int)t || !value_as_real(bound, &x) || isnan(x))
         return false;
     *slot = (float)x;
-    m->found.clamps = true;
+    *present = true;
     m->next = (int)t + 1;
     return true;
 }
 
 static bool take_node(matcher *m, opcode op, value other) {
     finishing *f = &m->found;
+    if (m->next == TERM_SHIFT && op != OP_ADD)
+        return false;
     if (op == OP_MAX)
-        return take_bound(m, TERM_LOW, &f->low, other);
+        return take_bound(m, TERM_LOW, &f->low, &f->has_low, other);
     if (op == OP_MIN)
-        return take_bound(m, TERM_HIGH, &f->high, other);
+        return take_bound(m, TERM_HIGH, &f->high, &f->has_high, other);
 
     const view *operand = operand_view(m->step, other);
     int64_t row_stride = 0;
@@ -94,8 +96,9 @@ static bool take_node(matcher *m, opcode op, value other) {
         return row_stride == 0 && take_term(m, TERM_SCALE, &f->scale, operand);
     if (op != OP_ADD)
         return false;
-    if (row_stride == 0 && (take_term(m, TERM_BIAS, &f->bias, operand) ||
-                            take_term(m, TERM_SHIFT, &f->shift, operand)))
+    if (m->next == TERM_SHIFT)
+        return row_stride == 0 && take_term(m, TERM_SHIFT, &f->shift, operand);
+    if (row_stride == 0 && take_term(m, TERM_BIAS, &f->bias, operand))
         return true;
     if (!take_term(m, TERM_RESIDUAL, &f->residual, operand))
         return false;
@@ -104,10 +107,7 @@ static bool take_node(matcher *m, opcode op, value other) {
 }
 
 finishing plan_finishing(planning *p, const view *result, const uint8_t *order) {
-    matcher m = {.step = p->step,
-                 .result = &result->layout,
-                 .order = order,
-                 .found = {.low = -INFINITY, .high = INFINITY}};
+    matcher m = {.step = p->step, .result = &result->layout, .order = order};
     if (p->step->node->is.op != OP_FUSED)
         return m.found;
 
@@ -128,6 +128,10 @@ finishing plan_finishing(planning *p, const view *result, const uint8_t *order) 
             break;
         current = n;
         taken++;
+    }
+    if (m.next == TERM_SHIFT) { /* a scale with no shift is left to the epilogue */
+        m.found.scale = (place){0};
+        taken--;
     }
     m.found.in_registers = taken > 0;
     m.found.rest = plan_epilogue(p, result, order, taken);
@@ -150,7 +154,8 @@ finish finishing_terms(const finishing *f, const worker *w, int64_t row, int64_t
                     .shift = term_at(w, &f->shift, column),
                     .residual = term_at(w, &f->residual, row * f->residual_stride + column),
                     .residual_stride = f->residual_stride,
-                    .clamps = f->clamps,
+                    .has_low = f->has_low,
+                    .has_high = f->has_high,
                     .low = f->low,
                     .high = f->high};
 }

@@ -31,7 +31,7 @@ typedef struct finishing {
     bool in_registers; /* whether any of the terms is there */
     place bias, scale, shift, residual;
     int64_t residual_stride;
-    bool clamps;
+    bool has_low, has_high;
     float low, high;
     const epilogue *rest; /* or NULL */
 } finishing;

@@ -2,14 +2,26 @@
  * at a time, and fetches the next piece while the tiles work on this one. */
 #include "cpu/product.h"
 
+#include <math.h>
+
+/* The work of a block that is large enough for its own overhead not to show. */
+#define BLOCK_CYCLES 100e3
+
 /* The most floats in a task's block of the result, which is read again while it is in cache. */
 enum { RESULT_FLOATS = 32 * 1024 };
 
-/* The piece of a row-major operand: so wide that its rows are long runs of memory. */
-enum { WIDE_COLUMNS = 128, WIDE_DEPTH = 128 };
+/* The piece of a row-major operand: so wide that its rows are runs of several cache lines. */
+enum { WIDE_COLUMNS = 64, WIDE_DEPTH = 384 };
 
-/* The rows of a large operand that are read side by side when each is used only once. */
-enum { STREAM_DEPTH = 8 };
+/* The rows of a large operand that are read side by side for each tile of the left one. */
+enum { STREAM_DEPTH = 16 };
+
+/* Lines fetched in one burst, few enough that they do not fill the queue of misses; and the fewest
+ * steps between two bursts. */
+enum { PAUSE_LINES = 4, PAUSE_STEPS = 8 };
+
+/* A dot product ends with a sum across lanes, which only some depth repays. */
+enum { DOT_DEPTH_PER_ROW = 8 };
 
 /* How the right operand reaches the kernel. */
 typedef enum route {
@@ -25,6 +37,7 @@ typedef struct blocking {
     int64_t piece_depth, piece_columns; /* of the right operand */
     int64_t near_columns;               /* of a piece, that one call of the kernel takes */
     int64_t row_blocks, column_blocks, blocks;
+    bool looks_ahead;
     bool rows_outermost; /* whether consecutive blocks share their rows */
     int64_t tasks;
     size_t rows_at, depths_at, rest_at; /* in local memory, after the panels */
@@ -72,12 +85,12 @@ batch_offsets batch_position(const product *p, int64_t index) {
     return at;
 }
 
-void pace_lookahead(const dense_kernels *k, lookahead *ahead, int64_t rows, int64_t columns,
-                    int64_t depth) {
-    int64_t lines = ahead->runs * parts_of(ahead->run_bytes, LINE_BYTES);
-    int64_t pauses = parts_of(rows, k->tile_rows) * parts_of(columns, k->tile_columns) *
-                     parts_of(depth, LINE_FLOATS);
-    ahead->rate = parts_of(lines, larger(pauses, 1));
+void pace_lookahead(lookahead *ahead, int64_t tiles, int64_t depth) {
+    const int64_t lines = ahead->runs * parts_of(ahead->run_bytes, LINE_BYTES);
+    const int64_t each = larger(1, parts_of(lines, larger(1, tiles)));
+    const int64_t pauses = larger(1, smaller(each / PAUSE_LINES, depth / PAUSE_STEPS));
+    ahead->lines = parts_of(each, pauses);
+    ahead->steps = larger(1, depth / pauses / PAUSE_STEPS) * PAUSE_STEPS;
 }
 
 /* The start of share `index` when `count` is cut into `shares` at multiples of `unit`. */
@@ -147,11 +160,7 @@ lookahead piece_memory(const product *of, int64_t width, const piece *p) {
         run = by_rows ? p->columns : p->depth;
         stride = by_rows ? l->channel_stride : l->column_stride;
     }
-    int64_t misalignment = (int64_t)((uintptr_t)start % LINE_BYTES);
-    return (lookahead){.run = (const char *)start,
-                       .run_bytes = run * (int64_t)sizeof(float) + misalignment,
-                       .stride = stride * (int64_t)sizeof(float),
-                       .runs = runs};
+    return lookahead_of(start, runs, run, stride);
 }
 
 /* What follows a piece: in its block, or else in the block that this thread most likely runs next.
@@ -199,14 +208,13 @@ static void multiply_block(const blocking *s, const worker *w, const block *b, i
     int64_t *depth_offsets = (int64_t *)((char *)w->local + s->depths_at);
     block_product call = {.rows = b->rows, .a = b->a, .a_stride = p->a_stride};
     call.c_stride = p->c_stride;
+    call.fetches_result = b->rows > k->tile_rows;
     if (p->gathered) {
         int64_t *row_offsets = (int64_t *)((char *)w->local + s->rows_at);
         nest_offsets(&p->pixels, b->row, b->rows, row_offsets);
         call.row_offsets = row_offsets;
         call.depth_offsets = depth_offsets;
     }
-    /* The processor follows panels that are read once by itself. */
-    const bool looks_ahead = b->rows > k->tile_rows || s->route == ROUTE_PACKING;
 
     for (int64_t first = 0; first == 0 || first < p->depth; first += s->piece_depth) {
         call.depth = smaller(s->piece_depth, p->depth - first);
@@ -221,9 +229,9 @@ static void multiply_block(const blocking *s, const worker *w, const block *b, i
             const piece now = piece_at(s, b, first, b->column + j);
             supply_piece(s, w, &now, &call);
             lookahead ahead;
-            if (looks_ahead) {
+            if (s->looks_ahead) {
                 ahead = memory_after(s, w, b, index, &now);
-                pace_lookahead(k, &ahead, b->rows, now.columns, now.depth);
+                pace_lookahead(&ahead, tile_count(k, b->rows, now.columns), now.depth);
                 call.ahead = &ahead;
             }
             for (int64_t near = j; near < j + now.columns; near += s->near_columns) {
@@ -281,12 +289,12 @@ static route choose_route(const dense_kernels *k, const product *p) {
         return ROUTE_PACKED;
     if (l->taps > 1)
         return ROUTE_PACKING;
-    /* A dot product ends with a sum across lanes, which only some depth repays. */
-    bool few = p->rows <= k->dot_rows || p->columns <= k->lanes / 2;
-    if (l->channel_stride == 1 && !p->gathered && few && p->depth >= 2 * smaller(p->rows, k->lanes))
+    bool few = p->rows <= k->dot_rows && p->depth >= DOT_DEPTH_PER_ROW * p->rows;
+    bool narrow = p->columns <= k->lanes / 2 && p->depth >= 2 * k->lanes;
+    if (l->channel_stride == 1 && !p->gathered && (few || narrow))
         return ROUTE_DOT;
     bool small = p->depth * l->channel_stride <= k->near_floats;
-    if (l->column_stride == 1 && (p->rows <= k->tile_rows || small))
+    if (l->column_stride == 1 && (p->rows <= 2 * k->tile_rows || small))
         return ROUTE_IN_PLACE;
     return ROUTE_PACKING;
 }
@@ -296,8 +304,10 @@ static void choose_pieces(const dense_kernels *k, blocking *s) {
     const bool row_major = !p->packed && p->b_layout.column_stride == 1;
     const bool large = p->depth * p->columns > k->near_floats;
     int64_t deepest = k->block_depth;
-    if (row_major && large)
-        deepest = s->route == ROUTE_IN_PLACE ? STREAM_DEPTH : WIDE_DEPTH;
+    if (row_major && large && s->route == ROUTE_IN_PLACE)
+        deepest = STREAM_DEPTH * parts_of(p->rows, k->tile_rows);
+    else if (row_major && large)
+        deepest = WIDE_DEPTH;
     else if (p->packed && !p->gathered && p->rows <= k->tile_rows)
         deepest = larger(p->depth, 1);
 
@@ -311,40 +321,62 @@ static void choose_pieces(const dense_kernels *k, blocking *s) {
     s->piece_columns = s->near_columns;
     if (row_major && large)
         s->piece_columns = whole_parts(WIDE_COLUMNS, s->near_columns);
+
+    /* The processor follows by itself panels that are read once. */
+    s->looks_ahead = large && (p->rows > k->tile_rows || !p->packed);
+}
+
+/* Whether so many equal blocks keep the threads busy for at least four fifths of the time. */
+static bool is_balanced(int64_t blocks, int64_t threads) {
+    return 5 * blocks >= 4 * whole_parts(blocks, threads);
+}
+
+/* Cuts the blocks further, towards `wanted` in all. Columns come first, since each cut across the
+ * rows has the whole right operand read, and perhaps packed, once more. */
+static void divide_blocks(const dense_kernels *k, blocking *s, int64_t wanted, int64_t threads) {
+    const int64_t batch = batch_count(&s->of);
+    const int64_t strips = parts_of(s->of.rows, k->tile_rows);
+    const int64_t panels = parts_of(s->of.columns, k->tile_columns);
+    const int64_t evenly = is_balanced(batch, threads) ? 1 : threads;
+    if (s->rows_outermost)
+        s->row_blocks = smaller(strips, whole_parts(s->row_blocks, evenly));
+
+    s->column_blocks = larger(s->column_blocks, parts_of(wanted, batch * s->row_blocks));
+    if (s->row_blocks % evenly != 0)
+        s->column_blocks = whole_parts(s->column_blocks, evenly);
+    s->column_blocks = smaller(panels, s->column_blocks);
+    while (s->row_blocks < strips &&
+           !is_balanced(batch * s->row_blocks * s->column_blocks, threads))
+        s->row_blocks++;
 }
 
 static void choose_blocks(const planning *plan, blocking *s) {
     const dense_kernels *k = plan->kernels->dense;
     const product *p = &s->of;
-    const int64_t batch = batch_count(p);
-    const int64_t strips = parts_of(p->rows, k->tile_rows);
     const int64_t panels = parts_of(p->columns, k->tile_columns);
+    s->row_blocks = parts_of(p->rows, k->block_rows);
+    const int64_t block_rows = parts_of(p->rows, s->row_blocks);
+    s->column_blocks = parts_of(panels, larger(1, RESULT_FLOATS / (block_rows * k->tile_columns)));
+
+    /* Threads that divide the rows all read the right operand, but need not pass the left one and
+     * the result between their caches, which costs about twice as much for each element. */
+    s->rows_outermost = (double)p->depth * (double)p->columns <
+                            2 * (double)p->rows * (double)(p->depth + p->columns) &&
+                        p->rows > k->tile_rows;
+
     const double tile_cycles = (double)larger(smaller(p->rows, k->tile_rows), 2) *
                                (double)(p->depth + 8) * (double)s->width / (double)(2 * k->lanes);
-    const int64_t wanted = plan_task_count(plan, batch * strips * panels, tile_cycles);
-
-    /* Threads divide the larger operand between them, and all read the smaller. */
-    s->rows_outermost = p->rows > p->columns;
-    s->row_blocks = parts_of(p->rows, k->block_rows);
-    int64_t block_rows = parts_of(p->rows, s->row_blocks);
-    int64_t block_panels = larger(1, RESULT_FLOATS / (block_rows * k->tile_columns));
-    s->column_blocks = parts_of(panels, block_panels);
-
-    if (wanted > 1) {
-        const int64_t threads = plan->threads;
-        const int64_t each = parts_of(smaller(wanted, 4 * threads), batch);
-        const int64_t evenly = batch % threads == 0 || batch > 8 * threads ? 1 : threads;
-        if (s->rows_outermost && s->row_blocks > 1)
-            s->row_blocks = smaller(strips, whole_parts(s->row_blocks, evenly));
-        int64_t column_blocks = larger(s->column_blocks, parts_of(each, s->row_blocks));
-        if (s->row_blocks % evenly != 0)
-            column_blocks = whole_parts(column_blocks, evenly);
-        s->column_blocks = smaller(panels, column_blocks);
-        if (s->row_blocks * s->column_blocks < each)
-            s->row_blocks = smaller(strips, whole_parts(parts_of(each, s->column_blocks), evenly));
-    }
-    s->blocks = batch * s->row_blocks * s->column_blocks;
-    s->tasks = wanted > 1 ? smaller(s->blocks, larger(wanted, 32 * plan->threads)) : 1;
+    const int64_t tiles = batch_count(p) * tile_count(k, p->rows, p->columns);
+    const int64_t wanted = plan_task_count(plan, tiles, tile_cycles);
+    const int64_t threads = smaller(wanted, plan->threads);
+    /* Small blocks let a thread that is held up hand on more of its share. But rows that are
+     * streamed from memory should be cut as seldom as can be. */
+    const double small = fmin(tile_cycles * (double)tiles / BLOCK_CYCLES, 16.0 * (double)threads);
+    if (wanted > 1)
+        divide_blocks(k, s, s->route == ROUTE_IN_PLACE ? threads : larger(wanted, (int64_t)small),
+                      threads);
+    s->blocks = batch_count(p) * s->row_blocks * s->column_blocks;
+    s->tasks = wanted > 1 ? smaller(s->blocks, TASKS_PER_THREAD_MAX * threads) : 1;
 }
 
 void plan_product(planning *p, const product *what) {

@@ -6,6 +6,9 @@
 #include "cpu/finish.h"
 #include "cpu/weights.h"
 
+/* Blocks are tasks of their own, for an idle thread to take, until there are this many. */
+enum { TASKS_PER_THREAD_MAX = 32 };
+
 /* Three nested axes, the outermost first, that together make one index. */
 typedef struct nest {
     int64_t shape[3], strides[3];
@@ -69,8 +72,11 @@ void pack_piece(const dense_kernels *k, const product *of, int64_t width, const 
 /* The memory that holds a piece, or none if it is too scattered to fetch ahead. */
 lookahead piece_memory(const product *of, int64_t width, const piece *p);
 
-/* Spreads the fetching that `ahead` describes over a block product of these sizes. */
-void pace_lookahead(const dense_kernels *k, lookahead *ahead, int64_t rows, int64_t columns,
-                    int64_t depth);
+static inline int64_t tile_count(const dense_kernels *k, int64_t rows, int64_t columns) {
+    return parts_of(rows, k->tile_rows) * parts_of(columns, k->tile_columns);
+}
+
+/* Spreads the fetching that `ahead` describes over so many tiles of that depth. */
+void pace_lookahead(lookahead *ahead, int64_t tiles, int64_t depth);
 
 #endif

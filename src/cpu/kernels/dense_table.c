@@ -11,17 +11,20 @@ const dense_kernels KERNEL(dense_kernels) = {
     .block_depth = 384,
     .block_rows = 258,
     .near_floats = 8192,
-    .dot_rows = 24,
+    .dot_rows = 40,
     .winograd_tiles = 54,
-    .winograd_depth = 128,
+    .winograd_depth = 64,
+    .winograd_weight_cycles = 160,
 #else
-    /* For 32 KB and 512 KB of cache. */
-    .block_depth = 384,
+    /* For 32 KB and 512 KB of cache. Deep tiles that stream from the second level beat shallow
+     * ones that stay in the first, since they store less often. */
+    .block_depth = 768,
     .block_rows = 198,
     .near_floats = 6144,
-    .dot_rows = 24,
+    .dot_rows = 40,
     .winograd_tiles = 54,
-    .winograd_depth = 128,
+    .winograd_depth = 64,
+    .winograd_weight_cycles = 80,
 #endif
     .multiply = KERNEL(dense_multiply),
     .dot = KERNEL(dense_dot),

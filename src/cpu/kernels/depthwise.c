@@ -10,9 +10,10 @@ typedef struct pixel_run {
 } pixel_run;
 
 /* For a window and stride known when compiling: each input pixel is loaded once for every row.
- * Bit i of `inside` is set if column x_first + i is not padding. */
+ * Only the half window at either end of the run may be padding. */
 ALWAYS_INLINE void sum_sliding(const depthwise_row *d, const pixel_run *run, vec *sums,
-                               int64_t channel, int window, int stride, uint32_t inside) {
+                               int64_t channel, int window, int stride) {
+    const int span = (RUN_PIXELS - 1) * stride + window;
     const int64_t pixel_stride = d->x_pixel_stride;
     const float *taps = d->weights + channel;
     ROLLED
@@ -23,8 +24,9 @@ ALWAYS_INLINE void sum_sliding(const depthwise_row *d, const pixel_run *run, vec
             weights[j] = vec_load(taps);
         int64_t at = i * d->x_row_stride + run->x_first * pixel_stride + channel;
         UNROLL
-        for (int column = 0; column < (RUN_PIXELS - 1) * stride + window; column++) {
-            if (__builtin_expect(inside >> column & 1U, 1)) {
+        for (int column = 0; column < span; column++) {
+            bool is_edge = column < window / 2 || column >= span - window / 2;
+            if (!is_edge || (uint64_t)(run->x_first + column) < (uint64_t)d->x_width) {
                 vec x = vec_load(d->x + at);
                 UNROLL
                 for (int j = 0; j < window; j++) {
@@ -84,13 +86,23 @@ ALWAYS_INLINE void store_run(const depthwise_row *d, const pixel_run *run, vec *
 /* Convolves the whole vectors of channels, and returns how many channels that is. */
 ALWAYS_INLINE int64_t convolve_sliding(const depthwise_row *d, const pixel_run *run, int window,
                                        int stride) {
-    const int64_t from = smaller(31, larger(0, -run->x_first));
-    const int64_t to = smaller(31, larger(0, d->x_width - run->x_first));
-    const uint32_t inside = ((1U << to) - 1) & ~((1U << from) - 1);
+    const int span = (RUN_PIXELS - 1) * stride + window;
+    if (run->x_first + window / 2 < 0 || run->x_first + span - window / 2 > d->x_width)
+        return 0;
+    /* Of the next run's pixels, only the lowest rows are new to the cache. */
+    int64_t ahead =
+        (d->window_rows - 1) * d->x_row_stride + (run->x_first + span) * d->x_pixel_stride;
     int64_t channel = 0;
     for (; channel + VEC_LANES <= d->channels; channel += VEC_LANES) {
         vec sums[RUN_PIXELS] = {0};
-        sum_sliding(d, run, sums, channel, window, stride, inside);
+        sum_sliding(d, run, sums, channel, window, stride);
+        UNROLL
+        for (int i = 0; i < RUN_PIXELS * stride * VEC_LANES; i += LINE_FLOATS) {
+            UNROLL
+            for (int row = 0; row < stride; row++)
+                fetch_far(d->x + ahead - row * d->x_row_stride + i);
+        }
+        ahead += RUN_PIXELS * stride * VEC_LANES;
         store_run(d, run, sums, channel, VEC_LANES);
     }
     return channel;
@@ -117,9 +129,12 @@ static sliding_fn *const slidings[WINDOW_MAX + 1][3] = {
 
 void KERNEL(dense_depthwise)(const depthwise_row *row) {
     sliding_fn *sliding = NULL;
-    if (row->window_width <= WINDOW_MAX && row->stride <= 2 && row->dilation == 1)
+    if (row->window_rows > 0 && row->window_width <= WINDOW_MAX && row->stride <= 2 &&
+        row->dilation == 1)
         sliding = slidings[row->window_width][row->stride];
-    for (int64_t first = 0; first < row->y_width; first += RUN_PIXELS) {
+    for (int64_t next = 0; next < row->y_width; next += RUN_PIXELS) {
+        /* The last run overlaps the one before it, to be whole. */
+        const int64_t first = larger(0, smaller(next, row->y_width - RUN_PIXELS));
         const pixel_run run = {.first = first,
                                .pixels = smaller(RUN_PIXELS, row->y_width - first),
                                .x_first = first * row->stride - row->before};

@@ -3,19 +3,27 @@
 
 enum { STEPS_UNROLLED = 4 };
 
-ALWAYS_INLINE void look_ahead(lookahead *ahead) {
-    for (int64_t i = ahead->rate; i > 0; i--) {
-        fetch_far(ahead->run + ahead->done);
-        ahead->done += LINE_BYTES;
-        if (ahead->done < ahead->run_bytes)
+/* Shallower rows lie so close together that the processor fetches them by itself. */
+enum { FETCH_DEPTH = 160 };
+
+/* Returns how many steps to take before the next pause. */
+ALWAYS_INLINE int64_t look_ahead(lookahead *ahead) {
+    if (!ahead || ahead->runs == 0)
+        return INT32_MAX;
+    int64_t done = ahead->done;
+    ROLLED
+    for (int64_t i = ahead->lines; i > 0; i--) {
+        fetch_far(ahead->run + done);
+        done += LINE_BYTES;
+        if (done < ahead->run_bytes)
             continue;
-        if (--ahead->runs == 0) {
-            ahead->rate = 0;
-            return;
-        }
+        if (--ahead->runs == 0)
+            break;
         ahead->run += ahead->stride;
-        ahead->done = 0;
+        done = 0;
     }
+    ahead->done = done;
+    return ahead->steps;
 }
 
 ALWAYS_INLINE void step_in_depth(vec *sums, const float *const *a, int64_t at, const float *b,
@@ -45,12 +53,10 @@ ALWAYS_INLINE void sum_tile(const block_product *p, vec *sums, const float *cons
 
     const int64_t *offsets = p->depth_offsets;
     const int64_t b_stride = p->b_stride;
-    const int64_t unrolled = p->depth / STEPS_UNROLLED * STEPS_UNROLLED;
+    const int64_t unrolled = p->depth & -STEPS_UNROLLED;
     int64_t k = 0;
     while (k < unrolled) {
-        if (p->ahead)
-            look_ahead(p->ahead);
-        const int64_t pause = smaller(k + LINE_FLOATS, unrolled);
+        const int64_t pause = smaller(k + look_ahead(p->ahead), unrolled);
         ROLLED
         do {
             UNROLL
@@ -86,9 +92,29 @@ static NEVER_INLINE void store_ragged(const block_product *p, const vec *sums, i
     }
 }
 
+/* Fetches the place of the tile below this one, in the result or in the residual. */
+ALWAYS_INLINE void fetch_below(const float *tile_start, int64_t stride, int rows, int vectors) {
+    const float *line = tile_start + rows * stride;
+    UNROLL
+    for (int r = 0; r < rows; r++, line += stride) {
+        UNROLL
+        for (int j = 0; j < vectors * VEC_LANES; j += LINE_FLOATS)
+            __builtin_prefetch(line + j);
+    }
+}
+
 ALWAYS_INLINE void multiply_tile(const block_product *p, const float *const *a, const float *b,
                                  int64_t row, int64_t column, int rows, int vectors, bool gathers) {
     vec sums[TILE_ROWS * TILE_VECTORS];
+    const int64_t stride = p->c_stride;
+    float *c = p->c + row * stride + column;
+    if (p->fetches_result) {
+        const finish *f = p->finish;
+        fetch_below(c, stride, rows, vectors);
+        if (f && f->residual)
+            fetch_below(f->residual + row * f->residual_stride + column, f->residual_stride, rows,
+                        vectors);
+    }
     sum_tile(p, sums, a, b, rows, vectors, gathers);
 
     if (p->columns - column < vectors * VEC_LANES) {
@@ -99,8 +125,6 @@ ALWAYS_INLINE void multiply_tile(const block_product *p, const float *const *a, 
         store_ragged(p, in_memory, rows, vectors, row, column);
         return;
     }
-    const int64_t stride = p->c_stride;
-    float *c = p->c + row * stride + column;
     if (p->accumulates) {
         UNROLL
         for (int i = 0; i < rows * vectors; i++)
@@ -119,6 +143,15 @@ ALWAYS_INLINE void multiply_strip(const block_product *p, int64_t row, int rows,
     UNROLL
     for (int r = 0; r < rows; r++)
         a[r] = p->a + (gathers ? p->row_offsets[row + r] : (row + r) * p->a_stride);
+
+    /* The processor follows the next strip's rows only once it has seen them begin. */
+    if (!gathers && p->depth >= FETCH_DEPTH) {
+        UNROLL
+        for (int r = 0; r < rows; r++) {
+            __builtin_prefetch(a[r] + rows * p->a_stride);
+            __builtin_prefetch(a[r] + rows * p->a_stride + LINE_FLOATS);
+        }
+    }
 
     const float *b = p->b;
     int64_t column = 0;

@@ -37,13 +37,14 @@ ALWAYS_INLINE vec finish_vector(const finish *f, vec sum, int64_t row, int64_t c
     if (f->bias)
         sum += vec_load_up_to(f->bias + column, count);
     if (f->scale)
-        sum *= vec_load_up_to(f->scale + column, count);
-    if (f->shift)
-        sum += vec_load_up_to(f->shift + column, count);
+        sum = vec_fma(sum, vec_load_up_to(f->scale + column, count),
+                      vec_load_up_to(f->shift + column, count));
     if (f->residual)
         sum += vec_load_up_to(f->residual + row * f->residual_stride + column, count);
-    if (f->clamps)
-        sum = vec_min_fast(vec_broadcast(f->high), vec_max_fast(vec_broadcast(f->low), sum));
+    if (f->has_low)
+        sum = vec_max_fast(vec_broadcast(f->low), sum);
+    if (f->has_high)
+        sum = vec_min_fast(vec_broadcast(f->high), sum);
     return sum;
 }
 
@@ -57,13 +58,13 @@ ALWAYS_INLINE void finish_tile(const finish *f, vec *sums, int rows, int vectors
     }
     if (f->scale) {
         UNROLL
-        for (int i = 0; i < rows * vectors; i++)
-            sums[i] *= vec_load(f->scale + column + i % vectors * VEC_LANES);
-    }
-    if (f->shift) {
-        UNROLL
-        for (int i = 0; i < rows * vectors; i++)
-            sums[i] += vec_load(f->shift + column + i % vectors * VEC_LANES);
+        for (int v = 0; v < vectors; v++) {
+            vec scale = vec_load(f->scale + column + v * VEC_LANES);
+            vec shift = vec_load(f->shift + column + v * VEC_LANES);
+            UNROLL
+            for (int r = 0; r < rows; r++)
+                sums[r * vectors + v] = vec_fma(sums[r * vectors + v], scale, shift);
+        }
     }
     if (f->residual) {
         const float *residual = f->residual + row * f->residual_stride + column;
@@ -72,12 +73,15 @@ ALWAYS_INLINE void finish_tile(const finish *f, vec *sums, int rows, int vectors
             sums[i] +=
                 vec_load(residual + i / vectors * f->residual_stride + i % vectors * VEC_LANES);
     }
-    if (f->clamps) {
-        vec low = vec_broadcast(f->low);
-        vec high = vec_broadcast(f->high);
+    if (f->has_low) {
         UNROLL
         for (int i = 0; i < rows * vectors; i++)
-            sums[i] = vec_min_fast(high, vec_max_fast(low, sums[i]));
+            sums[i] = vec_max_fast(vec_broadcast(f->low), sums[i]);
+    }
+    if (f->has_high) {
+        UNROLL
+        for (int i = 0; i < rows * vectors; i++)
+            sums[i] = vec_min_fast(vec_broadcast(f->high), sums[i]);
     }
 }
 

@@ -82,28 +82,37 @@ ALWAYS_INLINE void store_evaluated(const vec g[3], float *points, int64_t point_
     vec_store(points + 5 * point_stride, g[2]);
 }
 
-void KERNEL(dense_winograd_weights)(const float *panel, int64_t channels, int64_t width, int row,
-                                    float *points, int64_t point_stride) {
-    static const float finite_points[PATCH] = {0, NEAR, -NEAR, FAR, -FAR};
-    const float at = finite_points[row];
-    const bool copies = row == 0 || row == PATCH - 1;
-    if (row == PATCH - 1)
-        panel += 6 * width;
+/* Evaluates down each window at `at`, unless that picks one of its rows, and then across. */
+ALWAYS_INLINE void transform_windows(const float *panel, int64_t channels, int64_t width,
+                                     bool picks, float at, float *points, int64_t point_stride) {
     for (int64_t c = 0; c < channels; c++, panel += WINOGRAD_TAPS * width, points += width) {
-        ROLLED
         for (int64_t j = 0; j < width; j += VEC_LANES) {
             vec g[3];
             UNROLL
             for (int x = 0; x < 3; x++) {
                 const float *tap = panel + x * width + j;
                 g[x] = vec_load(tap);
-                if (!copies)
+                if (!picks)
                     g[x] = plus(g[x], at,
                                 plus(vec_load(tap + 3 * width), at, vec_load(tap + 6 * width)));
             }
             store_evaluated(g, points + j, point_stride);
         }
     }
+}
+
+void KERNEL(dense_winograd_weights)(const float *panel, int64_t channels, int64_t width, int row,
+                                    float *points, int64_t point_stride) {
+    static const float finite_points[PATCH] = {0, NEAR, -NEAR, FAR, -FAR};
+    const float at = finite_points[row];
+    if (row == PATCH - 1)
+        panel += 6 * width;
+    if (width != TILE_COLUMNS)
+        transform_windows(panel, channels, width, at == 0, at, points, point_stride);
+    else if (at == 0)
+        transform_windows(panel, channels, TILE_COLUMNS, true, at, points, point_stride);
+    else
+        transform_windows(panel, channels, TILE_COLUMNS, false, at, points, point_stride);
 }
 
 ALWAYS_INLINE void interpolate(const vec m[PATCH], vec out[TILE]) {
