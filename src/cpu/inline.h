@@ -2,7 +2,7 @@
 #ifndef RUSH_CPU_INLINE_H
 #define RUSH_CPU_INLINE_H
 
-/* With a sanitizer's checks in every copy, the kernels would take minutes to compile. */
+/* With a sanitizer's checks or emulated intrinsics in every copy, kernels compile very slowly. */
 #if defined(KERNELS_COMPACT)
 #define ALWAYS_INLINE static inline
 #else

@@ -69,6 +69,15 @@ static int64_t clamp_to_inputs(const geometry *g, double position) {
     return (int64_t)fmin(fmax(position, 0), (double)(g->inputs - 1));
 }
 
+/* PyTorch picks nearest pixels another way for a small image, though not for a signal: always in
+ * float, and ignoring the given scale on a side that stays or doubles. */
+static bool is_small_nearest(const step *s) {
+    const int64_t *shape = s->result.layout.shape;
+    bool signal = shape[2] == 1 && s->operands[0].layout.shape[2] == 1;
+    return s->node->is.op == OP_RESIZE && s->attrs[RESIZE_MODE] < RESIZE_LINEAR && !signal &&
+           shape[2] + shape[3] <= 128;
+}
+
 static int64_t nearest_input(const geometry *g, int64_t output) {
     double center = g->attrs[RESIZE_MODE] == RESIZE_NEAREST_EXACT ? 0.5 : 0;
     return clamp_to_inputs(g, floorf((float)(((double)output + center) * inputs_per_output(g))));
@@ -130,6 +139,12 @@ axis_taps plan_taps(planning *p, int side) {
                   .outputs = s->result.layout.shape[2 + side],
                   .scale = s->node->is.reals[side],
                   .single = s->operands[0].layout.dtype != RUSH_F64};
+    if (is_small_nearest(s)) {
+        g.single = true;
+        if (s->attrs[RESIZE_MODE] == RESIZE_NEAREST &&
+            (g.outputs == g.inputs || g.outputs == 2 * g.inputs))
+            g.scale = 0;
+    }
     axis_taps result = {.inputs = g.inputs, .outputs = g.outputs};
     int64_t *starts = plan_table(p, (size_t)g.outputs + 1, sizeof *starts);
     if (!starts)

@@ -214,6 +214,19 @@ static void nan_and_infinities_come_out_as_in_doubles(void **state) {
     }
 }
 
+static void constant_powers_are_right_for_every_dtype(void **state) {
+    (void)state;
+    rng r = {10};
+    for (dtype t = RUSH_U8; (int)t < DTYPE_COUNT; t++) {
+        for (int exponent = 2; exponent <= 4; exponent++) {
+            sample x[] = {operand_for(&r, OP_POW, 0, t, SHAPE(37)),
+                          sample_from(t, SHAPE(1), (double[]){exponent})};
+            x[1].constant = true;
+            check_operator(OP_POW, x);
+        }
+    }
+}
+
 static void floor_division_of_floats_is_pythons(void **state) {
     (void)state;
     const double a[] = {1, -1, 1, 0, 5, -5, INFINITY};
@@ -414,6 +427,7 @@ int main(void) {
         cmocka_unit_test(copies_transpose_at_every_size),
         cmocka_unit_test(functions_are_accurate_over_the_whole_range_of_floats),
         cmocka_unit_test(nan_and_infinities_come_out_as_in_doubles),
+        cmocka_unit_test(constant_powers_are_right_for_every_dtype),
         cmocka_unit_test(floor_division_of_floats_is_pythons),
         cmocka_unit_test(casts_join_every_pair_of_dtypes),
         cmocka_unit_test(wide_integers_keep_every_bit_and_wrap),

@@ -127,8 +127,8 @@ static sample image_number(rng *r, int number, dtype first) {
     int64_t edge = edge_lengths[number / 2 % edge_length_count];
     dtype t =
         number < 2 * edge_length_count ? RUSH_F32 : first + number / 2 % (DTYPE_COUNT - first);
-    int64_t shape[] = {rng_int(r, 1, 2), channels_last ? edge : 2, rng_int(r, 5, 8),
-                       channels_last ? rng_int(r, 5, 8) : 4 + edge};
+    int64_t shape[] = {rng_int(r, 1, 2), channels_last ? edge : 2 + 7 * (number % 8 == 0),
+                       rng_int(r, 5, 8), channels_last ? rng_int(r, 5, 8) : 4 + edge};
     sample x = sample_whole(r, t, 4, shape, channels_last ? PLACE_UNALIGNED : any_placement(r), 4);
     if (channels_last)
         x.tensor.layout = layout_dense(t, 4, shape, (const uint8_t[]){0, 2, 3, 1});
@@ -193,8 +193,7 @@ static void resizing_follows_each_mode(void **state) {
         sample x = image_number(&r, number, RUSH_F16);
         const int64_t *shape = x.tensor.layout.shape;
         for (resize_mode mode = RESIZE_NEAREST; mode <= RESIZE_CUBIC; mode++) {
-            if (mode < RESIZE_LINEAR && x.tensor.layout.dtype == RUSH_F64)
-                continue;
+
             bool aligned = mode >= RESIZE_LINEAR && rng_int(&r, 0, 1);
             dim attrs[] = {rng_int(&r, 1, 10), rng_int(&r, 1, 12), mode, aligned};
             operation what = {.op = OP_RESIZE, .operand_count = 1, .attr_count = 4, .attrs = attrs};
@@ -208,10 +207,23 @@ static void resizing_follows_each_mode(void **state) {
     }
 }
 
+static void nearest_ignores_the_scale_where_a_small_image_doubles(void **state) {
+    (void)state;
+    sample x = sample_from(RUSH_F32, SHAPE(1, 1, 2, 3), (double[]){0, 1, 2, 3, 4, 5});
+    operation *what = OPERATION(OP_RESIZE, 1, 2, 6, RESIZE_NEAREST, 0);
+    what->reals[0] = 1.2;
+    what->reals[1] = 2.2;
+    answer expected = answer_new(12);
+    for (int i = 0; i < 12; i++)
+        expected.values[i] = i >> 1;
+    check_kernel(what, &x, expected);
+    sample_free(&x);
+}
+
 static void large_images_are_shared_between_threads(void **state) {
     (void)state;
     rng r = {4};
-    const int64_t shape[] = {2, 24, 31, 33};
+    const int64_t shape[] = {8, 6, 31, 33};
     sample x = sample_random(&r, RUSH_F32, 4, shape, PLACE_DENSE, -4, 4);
     for (int last = 0; last < 2; last++) {
         x.tensor.layout =
@@ -228,6 +240,7 @@ int main(void) {
         cmocka_unit_test(maxima_and_their_positions_keep_nan),
         cmocka_unit_test(averages_take_each_kind_of_divisor),
         cmocka_unit_test(resizing_follows_each_mode),
+        cmocka_unit_test(nearest_ignores_the_scale_where_a_small_image_doubles),
         cmocka_unit_test(large_images_are_shared_between_threads),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -80,19 +80,19 @@ ALWAYS_INLINE vec vec_sqrt(vec a) {
 }
 
 ALWAYS_INLINE vec vec_floor(vec a) {
-    return _mm512_roundscale_ps(a, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    return _mm512_roundscale_ps(a, _MM_FROUND_TO_NEG_INF);
 }
 
 ALWAYS_INLINE vec vec_ceil(vec a) {
-    return _mm512_roundscale_ps(a, _MM_FROUND_TO_POS_INF | _MM_FROUND_NO_EXC);
+    return _mm512_roundscale_ps(a, _MM_FROUND_TO_POS_INF);
 }
 
 ALWAYS_INLINE vec vec_trunc(vec a) {
-    return _mm512_roundscale_ps(a, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+    return _mm512_roundscale_ps(a, _MM_FROUND_TO_ZERO);
 }
 
 ALWAYS_INLINE vec vec_round(vec a) {
-    return _mm512_roundscale_ps(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    return _mm512_roundscale_ps(a, _MM_FROUND_TO_NEAREST_INT);
 }
 
 ALWAYS_INLINE float vec_sum(vec v) {
