@@ -269,14 +269,14 @@ static int add_power(translation *t, dtype in, int base, int exponent) {
 static term add_node(translation *t, value n, term *const *operands) {
     opcode op = n->is.op;
     int count = n->is.operand_count;
-    dtype in = n->is.operands[count - 1]->type.dtype;
+    dtype in = operands[op == OP_WHERE]->dtype;
     if (op == OP_CAST || op == OP_COPY)
         return add_cast(t, operands[0], n->type.dtype);
     if (op == OP_NOT && in == RUSH_BOOL)
         return compare_with_zero(t, OP_EQ, operands[0]);
 
     int inputs[TILE_INPUTS] = {0};
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count && i < TILE_INPUTS; i++)
         inputs[i] = wide_cell(t, operands[i]);
     double exponent = 0;
     if (op == OP_POW && value_as_real(n->is.operands[1], &exponent) &&
@@ -358,7 +358,7 @@ static const chain *finish(translation *t, term x) {
         place_temporaries(t);
     chain *kept = plan_table(t->planning, 1, sizeof *kept);
     cell *cells = plan_table(t->planning, (size_t)t->chain.cell_count, sizeof *cells);
-    if (kept && cells) {
+    if (kept && cells && t->chain.cells) {
         *kept = t->chain;
         kept->cells = memcpy(cells, t->chain.cells, (size_t)kept->cell_count * sizeof *cells);
         kept->cycles = estimate_cycles(kept, t->planning->kernels->lanes);

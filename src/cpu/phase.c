@@ -26,9 +26,8 @@ void plan_phase(planning *p, task_fn *run, const void *params, size_t params_byt
         p->error = RUSH_NO_MEMORY;
         return;
     }
-    const phase *last = s->phase_count > 0 ? &s->phases[s->phase_count - 1] : NULL;
-    int64_t first = last ? last->first + last->tasks : 0;
-    s->phases[s->phase_count++] = (phase){run, kept, first, tasks, s->step_count - 1};
+    s->phases[s->phase_count++] = (phase){run, kept, s->task_count, tasks, s->step_count - 1};
+    s->task_count += tasks;
 
     s->team_size = (int)larger_of(s->team_size, smaller_of(tasks, s->threads));
     if (local_bytes > s->local_bytes)

@@ -76,16 +76,17 @@ static void fold_task(const void *params, int64_t task, const worker *w) {
  * `*place` to one of them and their sizes to 1. */
 static axis_split take_reduced_run(int rank, int64_t *shape, const int64_t *wanted, int *place) {
     axis_split split = {1, 1, 1};
-    int i = rank - 1;
-    for (; i >= 0 && shape[i] == wanted[i]; i--)
-        split.inner *= shape[i];
-    for (; i >= 0 && wanted[i] == 1; i--) {
-        split.length *= shape[i];
-        shape[i] = 1;
-        *place = i;
+    for (int i = rank - 1; i >= 0; i--) {
+        if (split.length == 1 && shape[i] == wanted[i]) {
+            split.inner *= shape[i];
+        } else if (split.outer == 1 && wanted[i] == 1) {
+            split.length *= shape[i];
+            shape[i] = 1;
+            *place = i;
+        } else {
+            split.outer *= shape[i];
+        }
     }
-    for (; i >= 0; i--)
-        split.outer *= shape[i];
     return split;
 }
 
@@ -95,8 +96,8 @@ void plan_fold(planning *p, opcode op, double scale) {
     dtype t = compute_dtype(x->layout.dtype);
     uint8_t order[RANK_MAX];
     memory_order(&x->layout, order);
-    int64_t shape[RANK_MAX];
-    int64_t wanted[RANK_MAX];
+    int64_t shape[RANK_MAX] = {0};
+    int64_t wanted[RANK_MAX] = {0};
     for (int place = 0; place < result->rank; place++) {
         shape[place] = x->layout.shape[order[place]];
         wanted[place] = result->shape[order[place]];

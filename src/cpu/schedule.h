@@ -25,6 +25,7 @@ struct schedule {
     size_t local_bytes; /* for each of them, a multiple of MEMORY_ALIGNMENT */
     phase *phases;
     size_t phase_count, phase_capacity;
+    int64_t task_count;
     step_record *steps;
     size_t step_count, step_capacity;
     arena tables;
