@@ -4,12 +4,14 @@
 /* [KH, KW, channel] */
 const uint8_t DEPTHWISE_ORDER[5] = {3, 4, 0, 1, 2};
 
+enum { FEW_PIXELS = 100 };
+
 typedef struct depthwise {
     conv_shape shape;
     view x;
     place weights, y;
     finishing finishing;
-    int64_t slices; /* of the channels, for images with fewer rows than there are tasks */
+    int64_t slices; /* of the channels */
     int64_t tasks;
 } depthwise;
 
@@ -54,13 +56,14 @@ static void depthwise_task(const void *params, int64_t task, const worker *w) {
     const depthwise *d = params;
     const int64_t channels = d->shape.groups * d->shape.outputs;
     const int64_t lines = parts_of(channels, LINE_FLOATS);
-    const int64_t items = d->shape.images * d->shape.y.output * d->slices;
+    const int64_t rows = d->shape.images * d->shape.y.output;
+    const int64_t items = rows * d->slices;
     const int64_t end = share_start(items, d->tasks, task + 1);
     for (int64_t item = share_start(items, d->tasks, task); item < end; item++) {
-        int64_t slice = item % d->slices;
+        int64_t slice = item / rows;
         int64_t first = share_start(lines, d->slices, slice) * LINE_FLOATS;
         int64_t last = smaller(channels, share_start(lines, d->slices, slice + 1) * LINE_FLOATS);
-        convolve(d, w, item / d->slices, first, last - first);
+        convolve(d, w, item % rows, first, last - first);
     }
 }
 
@@ -91,7 +94,9 @@ void plan_depthwise(planning *p, const conv_shape *shape, const view *y) {
     const int64_t lines = parts_of(shape->groups * shape->outputs, LINE_FLOATS);
     const double line_cycles = (double)(shape->x.output * (shape->y.window * shape->x.window + 4));
     d.tasks = plan_task_count(p, rows * lines, line_cycles);
-    d.slices = rows >= 2 * p->threads ? 1 : smaller(lines, parts_of(d.tasks, rows));
+    /* A product divides few pixels by their channels, so this keeps them in the same caches. */
+    const bool few = rows < 2 * p->threads || rows * shape->x.output < FEW_PIXELS;
+    d.slices = few ? smaller(lines, smaller(d.tasks, p->threads)) : 1;
     d.tasks = smaller(d.tasks, rows * d.slices);
     plan_phase(p, depthwise_task, &d, sizeof d, d.tasks, finishing_local_bytes(&d.finishing));
 }

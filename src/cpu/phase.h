@@ -63,10 +63,10 @@ void plan_finish(planning *p, const view *written);
  * and never more than `items`. */
 int64_t plan_task_count(const planning *p, int64_t items, double cycles);
 
-/* The first of the `items` that belong to `task`, of `tasks` even shares. */
+/* The first of the `items` that belong to `task`, of `tasks` even shares. The longer shares are
+ * spread among the shorter, so that runs of tasks, which threads take, are even too. */
 static inline int64_t share_start(int64_t items, int64_t tasks, int64_t task) {
-    int64_t extra = items % tasks;
-    return items / tasks * task + (task < extra ? task : extra);
+    return items / tasks * task + items % tasks * task / tasks;
 }
 
 #endif

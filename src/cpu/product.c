@@ -11,7 +11,7 @@
 enum { RESULT_FLOATS = 32 * 1024 };
 
 /* The piece of a row-major operand: so wide that its rows are runs of several cache lines. */
-enum { WIDE_COLUMNS = 64, WIDE_DEPTH = 384 };
+enum { WIDE_COLUMNS = 32 };
 
 /* The rows of a large operand that are read side by side for each tile of the left one. */
 enum { STREAM_DEPTH = 16 };
@@ -33,6 +33,7 @@ typedef enum route {
 
 typedef struct blocking {
     route route;
+    int64_t column_unit;                /* at whose multiples blocks are cut */
     int64_t width;                      /* of a panel */
     int64_t piece_depth, piece_columns; /* of the right operand */
     int64_t near_columns;               /* of a piece, that one call of the kernel takes */
@@ -113,8 +114,8 @@ static block find_block(const blocking *s, const worker *w, int64_t index) {
     int64_t j = s->rows_outermost ? within % s->column_blocks : within / s->row_blocks;
     b.row = cut_at(p->rows, k->tile_rows, s->row_blocks, i);
     b.rows = cut_at(p->rows, k->tile_rows, s->row_blocks, i + 1) - b.row;
-    b.column = cut_at(p->columns, k->tile_columns, s->column_blocks, j);
-    b.columns = cut_at(p->columns, k->tile_columns, s->column_blocks, j + 1) - b.column;
+    b.column = cut_at(p->columns, s->column_unit, s->column_blocks, j);
+    b.columns = cut_at(p->columns, s->column_unit, s->column_blocks, j + 1) - b.column;
 
     const batch_offsets at = batch_position(p, index / (s->row_blocks * s->column_blocks));
     b.a += at.a;
@@ -306,8 +307,6 @@ static void choose_pieces(const dense_kernels *k, blocking *s) {
     int64_t deepest = k->block_depth;
     if (row_major && large && s->route == ROUTE_IN_PLACE)
         deepest = STREAM_DEPTH * parts_of(p->rows, k->tile_rows);
-    else if (row_major && large)
-        deepest = WIDE_DEPTH;
     else if (p->packed && !p->gathered && p->rows <= k->tile_rows)
         deepest = larger(p->depth, 1);
 
@@ -321,6 +320,8 @@ static void choose_pieces(const dense_kernels *k, blocking *s) {
     s->piece_columns = s->near_columns;
     if (row_major && large)
         s->piece_columns = whole_parts(WIDE_COLUMNS, s->near_columns);
+    s->column_unit =
+        row_major && large && s->route == ROUTE_PACKING ? s->piece_columns : k->tile_columns;
 
     /* The processor follows by itself panels that are read once. */
     s->looks_ahead = large && (p->rows > k->tile_rows || !p->packed);
@@ -336,7 +337,7 @@ static bool is_balanced(int64_t blocks, int64_t threads) {
 static void divide_blocks(const dense_kernels *k, blocking *s, int64_t wanted, int64_t threads) {
     const int64_t batch = batch_count(&s->of);
     const int64_t strips = parts_of(s->of.rows, k->tile_rows);
-    const int64_t panels = parts_of(s->of.columns, k->tile_columns);
+    const int64_t units = parts_of(s->of.columns, s->column_unit);
     const int64_t evenly = is_balanced(batch, threads) ? 1 : threads;
     if (s->rows_outermost)
         s->row_blocks = smaller(strips, whole_parts(s->row_blocks, evenly));
@@ -344,7 +345,7 @@ static void divide_blocks(const dense_kernels *k, blocking *s, int64_t wanted, i
     s->column_blocks = larger(s->column_blocks, parts_of(wanted, batch * s->row_blocks));
     if (s->row_blocks % evenly != 0)
         s->column_blocks = whole_parts(s->column_blocks, evenly);
-    s->column_blocks = smaller(panels, s->column_blocks);
+    s->column_blocks = smaller(units, s->column_blocks);
     while (s->row_blocks < strips &&
            !is_balanced(batch * s->row_blocks * s->column_blocks, threads))
         s->row_blocks++;
@@ -353,10 +354,10 @@ static void divide_blocks(const dense_kernels *k, blocking *s, int64_t wanted, i
 static void choose_blocks(const planning *plan, blocking *s) {
     const dense_kernels *k = plan->kernels->dense;
     const product *p = &s->of;
-    const int64_t panels = parts_of(p->columns, k->tile_columns);
+    const int64_t units = parts_of(p->columns, s->column_unit);
     s->row_blocks = parts_of(p->rows, k->block_rows);
     const int64_t block_rows = parts_of(p->rows, s->row_blocks);
-    s->column_blocks = parts_of(panels, larger(1, RESULT_FLOATS / (block_rows * k->tile_columns)));
+    s->column_blocks = parts_of(units, larger(1, RESULT_FLOATS / (block_rows * s->column_unit)));
 
     /* Threads that divide the rows all read the right operand, but need not pass the left one and
      * the result between their caches, which costs about twice as much for each element. */

@@ -122,8 +122,8 @@ static void every_tile_height_and_width(void **state) {
 
 static void depths_around_the_unrolling_and_the_blocks(void **state) {
     (void)state;
-    static const int64_t depths[] = {1,  2,   3,   4,   5,   15,  16,  17,  31,  32,  33,
-                                     64, 127, 128, 129, 255, 257, 383, 384, 385, 1030};
+    static const int64_t depths[] = {1,   2,   3,   4,   5,   15,  16,  17,  31,  32,  33,  64,
+                                     127, 128, 129, 255, 257, 383, 384, 385, 767, 768, 769, 1600};
     static const int64_t rows[] = {1, 2, 7, 33};
     rng r = {2};
     for (int i = 0; i < COUNT_OF(rows); i++)
@@ -133,10 +133,10 @@ static void depths_around_the_unrolling_and_the_blocks(void **state) {
 
 static void results_of_many_blocks(void **state) {
     (void)state;
-    static const int64_t shapes[][3] = {{197, 20, 210}, {199, 9, 400},  {258, 33, 70},
-                                        {259, 400, 17}, {700, 16, 24},  {1, 300, 1100},
-                                        {5, 70, 1001},  {30, 140, 530}, {600, 100, 1},
-                                        {300, 70, 2},   {24, 64, 300},  {25, 64, 300}};
+    static const int64_t shapes[][3] = {
+        {197, 20, 210}, {199, 9, 400}, {258, 33, 70},  {259, 400, 17}, {700, 16, 24},
+        {1, 300, 1100}, {5, 70, 1001}, {30, 140, 530}, {600, 100, 1},  {300, 70, 2},
+        {40, 320, 70},  {41, 330, 70}, {12, 100, 300}, {13, 900, 300}};
     rng r = {3};
     for (int i = 0; i < COUNT_OF(shapes); i++)
         check_sizes(&r, shapes[i][0], shapes[i][1], shapes[i][2], "brt");
@@ -150,7 +150,7 @@ static void chains_apply_once_and_in_order(void **state) {
     rng r = {4};
     for (int i = 0; i < COUNT_OF(chains); i++) {
         check_sizes(&r, 3, 40, 75, chains[i]);
-        check_sizes(&r, 31, 400, 75, chains[i]);
+        check_sizes(&r, 14, 800, 75, chains[i]);
     }
 }
 
