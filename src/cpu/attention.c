@@ -47,7 +47,7 @@ static head find_head(const attention *a, const worker *w, int64_t block) {
     const int64_t image = block / a->query_blocks / shape[1];
     const int64_t index = block / a->query_blocks % shape[1];
     const int64_t group = index / (shape[1] / a->k.layout.shape[1]);
-    const int64_t strips = parts_of(shape[2], STRIP_QUERIES);
+    const int64_t strips = piece_count(shape[2], STRIP_QUERIES);
     const int64_t part = block % a->query_blocks;
     const int64_t first = share_start(strips, a->query_blocks, part) * STRIP_QUERIES;
     const int64_t end = share_start(strips, a->query_blocks, part + 1) * STRIP_QUERIES;
@@ -56,7 +56,7 @@ static head find_head(const attention *a, const worker *w, int64_t block) {
                   .v = head_data(w, &a->v, image, group),
                   .mask = a->masked ? head_data(w, &a->mask, image, index) : NULL,
                   .first = first,
-                  .queries = smaller(shape[2], end) - first,
+                  .queries = smaller_of(shape[2], end) - first,
                   .y = head_data(w, &a->y, image, index),
                   .local = w->local};
 }
@@ -65,8 +65,8 @@ static head find_head(const attention *a, const worker *w, int64_t block) {
 static void next_keys(const attention *a, head *h) {
     const int64_t keys = a->k.layout.shape[2];
     h->first_key += h->keys;
-    h->keys = smaller(a->block_keys,
-                      (a->causal ? smaller(keys, h->first + h->queries) : keys) - h->first_key);
+    h->keys = smaller_of(
+        a->block_keys, (a->causal ? smaller_of(keys, h->first + h->queries) : keys) - h->first_key);
 }
 
 /* Some rows of a head, paced to arrive within `tiles` tiles of that depth. */
@@ -113,7 +113,7 @@ static void score(const attention *a, const dense_kernels *k, const head *h, int
                           .c_stride = a->scores_stride,
                           .ahead = ahead};
     if (a->packs) {
-        call.columns = whole_parts(keys, k->lanes);
+        call.columns = round_up(keys, k->lanes);
         call.b = h->local;
         call.b_stride = k->tile_columns;
         call.panel_stride = depth * k->tile_columns;
@@ -128,7 +128,8 @@ static void score(const attention *a, const dense_kernels *k, const head *h, int
 /* Turns one query's scores for `keys` keys into weights. */
 static void weigh(const attention *a, const dense_kernels *k, const head *h, int64_t query,
                   float *scores, int64_t keys) {
-    const int64_t seen = a->causal ? larger(0, smaller(keys, query + 1 - h->first_key)) : keys;
+    const int64_t seen =
+        a->causal ? larger_of(0, smaller_of(keys, query + 1 - h->first_key)) : keys;
     float scale = 1;
     if (a->masked) {
         const int64_t at = query * a->mask.layout.strides[2] + h->first_key;
@@ -178,7 +179,7 @@ static void attend_to_block(const attention *a, const dense_kernels *k, const he
     fetching while_scoring = {0};
     fetching while_summing = {0};
     if (a->packs) {
-        const int64_t keys = a->causal ? parts_of(h->keys, 2) : h->keys;
+        const int64_t keys = a->causal ? piece_count(h->keys, 2) : h->keys;
         const int64_t depth = a->q.layout.shape[3];
         int64_t tiles = tile_count(k, h->queries, keys) / 2;
         while_scoring.stretches[0] =
@@ -197,8 +198,8 @@ static void attend_to_block(const attention *a, const dense_kernels *k, const he
     pack_block(a, k, h);
     const int64_t end = h->first + h->queries;
     for (int64_t query = h->first; query < end; query += STRIP_QUERIES) {
-        const int64_t rows = smaller(STRIP_QUERIES, end - query);
-        const int64_t keys = a->causal ? smaller(h->keys, query + rows - h->first_key) : h->keys;
+        const int64_t rows = smaller_of(STRIP_QUERIES, end - query);
+        const int64_t keys = a->causal ? smaller_of(h->keys, query + rows - h->first_key) : h->keys;
         if (keys <= 0)
             continue;
         score(a, k, h, query, rows, keys, still_to_fetch(&while_scoring));
@@ -277,30 +278,30 @@ static void fold_heads(view *v, int64_t groups) {
 static void choose_blocks(const planning *p, attention *a) {
     const int64_t *shape = a->y.layout.shape;
     const int64_t heads = shape[0] * shape[1];
-    const int64_t keys = larger(1, a->k.layout.shape[2]);
-    const int64_t strips = parts_of(shape[2], STRIP_QUERIES);
-    const double strip_cycles = (double)smaller(shape[2] + 2, STRIP_QUERIES) * (double)keys *
+    const int64_t keys = larger_of(1, a->k.layout.shape[2]);
+    const int64_t strips = piece_count(shape[2], STRIP_QUERIES);
+    const double strip_cycles = (double)smaller_of(shape[2] + 2, STRIP_QUERIES) * (double)keys *
                                 (double)(a->q.layout.shape[3] + shape[3] + 32) /
                                 (double)(2 * p->kernels->dense->lanes);
     const int64_t wanted = plan_task_count(p, heads * strips, strip_cycles);
-    a->query_blocks = parts_of(shape[2], BLOCK_QUERIES);
+    a->query_blocks = piece_count(shape[2], BLOCK_QUERIES);
     if (wanted > 1 && heads % p->threads != 0)
-        a->query_blocks =
-            smaller(strips, larger(a->query_blocks, parts_of(4 * (int64_t)p->threads, heads)));
+        a->query_blocks = smaller_of(
+            strips, larger_of(a->query_blocks, piece_count(4 * (int64_t)p->threads, heads)));
     a->blocks = heads * a->query_blocks;
-    a->tasks = wanted > 1 ? smaller(a->blocks, TASKS_PER_THREAD_MAX * (int64_t)p->threads) : 1;
+    a->tasks = wanted > 1 ? smaller_of(a->blocks, TASKS_PER_THREAD_MAX * (int64_t)p->threads) : 1;
     a->block_keys =
-        whole_parts(parts_of(keys, parts_of(keys, BLOCK_KEYS)), p->kernels->dense->tile_columns);
+        round_up(piece_count(keys, piece_count(keys, BLOCK_KEYS)), p->kernels->dense->tile_columns);
 }
 
 /* Returns the bytes that a task needs. */
 static size_t lay_out_local(const dense_kernels *k, attention *a) {
-    const int64_t queries = smaller(BLOCK_QUERIES, a->y.layout.shape[2]);
+    const int64_t queries = smaller_of(BLOCK_QUERIES, a->y.layout.shape[2]);
     const int64_t width = a->v.layout.shape[3];
-    a->scores_stride = whole_parts(a->block_keys, LINE_FLOATS) + LINE_FLOATS;
-    a->sums_stride = whole_parts(width, k->lanes);
-    a->values_at = whole_parts(a->q.layout.shape[3] * a->block_keys, LINE_FLOATS);
-    a->scores_at = a->values_at + whole_parts(packed_floats(k, a->block_keys, width), LINE_FLOATS);
+    a->scores_stride = round_up(a->block_keys, LINE_FLOATS) + LINE_FLOATS;
+    a->sums_stride = round_up(width, k->lanes);
+    a->values_at = round_up(a->q.layout.shape[3] * a->block_keys, LINE_FLOATS);
+    a->scores_at = a->values_at + round_up(packed_floats(k, a->block_keys, width), LINE_FLOATS);
     a->sums_at = a->scores_at + STRIP_QUERIES * a->scores_stride;
     a->states_at = a->sums_at + queries * a->sums_stride;
     return (size_t)a->states_at * sizeof(float) + (size_t)queries * sizeof(softmax_state);

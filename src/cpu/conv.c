@@ -89,8 +89,8 @@ static void pad_row(const padding *p, const float *from, float *to) {
     const layout *x = &p->from.layout;
     const int64_t channels = x->shape[1];
     const int64_t width = p->to.layout.shape[3];
-    const int64_t left = from ? smaller(p->left, width) : width;
-    const int64_t copied = smaller(x->shape[3], width - left);
+    const int64_t left = from ? smaller_of(p->left, width) : width;
+    const int64_t copied = smaller_of(x->shape[3], width - left);
     const int64_t *strides = p->to.layout.strides;
 
     const bool planar = p->planar;

@@ -21,9 +21,9 @@ static void convolve(const depthwise *d, const worker *w, int64_t row, int64_t f
     const int64_t all_channels = s->groups * s->outputs;
     const int64_t *strides = d->x.layout.strides;
     const int64_t top = conv_source(&s->y, row % s->y.output, 0);
-    const int64_t first_tap = top < 0 ? parts_of(-top, s->y.dilation) : 0;
+    const int64_t first_tap = top < 0 ? piece_count(-top, s->y.dilation) : 0;
     const int64_t end_tap =
-        smaller(s->y.window, parts_of(larger(s->y.input - top, 0), s->y.dilation));
+        smaller_of(s->y.window, piece_count(larger_of(s->y.input - top, 0), s->y.dilation));
     const int64_t pixel = row * s->x.output;
     const finish terms = finishing_terms(&d->finishing, w, pixel, first_channel);
 
@@ -55,14 +55,14 @@ static void convolve(const depthwise *d, const worker *w, int64_t row, int64_t f
 static void depthwise_task(const void *params, int64_t task, const worker *w) {
     const depthwise *d = params;
     const int64_t channels = d->shape.groups * d->shape.outputs;
-    const int64_t lines = parts_of(channels, LINE_FLOATS);
+    const int64_t lines = piece_count(channels, LINE_FLOATS);
     const int64_t rows = d->shape.images * d->shape.y.output;
     const int64_t items = rows * d->slices;
     const int64_t end = share_start(items, d->tasks, task + 1);
     for (int64_t item = share_start(items, d->tasks, task); item < end; item++) {
         int64_t slice = item / rows;
         int64_t first = share_start(lines, d->slices, slice) * LINE_FLOATS;
-        int64_t last = smaller(channels, share_start(lines, d->slices, slice + 1) * LINE_FLOATS);
+        int64_t last = smaller_of(channels, share_start(lines, d->slices, slice + 1) * LINE_FLOATS);
         convolve(d, w, item % rows, first, last - first);
     }
 }
@@ -91,12 +91,12 @@ void plan_depthwise(planning *p, const conv_shape *shape, const view *y) {
     d.finishing = plan_finishing(p, y, CHANNELS_LAST);
 
     const int64_t rows = shape->images * shape->y.output;
-    const int64_t lines = parts_of(shape->groups * shape->outputs, LINE_FLOATS);
+    const int64_t lines = piece_count(shape->groups * shape->outputs, LINE_FLOATS);
     const double line_cycles = (double)(shape->x.output * (shape->y.window * shape->x.window + 4));
     d.tasks = plan_task_count(p, rows * lines, line_cycles);
     /* A product divides few pixels by their channels, so this keeps them in the same caches. */
     const bool few = rows < 2 * p->threads || rows * shape->x.output < FEW_PIXELS;
-    d.slices = few ? smaller(lines, smaller(d.tasks, p->threads)) : 1;
-    d.tasks = smaller(d.tasks, rows * d.slices);
+    d.slices = few ? smaller_of(lines, smaller_of(d.tasks, p->threads)) : 1;
+    d.tasks = smaller_of(d.tasks, rows * d.slices);
     plan_phase(p, depthwise_task, &d, sizeof d, d.tasks, finishing_local_bytes(&d.finishing));
 }

@@ -28,7 +28,7 @@ static void add_window_row(const overlap *o, const dense_kernels *k, const float
     for (int64_t tap = 0; tap < s->x.window; tap++) {
         /* The image's pixel i falls on pixel i * stride + shift. */
         int64_t shift = conv_source(&s->x, 0, tap);
-        int64_t i = parts_of(larger(first - shift, 0), s->x.stride);
+        int64_t i = piece_count(larger_of(first - shift, 0), s->x.stride);
         for (; i < s->x.input && i * s->x.stride + shift < end; i++) {
             const float *from = terms + i * s->groups * group_floats + tap * s->outputs;
             float *to = y + (i * s->x.stride + shift - first) * channels;
@@ -49,7 +49,7 @@ static void overlap_task(const void *params, int64_t task, const worker *w) {
     for (int64_t item = share_start(items, o->tasks, task); item < end; item++) {
         int64_t row = item / o->spans;
         int64_t first = item % o->spans * o->span;
-        int64_t pixels = smaller(o->span, s->x.output - first);
+        int64_t pixels = smaller_of(o->span, s->x.output - first);
         int64_t pixel = row * s->x.output + first;
         float *y = place_to_write(w, &o->y) + pixel * channels;
         memset(y, 0, (size_t)(pixels * channels) * sizeof(float));
@@ -99,8 +99,8 @@ void plan_transposed(planning *p, const conv_shape *shape, const view *y) {
     const int64_t channels = shape->groups * shape->outputs;
     overlap o = {.shape = *shape, .terms = plan_terms(p, shape), .y = place_of(y)};
     o.finishing = plan_finishing(p, y, CHANNELS_LAST);
-    o.span = smaller(shape->x.output, larger(1, SPAN_FLOATS / channels));
-    o.spans = parts_of(shape->x.output, o.span);
+    o.span = smaller_of(shape->x.output, larger_of(1, SPAN_FLOATS / channels));
+    o.spans = piece_count(shape->x.output, o.span);
     o.tasks = plan_task_count(p, shape->images * shape->y.output * o.spans,
                               (double)(o.span * (channels + 16)));
     plan_phase(p, overlap_task, &o, sizeof o, o.tasks, finishing_local_bytes(&o.finishing));

@@ -70,7 +70,7 @@ static void find_patch(const winograd *s, const worker *w, tile_position at, int
 }
 
 static int64_t piece_channels(const winograd *s, int64_t channel) {
-    return smaller(s->depth, s->shape.inputs - channel);
+    return smaller_of(s->depth, s->shape.inputs - channel);
 }
 
 /* Transforms one piece of a tile's channels. `inputs` is the tile's place in the first piece. */
@@ -98,7 +98,7 @@ static piece weights_piece(const winograd *s, const worker *w, int64_t channel, 
                    .first = channel * WINOGRAD_TAPS,
                    .depth = piece_channels(s, channel) * WINOGRAD_TAPS,
                    .column = column,
-                   .columns = smaller(s->width, s->of.columns - column)};
+                   .columns = smaller_of(s->width, s->of.columns - column)};
 }
 
 static const float *weights_panel(const winograd *s, const worker *w, const piece *p) {
@@ -122,7 +122,7 @@ static void multiply_piece(const winograd *s, const worker *w, const tile_block 
 
     float *weights = (float *)w->local + s->weights_at;
     block_product call = {.rows = b->count,
-                          .columns = whole_parts(b->columns, k->lanes),
+                          .columns = round_up(b->columns, k->lanes),
                           .depth = piece_channels(s, channel),
                           .a = b->inputs + channel / s->depth * WINOGRAD_POINTS * s->input_stride,
                           .a_stride = s->depth,
@@ -167,7 +167,7 @@ static void convolve_directly(const winograd *s, const worker *w, tile_position 
                           .c_stride = s->width};
 
     for (int64_t channel = 0; channel < s->shape.inputs; channel += CHANNELS) {
-        const int64_t channels = smaller(CHANNELS, s->shape.inputs - channel);
+        const int64_t channels = smaller_of(CHANNELS, s->shape.inputs - channel);
         const float *pixels[WINOGRAD_POINTS];
         find_patch(s, w, at, channel, pixels);
         for (int i = 0; i < WINOGRAD_POINTS; i++)
@@ -200,8 +200,8 @@ static void store_tiles(const winograd *s, const worker *w, const tile_block *b)
                                       b->column,
                                  .stride = s->of.c_stride,
                                  .line = s->shape.x.output,
-                                 .height = smaller(WINOGRAD_TILE, s->shape.y.output - at.y),
-                                 .width = smaller(WINOGRAD_TILE, s->shape.x.output - at.x),
+                                 .height = smaller_of(WINOGRAD_TILE, s->shape.y.output - at.y),
+                                 .width = smaller_of(WINOGRAD_TILE, s->shape.x.output - at.x),
                                  .columns = b->columns};
         if (!w->kernels->dense->winograd_output(&t, sums + i * s->width, s->sum_stride, &terms))
             convolve_directly(s, w, at, b->column, &t, &terms);
@@ -214,9 +214,9 @@ static void finish_lines(const winograd *s, const worker *w, const tile_block *b
     for (int64_t number = b->first; number < b->first + b->count;) {
         const tile_position at = find_tile(s, number);
         const int64_t tiles =
-            smaller(b->first + b->count - number, s->tiles_wide - number % s->tiles_wide);
-        const int64_t pixels = smaller(tiles * WINOGRAD_TILE, s->shape.x.output - at.x);
-        for (int64_t y = 0; y < smaller(WINOGRAD_TILE, s->shape.y.output - at.y); y++) {
+            smaller_of(b->first + b->count - number, s->tiles_wide - number % s->tiles_wide);
+        const int64_t pixels = smaller_of(tiles * WINOGRAD_TILE, s->shape.x.output - at.x);
+        for (int64_t y = 0; y < smaller_of(WINOGRAD_TILE, s->shape.y.output - at.y); y++) {
             int64_t pixel = first_pixel(s, at) + y * s->shape.x.output;
             finishing_rest(&s->of.finishing, w, (float *)w->local + s->rest_at,
                            place_to_write(w, &s->of.c) + pixel * s->of.c_stride + column,
@@ -242,12 +242,12 @@ static void winograd_task(const void *params, int64_t task, const worker *w) {
         b.inputs = inputs;
     }
 
-    const int64_t panels = parts_of(s->of.columns, s->width);
+    const int64_t panels = piece_count(s->of.columns, s->width);
     const int64_t first = share_start(panels, s->column_blocks, task / s->tile_blocks) * s->width;
-    const int64_t end = smaller(
+    const int64_t end = smaller_of(
         s->of.columns, share_start(panels, s->column_blocks, task / s->tile_blocks + 1) * s->width);
     for (b.column = first; b.column < end; b.column += s->width) {
-        b.columns = smaller(s->width, end - b.column);
+        b.columns = smaller_of(s->width, end - b.column);
         b.next_column = b.column + s->width < s->of.columns ? b.column + s->width : 0;
         for (int64_t channel = 0; channel < s->shape.inputs; channel += s->depth)
             multiply_piece(s, w, &b, channel);
@@ -258,7 +258,8 @@ static void winograd_task(const void *params, int64_t task, const worker *w) {
 }
 
 static int64_t count_tiles(const conv_shape *s) {
-    return s->images * parts_of(s->y.output, WINOGRAD_TILE) * parts_of(s->x.output, WINOGRAD_TILE);
+    return s->images * piece_count(s->y.output, WINOGRAD_TILE) *
+           piece_count(s->x.output, WINOGRAD_TILE);
 }
 
 /* To transform one vector of a tile's channels, cache misses included. */
@@ -266,9 +267,9 @@ enum { TILE_CYCLES = 150 };
 
 static double winograd_cycles(const dense_kernels *k, const conv_shape *s) {
     const double tiles = (double)count_tiles(s);
-    const double blocks = (double)parts_of(count_tiles(s), k->winograd_tiles);
-    const double input_vectors = (double)parts_of(s->inputs, k->lanes);
-    const double output_vectors = (double)parts_of(s->outputs, k->lanes);
+    const double blocks = (double)piece_count(count_tiles(s), k->winograd_tiles);
+    const double input_vectors = (double)piece_count(s->inputs, k->lanes);
+    const double output_vectors = (double)piece_count(s->outputs, k->lanes);
     return output_vectors * ((double)(s->inputs + 8) * tiles * WINOGRAD_POINTS / 2 +
                              (double)s->inputs * blocks * (double)k->winograd_weight_cycles) +
            (input_vectors + output_vectors) * tiles * TILE_CYCLES;
@@ -283,31 +284,31 @@ bool winograd_pays(const dense_kernels *k, const conv_shape *s) {
         !suits_winograd(&s->x))
         return false;
     const double direct_cycles = (double)(s->images * s->y.output * s->x.output) *
-                                 (double)(s->inputs * parts_of(s->outputs, k->lanes)) *
+                                 (double)(s->inputs * piece_count(s->outputs, k->lanes)) *
                                  WINOGRAD_TAPS / 2;
     return winograd_cycles(k, s) < 0.9 * direct_cycles;
 }
 
 /* An odd number of cache lines, so that the 36 points fall in different sets. */
 static int64_t point_stride(int64_t floats) {
-    return (parts_of(floats, LINE_FLOATS) | 1) * LINE_FLOATS;
+    return (piece_count(floats, LINE_FLOATS) | 1) * LINE_FLOATS;
 }
 
 static void choose_blocks(planning *p, winograd *s) {
     const dense_kernels *k = p->kernels->dense;
-    const int64_t panels = parts_of(s->of.columns, s->width);
-    const int64_t threads =
-        smaller(p->threads, plan_task_count(p, s->tiles * panels,
-                                            winograd_cycles(k, &s->shape) / (s->tiles * panels)));
-    s->tile_blocks = parts_of(s->tiles, k->winograd_tiles);
+    const int64_t panels = piece_count(s->of.columns, s->width);
+    const int64_t threads = smaller_of(
+        p->threads,
+        plan_task_count(p, s->tiles * panels, winograd_cycles(k, &s->shape) / (s->tiles * panels)));
+    s->tile_blocks = piece_count(s->tiles, k->winograd_tiles);
     s->column_blocks = 1;
     if (s->tile_blocks >= threads) {
-        s->tile_blocks = smaller(s->tiles, whole_parts(s->tile_blocks, threads));
+        s->tile_blocks = smaller_of(s->tiles, round_up(s->tile_blocks, threads));
         return;
     }
-    s->column_blocks = smaller(panels, parts_of(8 * threads, s->tile_blocks));
-    s->tile_blocks =
-        larger(s->tile_blocks, smaller(parts_of(threads, panels), s->tiles / k->tile_rows));
+    s->column_blocks = smaller_of(panels, piece_count(8 * threads, s->tile_blocks));
+    s->tile_blocks = larger_of(s->tile_blocks,
+                               smaller_of(piece_count(threads, panels), s->tiles / k->tile_rows));
 }
 
 void plan_winograd(planning *p, const conv_shape *shape, const product *direct) {
@@ -315,17 +316,17 @@ void plan_winograd(planning *p, const conv_shape *shape, const product *direct) 
     winograd s = {.shape = *shape,
                   .x = plan_adjacent_channels(p, &p->step->operands[0]),
                   .of = *direct,
-                  .tiles_high = parts_of(shape->y.output, WINOGRAD_TILE),
-                  .tiles_wide = parts_of(shape->x.output, WINOGRAD_TILE),
+                  .tiles_high = piece_count(shape->y.output, WINOGRAD_TILE),
+                  .tiles_wide = piece_count(shape->x.output, WINOGRAD_TILE),
                   .tiles = count_tiles(shape),
                   .width = panel_width(k, shape->outputs)};
-    s.depth = whole_parts(parts_of(shape->inputs, parts_of(shape->inputs, k->winograd_depth)),
-                          LINE_FLOATS);
-    s.pieces = parts_of(shape->inputs, s.depth);
+    s.depth = round_up(piece_count(shape->inputs, piece_count(shape->inputs, k->winograd_depth)),
+                       LINE_FLOATS);
+    s.pieces = piece_count(shape->inputs, s.depth);
     choose_blocks(p, &s);
 
     const bool shares = s.column_blocks > 1;
-    const int64_t block_tiles = parts_of(s.tiles, s.tile_blocks);
+    const int64_t block_tiles = piece_count(s.tiles, s.tile_blocks);
     s.input_stride = point_stride((shares ? s.tiles : block_tiles) * s.depth);
     s.weight_stride = point_stride(s.depth * s.width);
     s.sum_stride = point_stride(block_tiles * s.width);
@@ -340,7 +341,7 @@ void plan_winograd(planning *p, const conv_shape *shape, const product *direct) 
         const view shared = plan_scratch(p, RUSH_F32, 1, &input_floats, NULL);
         s.shared = place_of(&shared);
         s.shared_tasks = plan_task_count(p, s.tiles * s.pieces,
-                                         (double)parts_of(s.depth, k->lanes) * TILE_CYCLES);
+                                         (double)piece_count(s.depth, k->lanes) * TILE_CYCLES);
         plan_phase(p, shared_input_task, &s, sizeof s, s.shared_tasks,
                    (size_t)s.depth * sizeof(float));
     }

@@ -3,25 +3,13 @@
 #ifndef RUSH_CPU_DENSE_KERNELS_H
 #define RUSH_CPU_DENSE_KERNELS_H
 
+#include "cpu/element.h"
 #include "cpu/kernels.h"
 
 enum { LINE_BYTES = 64, LINE_FLOATS = 16 };
 
-static inline int64_t smaller(int64_t a, int64_t b) {
-    return a < b ? a : b;
-}
-
-static inline int64_t larger(int64_t a, int64_t b) {
-    return a > b ? a : b;
-}
-
-/* How many parts of `size` cover `count`, which is not negative. */
-static inline int64_t parts_of(int64_t count, int64_t size) {
-    return (count + size - 1) / size;
-}
-
-static inline int64_t whole_parts(int64_t count, int64_t size) {
-    return parts_of(count, size) * size;
+static inline int64_t round_up(int64_t count, int64_t size) {
+    return piece_count(count, size) * size;
 }
 
 /* What a kernel does to a sum as it stores it: clamp((sum + bias) * scale + shift + residual).
@@ -43,6 +31,11 @@ typedef struct lookahead {
 
     /* A tile pauses to fetch so many cache lines at its start, and after every so many steps. */
     int64_t lines, steps;
+
+    /* If set, the runs are rows of wide_columns floats, which are also packed, to this row of
+     * these panels and on. `lines` then counts rows. */
+    float *panels;
+    int64_t panel_stride;
 } lookahead;
 
 static inline lookahead lookahead_of(const float *start, int64_t runs, int64_t run_floats,
@@ -117,10 +110,11 @@ typedef struct softmax_state {
 typedef struct dense_kernels {
     int64_t lanes;
     int64_t tile_rows, tile_columns; /* of `multiply`; a panel is as wide as a tile */
-    int64_t block_depth;             /* the most that a tile sums before it stores */
-    int64_t block_rows;              /* of the left operand, which stay in the second-level cache */
-    int64_t near_floats;             /* of the right operand, which stay in the first */
-    int64_t dot_rows; /* up to which `dot` is faster than packing the right operand */
+    int64_t wide_columns; /* of a piece of a row-major operand: at least two cache lines */
+    int64_t block_depth;  /* the most that a tile sums before it stores */
+    int64_t block_rows;   /* of the left operand, which stay in the second-level cache */
+    int64_t near_floats;  /* of the right operand, which stay in the first */
+    int64_t dot_rows;     /* up to which `dot` is faster than packing the right operand */
     int64_t winograd_tiles, winograd_depth; /* the most in a block */
     int64_t winograd_weight_cycles;         /* to transform a vector of windows */
 

@@ -141,7 +141,7 @@ finishing plan_finishing(planning *p, const view *result, const uint8_t *order) 
 size_t finishing_local_bytes(const finishing *f) {
     if (!f->rest)
         return 0;
-    return (size_t)whole_parts((int64_t)epilogue_local_bytes(f->rest), MEMORY_ALIGNMENT);
+    return (size_t)round_up((int64_t)epilogue_local_bytes(f->rest), MEMORY_ALIGNMENT);
 }
 
 static const float *term_at(const worker *w, const place *p, int64_t index) {

@@ -73,7 +73,7 @@ void pack_piece(const dense_kernels *k, const product *of, int64_t width, const 
 lookahead piece_memory(const product *of, int64_t width, const piece *p);
 
 static inline int64_t tile_count(const dense_kernels *k, int64_t rows, int64_t columns) {
-    return parts_of(rows, k->tile_rows) * parts_of(columns, k->tile_columns);
+    return piece_count(rows, k->tile_rows) * piece_count(columns, k->tile_columns);
 }
 
 /* Spreads the fetching that `ahead` describes over so many tiles of that depth. */

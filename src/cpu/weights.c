@@ -21,11 +21,11 @@ typedef struct reordered_key {
 
 void pack_weights(const dense_kernels *k, const weight_layout *l, const float *data, int64_t first,
                   int64_t depth, int64_t columns, float *panels, int64_t width) {
-    for (int64_t row = 0; row < smaller(l->taps, depth); row++) {
+    for (int64_t row = 0; row < smaller_of(l->taps, depth); row++) {
         int64_t channel = (first + row) / l->taps;
         int64_t tap = (first + row) % l->taps;
         strided_matrix part = {.data = data + channel * l->channel_stride + tap * l->tap_stride,
-                               .depth = parts_of(depth - row, l->taps),
+                               .depth = piece_count(depth - row, l->taps),
                                .columns = columns,
                                .depth_stride = l->channel_stride,
                                .column_stride = l->column_stride};
@@ -56,7 +56,7 @@ static void unpack_panels(const void *key, const void *packed, void *plain) {
                            column * l->column_stride;
             for (int64_t k = 0; k < l->channels * l->taps; k++, row += width) {
                 float *to = panel + k / l->taps * l->channel_stride + k % l->taps * l->tap_stride;
-                for (int64_t j = 0; j < smaller(width, l->columns - column); j++)
+                for (int64_t j = 0; j < smaller_of(width, l->columns - column); j++)
                     to[j * l->column_stride] = row[j];
             }
         }

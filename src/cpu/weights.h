@@ -13,12 +13,12 @@ typedef struct weight_layout {
 
 /* The distance between the rows of a packed panel. */
 static inline int64_t panel_width(const dense_kernels *k, int64_t columns) {
-    return columns >= k->tile_columns ? k->tile_columns : whole_parts(columns, k->lanes);
+    return columns >= k->tile_columns ? k->tile_columns : round_up(columns, k->lanes);
 }
 
 /* The floats in one packed matrix: its panels, each of the whole depth, one after another. */
 static inline int64_t packed_floats(const dense_kernels *k, int64_t depth, int64_t columns) {
-    return depth * parts_of(columns, k->tile_columns) * panel_width(k, columns);
+    return depth * piece_count(columns, k->tile_columns) * panel_width(k, columns);
 }
 
 /* Packs `depth` rows of `columns` columns, from row `first`, of the matrix whose first wanted

@@ -57,9 +57,9 @@ typedef struct wide_product {
 static void multiply_block(const wide_product *s, const worker *w, int64_t index) {
     const product *p = &s->of;
     const int64_t column = index % s->column_blocks * BLOCK_COLUMNS;
-    const int64_t columns = smaller(BLOCK_COLUMNS, p->columns - column);
+    const int64_t columns = smaller_of(BLOCK_COLUMNS, p->columns - column);
     const int64_t row = index / s->column_blocks % s->row_blocks * BLOCK_ROWS;
-    const int64_t end = smaller(row + BLOCK_ROWS, p->rows);
+    const int64_t end = smaller_of(row + BLOCK_ROWS, p->rows);
     const batch_offsets at = batch_position(p, index / s->column_blocks / s->row_blocks);
 
     for (int64_t i = row; i < end; i++)
@@ -70,7 +70,7 @@ static void multiply_block(const wide_product *s, const worker *w, int64_t index
             s->add_rows(element_at(w, &p->c, at.c + i * p->c_stride + column),
                         element_at(w, &p->a, at.a + i * p->a_stride + k),
                         element_at(w, &p->b, at.b + k * p->columns + column), p->columns,
-                        smaller(BLOCK_DEPTH, p->depth - k), columns);
+                        smaller_of(BLOCK_DEPTH, p->depth - k), columns);
 }
 
 static void wide_product_task(const void *params, int64_t task, const worker *w) {
@@ -83,10 +83,11 @@ static void wide_product_task(const void *params, int64_t task, const worker *w)
 void plan_wide_product(planning *p, const product *what, dtype t) {
     wide_product s = {.of = *what,
                       .add_rows = t == RUSH_F64 ? add_real_rows : add_integer_rows,
-                      .row_blocks = parts_of(what->rows, BLOCK_ROWS),
-                      .column_blocks = parts_of(what->columns, BLOCK_COLUMNS)};
+                      .row_blocks = piece_count(what->rows, BLOCK_ROWS),
+                      .column_blocks = piece_count(what->columns, BLOCK_COLUMNS)};
     s.blocks = batch_count(what) * s.row_blocks * s.column_blocks;
-    int64_t elements = smaller(what->rows, BLOCK_ROWS) * smaller(what->columns, BLOCK_COLUMNS);
+    int64_t elements =
+        smaller_of(what->rows, BLOCK_ROWS) * smaller_of(what->columns, BLOCK_COLUMNS);
     s.tasks = plan_task_count(p, s.blocks, (double)elements * (double)(what->depth + 1) / 2);
     plan_phase(p, wide_product_task, &s, sizeof s, s.tasks, 0);
 }
@@ -176,7 +177,7 @@ static void attend_row(const wide_attention *a, const worker *w, int64_t row) {
     const int64_t *queries = a->q.layout.shape;
     const int64_t *values = a->v.layout.shape;
     const int64_t group = row / queries[2] / (queries[1] / values[1]);
-    const int64_t count = a->causal ? smaller(values[2], row % queries[2] + 1) : values[2];
+    const int64_t count = a->causal ? smaller_of(values[2], row % queries[2] + 1) : values[2];
     double *scores = w->local;
     double *y = (double *)view_data(w, &a->y) + row * values[3];
     memset(y, 0, (size_t)values[3] * WIDE_BYTES);

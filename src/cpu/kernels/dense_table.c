@@ -5,6 +5,7 @@ const dense_kernels KERNEL(dense_kernels) = {
     .lanes = VEC_LANES,
     .tile_rows = TILE_ROWS,
     .tile_columns = TILE_COLUMNS,
+    .wide_columns = WIDE_COLUMNS,
 #if defined(KERNELS_AVX512)
     /* For 48 KB and at least 1 MB of cache. A panel of useful depth overflows the first level, but
      * a tile reads only 21 bytes of it in a cycle, which the second level delivers. */

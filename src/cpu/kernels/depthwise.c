@@ -134,9 +134,9 @@ void KERNEL(dense_depthwise)(const depthwise_row *row) {
         sliding = slidings[row->window_width][row->stride];
     for (int64_t next = 0; next < row->y_width; next += RUN_PIXELS) {
         /* The last run overlaps the one before it, to be whole. */
-        const int64_t first = larger(0, smaller(next, row->y_width - RUN_PIXELS));
+        const int64_t first = larger_of(0, smaller_of(next, row->y_width - RUN_PIXELS));
         const pixel_run run = {.first = first,
-                               .pixels = smaller(RUN_PIXELS, row->y_width - first),
+                               .pixels = smaller_of(RUN_PIXELS, row->y_width - first),
                                .x_first = first * row->stride - row->before};
         int64_t channel = sliding ? sliding(row, &run) : 0;
         for (; channel < row->channels; channel += VEC_LANES) {

@@ -21,7 +21,7 @@ ALWAYS_INLINE void dot_step(vec *sums, const float *const *a, const float *const
 /* Fetches from `ahead` as it goes, `pace` bytes for each step. */
 ALWAYS_INLINE void dot_tile(const block_product *p, int64_t row, int64_t column, int rows,
                             const char *ahead, int64_t pace) {
-    const int64_t columns = smaller(DOT_COLUMNS, p->columns - column);
+    const int64_t columns = smaller_of(DOT_COLUMNS, p->columns - column);
     const float *a[DOT_ROWS];
     const float *b[DOT_COLUMNS];
     vec sums[DOT_ROWS * DOT_COLUMNS];
@@ -30,7 +30,7 @@ ALWAYS_INLINE void dot_tile(const block_product *p, int64_t row, int64_t column,
         a[r] = p->a + (row + r) * p->a_stride;
     UNROLL
     for (int j = 0; j < DOT_COLUMNS; j++)
-        b[j] = p->b + (column + smaller(j, columns - 1)) * p->b_stride;
+        b[j] = p->b + (column + smaller_of(j, columns - 1)) * p->b_stride;
     UNROLL
     for (int i = 0; i < rows * DOT_COLUMNS; i++)
         sums[i] = vec_zero();
@@ -61,9 +61,9 @@ ALWAYS_INLINE void dot_tile(const block_product *p, int64_t row, int64_t column,
 
 void KERNEL(dense_dot)(const block_product *p) {
     /* The tiles of one group of columns share the fetching of the next, if no gap lies between. */
-    const int64_t tiles = parts_of(p->rows, DOT_ROWS);
+    const int64_t tiles = piece_count(p->rows, DOT_ROWS);
     const int64_t pace =
-        p->b_stride == p->depth ? parts_of(DOT_COLUMNS * (int64_t)sizeof(vec), tiles) : 0;
+        p->b_stride == p->depth ? piece_count(DOT_COLUMNS * (int64_t)sizeof(vec), tiles) : 0;
     const int64_t tile_bytes = pace * (p->depth / VEC_LANES);
 
     for (int64_t column = 0; column < p->columns; column += DOT_COLUMNS) {
@@ -74,7 +74,7 @@ void KERNEL(dense_dot)(const block_product *p) {
                 dot_tile(p, row, column, DOT_ROWS, ahead, pace);
                 row += DOT_ROWS;
             } else if (DOT_ROWS > 4 && left >= 4) {
-                dot_tile(p, row, column, smaller(4, DOT_ROWS), ahead, pace);
+                dot_tile(p, row, column, smaller_of(4, DOT_ROWS), ahead, pace);
                 row += 4;
             } else if (left >= 2) {
                 dot_tile(p, row, column, 2, ahead, pace);

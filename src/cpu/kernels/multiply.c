@@ -6,10 +6,41 @@ enum { STEPS_UNROLLED = 4 };
 /* Shallower rows lie so close together that the processor fetches them by itself. */
 enum { FETCH_DEPTH = 160 };
 
+/* How far ahead of the row being packed the fetching runs. */
+enum { FETCH_ROWS = 16 };
+
+/* The rows of a row-major operand often share a few sets of the cache, where a whole piece would
+ * not last. So each is packed soon after it arrives, with loads and stores that the tile leaves
+ * idle. */
+ALWAYS_INLINE void pack_ahead(lookahead *ahead) {
+    const int64_t rows = smaller_of(ahead->lines, ahead->runs);
+    const char *run = ahead->run;
+    float *to = ahead->panels;
+    ROLLED
+    for (int64_t i = 0; i < rows; i++, run += ahead->stride, to += TILE_COLUMNS) {
+        const float *later = (const float *)(run + FETCH_ROWS * ahead->stride);
+        UNROLL
+        for (int j = 0; j < WIDE_COLUMNS; j += LINE_FLOATS)
+            fetch_far(later + j);
+        fetch_far(later + WIDE_COLUMNS - 1);
+        UNROLL
+        for (int j = 0; j < WIDE_COLUMNS; j += VEC_LANES)
+            vec_store(to + j / TILE_COLUMNS * ahead->panel_stride + j % TILE_COLUMNS,
+                      vec_load((const float *)run + j));
+    }
+    ahead->run = run;
+    ahead->panels = to;
+    ahead->runs -= rows;
+}
+
 /* Returns how many steps to take before the next pause. */
 ALWAYS_INLINE int64_t look_ahead(lookahead *ahead) {
     if (!ahead || ahead->runs == 0)
         return INT32_MAX;
+    if (ahead->panels) {
+        pack_ahead(ahead);
+        return ahead->steps;
+    }
     int64_t done = ahead->done;
     ROLLED
     for (int64_t i = ahead->lines; i > 0; i--) {
@@ -56,7 +87,7 @@ ALWAYS_INLINE void sum_tile(const block_product *p, vec *sums, const float *cons
     const int64_t unrolled = p->depth & -STEPS_UNROLLED;
     int64_t k = 0;
     while (k < unrolled) {
-        const int64_t pause = smaller(k + look_ahead(p->ahead), unrolled);
+        const int64_t pause = smaller_of(k + look_ahead(p->ahead), unrolled);
         ROLLED
         do {
             UNROLL
@@ -194,7 +225,7 @@ void KERNEL(dense_multiply)(const block_product *p) {
     for (int64_t row = 0; row < p->rows;) {
         /* A low tile waits for its loads, so the last two share their rows evenly. */
         int64_t left = p->rows - row;
-        int64_t rows = left <= TILE_ROWS ? left : smaller(TILE_ROWS, (left + 1) / 2);
+        int64_t rows = left <= TILE_ROWS ? left : smaller_of(TILE_ROWS, (left + 1) / 2);
         strips[rows - 1][gathers](p, row);
         row += rows;
     }

@@ -56,7 +56,7 @@ static void pack_columns(const strided_matrix *from, float *panels, int64_t stri
 
 static void pack_elements(const strided_matrix *from, float *panels, int64_t stride,
                           int64_t panel_stride) {
-    for (int64_t column = 0; column < whole_parts(from->columns, VEC_LANES); column++) {
+    for (int64_t column = 0; column < round_up(from->columns, VEC_LANES); column++) {
         float *to = panel_column(panels, panel_stride, column);
         for (int64_t k = 0; k < from->depth; k++)
             to[k * stride] = column < from->columns

@@ -9,6 +9,8 @@
  */
 enum { TILE_ROWS = 6, TILE_VECTORS = VEC_REGISTERS / 8, TILE_COLUMNS = TILE_VECTORS * VEC_LANES };
 
+enum { WIDE_COLUMNS = TILE_COLUMNS > 2 * LINE_FLOATS ? TILE_COLUMNS : 2 * LINE_FLOATS };
+
 #define NEVER_INLINE __attribute__((noinline))
 
 /* Before a loop that would gain nothing but bulk from being unrolled. */

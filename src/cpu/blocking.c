@@ -1,0 +1,129 @@
+/* Chooses a product's route and block sizes from its shape, the caches and the count of threads. */
+#include "cpu/blocking.h"
+
+#include <math.h>
+
+/* The work of a block that is large enough for its own overhead not to show. */
+#define BLOCK_CYCLES 100e3
+
+enum {
+    /* The most floats in a block of the result, which is read again while it is in cache. */
+    RESULT_FLOATS = 32 * 1024,
+    /* The fewest rows of tiles that repay a block's reading of the right operand. */
+    BLOCK_STRIPS_MIN = 4,
+    /* The rows of a large operand that are read side by side for each tile of the left one. */
+    STREAM_DEPTH = 16,
+    /* A dot product ends with a sum across lanes, which only some depth repays. */
+    DOT_DEPTH_PER_ROW = 8,
+    /* Few, since only the pieces after a task's first can be packed ahead. */
+    PACKING_TASKS_PER_THREAD = 4
+};
+
+static route choose_route(const dense_kernels *k, const product *p) {
+    const weight_layout *l = &p->b_layout;
+    if (p->packed)
+        return ROUTE_PACKED;
+    if (l->taps > 1)
+        return ROUTE_PACKING;
+    bool few = p->rows <= k->dot_rows && p->depth >= DOT_DEPTH_PER_ROW * p->rows;
+    bool narrow = p->columns <= k->lanes / 2 && p->depth >= 2 * k->lanes;
+    if (l->channel_stride == 1 && !p->gathered && (few || narrow))
+        return ROUTE_DOT;
+    bool small = p->depth * l->channel_stride <= k->near_floats;
+    if (l->column_stride == 1 && (p->rows <= 2 * k->tile_rows || small))
+        return ROUTE_IN_PLACE;
+    return ROUTE_PACKING;
+}
+
+static void choose_pieces(const dense_kernels *k, const product *p, blocking *s) {
+    const bool row_major = !p->packed && p->b_layout.column_stride == 1;
+    const bool large = p->depth * p->columns > k->near_floats;
+    int64_t deepest = k->block_depth;
+    if (row_major && large && s->route == ROUTE_IN_PLACE)
+        deepest = STREAM_DEPTH * piece_count(p->rows, k->tile_rows);
+    else if (p->packed && !p->gathered && p->rows <= k->tile_rows)
+        deepest = larger_of(p->depth, 1);
+
+    const int64_t depth = larger_of(p->depth, 1);
+    s->width = panel_width(k, p->columns);
+    s->piece_depth =
+        smaller_of(deepest, round_up(piece_count(depth, piece_count(depth, deepest)), 16));
+    s->piece_depth = smaller_of(s->piece_depth, depth);
+    s->near_columns = larger_of(1, k->near_floats / (s->piece_depth * s->width)) * k->tile_columns;
+    if (p->packed && p->rows <= k->tile_rows)
+        s->near_columns = round_up(p->columns, k->tile_columns);
+    s->piece_columns = s->near_columns;
+    if (row_major && large)
+        s->piece_columns = round_up(k->wide_columns, s->near_columns);
+    s->column_unit =
+        row_major && large && s->route == ROUTE_PACKING ? s->piece_columns : k->tile_columns;
+    s->packs_ahead = row_major && large && s->route == ROUTE_PACKING && p->b_layout.taps == 1 &&
+                     s->width == k->tile_columns && s->piece_columns == k->wide_columns;
+
+    /* The processor follows by itself panels that are read once. */
+    s->looks_ahead = large && (p->rows > k->tile_rows || !p->packed);
+}
+
+/* Whether so many equal blocks keep the threads busy for at least four fifths of the time. */
+static bool is_balanced(int64_t blocks, int64_t threads) {
+    return 5 * blocks >= 4 * round_up(blocks, threads);
+}
+
+/* Cuts the blocks further, towards `wanted` in all. Columns come first, since each cut across the
+ * rows has the whole right operand read, and perhaps packed, once more. */
+static void divide_blocks(const dense_kernels *k, const product *p, blocking *s, int64_t wanted,
+                          int64_t threads) {
+    const int64_t batch = batch_count(p);
+    const int64_t strips = piece_count(p->rows, k->tile_rows);
+    const int64_t units = piece_count(p->columns, s->column_unit);
+    const int64_t evenly = is_balanced(batch, threads) ? 1 : threads;
+    if (s->rows_outermost)
+        s->row_blocks = larger_of(
+            s->row_blocks, smaller_of(strips / BLOCK_STRIPS_MIN, round_up(s->row_blocks, evenly)));
+
+    s->column_blocks = larger_of(s->column_blocks, piece_count(wanted, batch * s->row_blocks));
+    if (s->row_blocks % evenly != 0)
+        s->column_blocks = round_up(s->column_blocks, evenly);
+    s->column_blocks = smaller_of(units, s->column_blocks);
+    while (s->row_blocks < strips &&
+           !is_balanced(batch * s->row_blocks * s->column_blocks, threads))
+        s->row_blocks++;
+}
+
+static void choose_blocks(const planning *plan, const product *p, blocking *s) {
+    const dense_kernels *k = plan->kernels->dense;
+    const int64_t units = piece_count(p->columns, s->column_unit);
+    s->row_blocks = piece_count(p->rows, k->block_rows);
+    const int64_t block_rows = piece_count(p->rows, s->row_blocks);
+    s->column_blocks =
+        piece_count(units, larger_of(1, RESULT_FLOATS / (block_rows * s->column_unit)));
+
+    /* Threads that divide the rows all read the right operand, but need not pass the left one and
+     * the result between their caches, which costs about twice as much for each element. */
+    s->rows_outermost = (double)p->depth * (double)p->columns <
+                            2 * (double)p->rows * (double)(p->depth + p->columns) &&
+                        p->rows > k->tile_rows;
+
+    const double tile_cycles = (double)larger_of(smaller_of(p->rows, k->tile_rows), 2) *
+                               (double)(p->depth + 8) * (double)s->width / (double)(2 * k->lanes);
+    const int64_t tiles = batch_count(p) * tile_count(k, p->rows, p->columns);
+    const int64_t wanted = plan_task_count(plan, tiles, tile_cycles);
+    const int64_t threads = smaller_of(wanted, plan->threads);
+    /* Small blocks let a thread that is held up hand on more of its share. But rows that are
+     * streamed from memory should be cut as seldom as can be. */
+    const double small = fmin(tile_cycles * (double)tiles / BLOCK_CYCLES, 16.0 * (double)threads);
+    if (wanted > 1)
+        divide_blocks(k, p, s,
+                      s->route == ROUTE_IN_PLACE ? threads : larger_of(wanted, (int64_t)small),
+                      threads);
+    s->blocks = batch_count(p) * s->row_blocks * s->column_blocks;
+    const int64_t most = s->packs_ahead ? PACKING_TASKS_PER_THREAD : TASKS_PER_THREAD_MAX;
+    s->tasks = wanted > 1 ? smaller_of(s->blocks, most * threads) : 1;
+}
+
+blocking choose_blocking(const planning *plan, const product *p) {
+    blocking s = {.route = choose_route(plan->kernels->dense, p)};
+    choose_pieces(plan->kernels->dense, p, &s);
+    choose_blocks(plan, p, &s);
+    return s;
+}
