@@ -141,7 +141,7 @@ class Cache:
         misses = [entry.recording.guards.miss(failed) for entry, failed in attempts.misses]
         if not (misses or refusals):
             return "", ""
-        miss = max(misses + refusals, key=lambda found: (found.is_of_sizes, found.progress))
+        miss = max(misses + refusals, key=lambda found: found.is_of_sizes)  # else the latest
         if self._strikes[miss.path] >= MAX_RECOMPILES and not miss.is_of_sizes:
             return miss, f"{miss}, {MAX_RECOMPILES} times"
         return miss, ""

@@ -56,7 +56,6 @@ class Source:
 class Miss(NamedTuple):
     """Why a list of checks failed."""
 
-    progress: float  # the share of the checks that passed
     kind: str
     path: str
 
@@ -116,8 +115,5 @@ class Guards:
         self._kinds = [check[0] for check in checks]
         self._paths = paths
 
-    def __len__(self) -> int:
-        return len(self._kinds)
-
     def miss(self, failed: int) -> Miss:
-        return Miss(failed / len(self), self._kinds[failed], self._paths[failed])
+        return Miss(self._kinds[failed], self._paths[failed])

@@ -163,6 +163,8 @@ def _stand_ins() -> Iterator[tuple[Any, str, object]]:
     for name in ("getattr", "hasattr", "setattr"):
         yield builtins, name, _naming(getattr(builtins, name))
     yield builtins, "vars", _vars
+    # PyTorch's own asks whether the base is negative, which would pin it.
+    yield torch.SymFloat, "__pow__", torch.SymFloat.__float_pow__
     for symbolic, kind in ((torch.SymInt, int), (torch.SymFloat, float)):
         for name, method in _posing_as(kind).items():
             yield symbolic, name, method

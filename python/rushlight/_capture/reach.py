@@ -44,6 +44,10 @@ _LONG = 32
 _MODULE_TABLES = ("._modules", "._parameters", "._buffers")
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
+# These read attributes that no code names. Held in a variable, they escape their stand-ins.
+_GETTERS = (getattr, hasattr, vars)
+_GETTER_CLASSES = (operator.attrgetter, operator.methodcaller)
+
 # Immutable objects that lead to others, and the attributes that do.
 _LEADS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -82,6 +86,7 @@ class Reach:
         self._unnamed: defaultdict[str, list[Namespace]] = defaultdict(list)
         self._unstarted: defaultdict[int, list[Source]] = defaultdict(list)
         self._started: set[int] = set()
+        self._all_open = False
 
     def visit(self, source: Source, *, replaceable: bool = True) -> Any:
         """Guard an object. Returns what the function should be given in its place."""
@@ -207,7 +212,9 @@ class Reach:
             self.visit(self._attribute(source, "__self__"), replaceable=False)
             return True
         self.checks.test("is", source, value)
-        if isinstance(value, contextvars.ContextVar):
+        if isinstance(value, _GETTER_CLASSES) or any(value is getter for getter in _GETTERS):
+            self._open_all()
+        elif isinstance(value, contextvars.ContextVar):
             self.visit(self._call(source, _CURRENT), replaceable=False)
             self.sealed.append(
                 Sealed(
@@ -381,6 +388,14 @@ class Reach:
             for name in namespace.before.keys() - named:
                 self._unnamed[name].append(namespace)
             self.look_up(namespace, named)
+            if self._all_open and namespace.access is IN_DICT:
+                self.open(namespace.entries.value)
+
+    def _open_all(self) -> None:
+        self._all_open = True
+        for namespace in list(self._namespaces.values()):
+            if namespace.has_attributes and namespace.access is IN_DICT:
+                self.open(namespace.entries.value)
 
     def look_up(self, namespace: Namespace, names: Iterable[str]) -> None:
         for name in names:

@@ -147,7 +147,8 @@ class Recorder(TorchDispatchMode):
         if row and exclusion.operators and self._hides_exclusion(operator, func, args, kwargs):
             row = None
 
-        reason, complaint = "no native form", None
+        takes_generator = kwargs.get("generator") is not None
+        reason, complaint = "it is given a generator" if takes_generator else "no native form", None
         try:
             if row is not None:
                 return self._apply(row, args, kwargs, in_place=operator.in_place)
@@ -210,6 +211,8 @@ class Recorder(TorchDispatchMode):
         args, kwargs = map_leaves(cover, (args, kwargs))
         with self:
             result = parts(*args, **kwargs)
+        if result is NotImplemented:
+            raise Decline("no native form for these arguments")
         return originals.get(id(result), result)
 
     def _try_natively(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gc
+import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from rushlight._capture.snapshot import Snapshot
 from rushlight._capture.tape import Tape
 from rushlight._capture.template import Build, Template
 from rushlight._capture.wrapper import Wrapper
-from rushlight._errors import Error, OutOfMemoryError
+from rushlight._errors import Error
 
 
 @dataclass
@@ -72,12 +73,12 @@ def record(
     """Record a call, leaving no trace of it but in the journal. One thread records at a time."""
     lessons = subject.lessons
     while True:
-        attempt = _Attempt(subject, lessons, args, kwargs, journal)
-        outcome = attempt.run()
+        with _recording_environment():
+            outcome, had_symbols = _Attempt(subject, lessons, args, kwargs, journal).run()
         if outcome is None:
             continue
         failed = isinstance(outcome, Refused) and outcome.raised
-        if failed and attempt.had_symbols and not lessons.needs_numbers:
+        if failed and had_symbols and not lessons.needs_numbers:
             lessons = dataclasses.replace(lessons, needs_numbers=True)
             continue
         if not failed:
@@ -87,7 +88,10 @@ def record(
 
 @contextlib.contextmanager
 def _recording_environment() -> Iterator[None]:
-    """Show operators whole, and keep each dead cycle young enough for a quick collection."""
+    """Show operators whole, and free the recording's cycles, which hold the caller's tensors.
+
+    With the collector off meanwhile they are all young, and so quick to collect.
+    """
     collecting, caching = gc.isenabled(), torch.is_autocast_cache_enabled()
     grad_mode = torch.is_grad_enabled()
     gc.disable()
@@ -98,6 +102,7 @@ def _recording_environment() -> Iterator[None]:
     finally:
         torch.set_grad_enabled(grad_mode)
         torch.set_autocast_cache_enabled(caching)
+        gc.collect(1)
         if collecting:
             gc.enable()
 
@@ -117,40 +122,32 @@ class _Attempt:
         self._recorder = Recorder(self._checks, self._tape, subject.snapshot, subject.exclusion)
         self._grad_mode = torch.is_grad_enabled()
 
-    @property
-    def had_symbols(self) -> bool:
-        return self._tape.has_symbols
-
-    def run(self) -> Recording | Refused | None:
-        """None asks for another attempt."""
+    def run(self) -> tuple[Recording | Refused | None, bool]:
+        """The outcome, where None asks for another attempt, and whether any size was symbolic."""
         outcome: Recording | Refused | None = None
         modes.guard_modes(self._checks)
-        with _recording_environment():
-            try:
-                outcome = self._compile(self._call())
-            except Restart:
-                pass
-            except Refusal as refusal:
-                outcome = self._refuse(self._recorder.refusal or str(refusal))
-            except (OutOfMemoryError, MemoryError):
-                raise
-            except Exception as error:  # noqa: BLE001 - the call is tried again in PyTorch
-                outcome = self._refuse(f"recording it raised {type(error).__name__}: {error}")
-                outcome.raised, outcome.diagnosis = True, self._recorder.diagnosis
-            finally:
-                self._recorder.reach.undo()
-                self._recorder.inputs.restore()
-            if self._release_wrappers() and isinstance(outcome, Recording):
-                outcome.leaks = True
-        # An input and its storage refer to each other, and would keep the caller's tensors alive.
-        self._tape.given.clear()
-        for found in self._recorder.inputs.by_id.values():
-            found.traced.storage.input = None
-        return outcome
+        try:
+            outcome = self._compile(self._call())
+        except Restart:
+            pass
+        except Refusal as refusal:
+            outcome = self._refuse(self._recorder.refusal or str(refusal))
+        except MemoryError:
+            raise
+        except Exception as error:  # noqa: BLE001 - the call is tried again in PyTorch
+            outcome = self._refuse(f"recording it raised {type(error).__name__}: {error}")
+            outcome.raised, outcome.diagnosis = True, self._recorder.diagnosis
+        finally:
+            self._recorder.reach.undo()
+            self._recorder.inputs.restore()
+        if self._release_wrappers() and isinstance(outcome, Recording):
+            outcome.leaks = True
+        return outcome, self._tape.has_symbols
 
     def _call(self) -> Any:
         subject, checks, recorder = self._subject, self._checks, self._recorder
         reach = recorder.reach
+        reach.seal("uses Python's random module", random.getstate, random.setstate)
         if "numpy.random" in sys.modules:
             reach.seal_generator(
                 sys.modules["numpy.random"].mtrand._rand, "NumPy's random generator"

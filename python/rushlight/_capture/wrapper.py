@@ -40,7 +40,11 @@ class Wrapper(torch.Tensor):
 
     def attributes(self) -> dict[str, Any]:
         """Those that the function has set, or that the tensor behind this one has."""
-        return {name: value for name, value in self.__dict__.items() if name != "_traced"}
+        return {
+            name: value
+            for name, value in self.__dict__.items()
+            if name != "_traced" and "_capsule" not in name  # where C++ keeps sizes it has pinned
+        }
 
     def retarget(self, traced: Traced) -> None:
         """Become another view of the same storage, as `unsqueeze_` and its kin ask."""

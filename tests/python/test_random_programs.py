@@ -1,0 +1,93 @@
+"""Seeded random programs of views, writes, arithmetic and reductions agree with eager."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import rushlight
+from checks import assert_same, count
+
+
+def _axis(x, pick):
+    return pick % x.dim()
+
+
+def _broadcast(x, y):
+    """Something from y that any x can be combined with."""
+    return y if y.shape == x.shape else y.float().mean()
+
+
+# Each step takes two earlier tensors, of one axis or more, and a random number.
+STEPS = [
+    lambda x, y, n: x + _broadcast(x, y),
+    lambda x, y, n: (x * _broadcast(x, y)).tanh(),
+    lambda x, y, n: torch.where(x > 0.123, x, _broadcast(x, y)),
+    lambda x, y, n: x - x.amax(_axis(x, n), keepdim=True),
+    lambda x, y, n: F.gelu(x) * 0.5 + 1,
+    lambda x, y, n: x.double().sigmoid().float(),
+    lambda x, y, n: x.relu(),
+    lambda x, y, n: x.transpose(_axis(x, n), -1),
+    lambda x, y, n: x.movedim(0, _axis(x, n)),
+    lambda x, y, n: x.reshape(-1, x.shape[-1]),
+    lambda x, y, n: x.flatten(_axis(x, n)),
+    lambda x, y, n: x.unsqueeze(_axis(x, n)) if x.dim() < 5 else x[0],
+    lambda x, y, n: x[..., :: n % 2 + 1],
+    lambda x, y, n: x[x.shape[0] // 2 :],
+    lambda x, y, n: x.contiguous(),
+    lambda x, y, n: x.clone(),
+    lambda x, y, n: x.flip(_axis(x, n)),
+    lambda x, y, n: x.sum(_axis(x, n), keepdim=True).sin(),
+    lambda x, y, n: x.cumsum(_axis(x, n)).cos(),
+    lambda x, y, n: x.softmax(_axis(x, n)),
+    lambda x, y, n: x.sort(_axis(x, n)).values.contiguous(),
+    lambda x, y, n: torch.cat([x, x * 2], _axis(x, n)).contiguous(),
+    lambda x, y, n: F.pad(x, (n % 3, 1)).contiguous(),
+    lambda x, y, n: x[..., torch.tensor([0, -1, 0])].contiguous(),
+    lambda x, y, n: (x @ torch.arange(x.shape[-1] * 3).view(-1, 3).cos() + 1).contiguous().sin(),
+    lambda x, y, n: F.layer_norm(x, x.shape[-1:], eps=0.1),
+    lambda x, y, n: x.mul_(0.75),
+    lambda x, y, n: x.add_(y.mean()),
+    lambda x, y, n: x.copy_(_broadcast(x, y) * 0.5),
+    lambda x, y, n: x[..., :1].fill_(n % 5),
+    lambda x, y, n: x.masked_fill_(x < -0.321, 0.25),
+]
+
+
+def random_program(seed):
+    rng = random.Random(seed)
+    plan = [
+        (rng.choice(STEPS), rng.randrange(at + 2), rng.randrange(at + 2), rng.randrange(60))
+        for at in range(rng.randint(3, 16))
+    ]
+
+    def program(*tensors):
+        tensors = list(tensors)
+        for step, first, second, number in plan:
+            tensors.append(step(tensors[max(first, second)], tensors[min(first, second)], number))
+        return tensors[-3:]
+
+    return program
+
+
+def aliases(tensors):
+    return [torch._C._is_alias_of(a, b) for a in tensors for b in tensors]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("batch", range(8))
+def test_random_programs_match_eager_in_values_writes_and_aliases(batch, dynamic):
+    for seed in range(25 * batch, 25 * (batch + 1)):
+        rng, program = random.Random(seed), random_program(seed)
+        fast = rushlight.compile(program, fullgraph=True, dynamic=dynamic)
+        rank = rng.randint(1, 4)
+        shapes = [[rng.choice([1, 2, 3, 5, 17][: 7 - rank]) for _ in range(rank)] for _ in range(2)]
+        for shape in (shapes[0], shapes[0], shapes[1]):
+            ours = [torch.randn(shape), torch.randn(shape[::-1]).permute(*range(rank)[::-1])]
+            theirs = [x.clone() for x in ours]
+            ours += fast(*ours)
+            theirs += program(*theirs)
+            assert_same(ours, theirs, rtol=1e-4, atol=1e-4, msg=lambda text, s=seed: f"{s}: {text}")
+            assert aliases(ours) == aliases(theirs), seed
+    assert count("runs") == 75
