@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rushlight import _errors
+from rushlight import _errors, _native
 from rushlight._capture import modes
 from rushlight._capture.guards import Miss
 from rushlight._capture.hosts import Journal
@@ -35,15 +35,17 @@ _LEAK = "it keeps a tensor where the recording cannot see it"
 _recording = threading.RLock()
 
 
-class _Attempts:
-    """What the cached graphs had to say about a call that none has answered yet."""
+class _Call(Journal):
+    """A call in progress: what it has done so far, and what the cached graphs had to say of it."""
 
-    __slots__ = ("halfway", "journal", "misses")
+    __slots__ = ("args", "halfway", "kwargs", "misses")
 
-    def __init__(self) -> None:
-        self.misses: list[tuple[Entry, int]] = []
-        self.halfway: list[tuple[Entry, int]] = []
-        self.journal = Journal()
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args = args
+        self.kwargs = kwargs
+        self.entries = []
+        self.misses: tuple[tuple[Entry, int], ...] = ()  # with the check that failed
+        self.halfway: tuple[tuple[Entry, int], ...] = ()  # with the guard that failed
 
 
 class Cache:
@@ -60,106 +62,100 @@ class Cache:
         self.eager_calls: Counter[str] = Counter()
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        attempts = None
+        call = _Call(args, kwargs)
         entries = self.entries
         for entry in entries:
             match = entry.match(args, kwargs)
-            recording = entry.recording
             if isinstance(match, int):
-                attempts = attempts or _Attempts()
-                attempts.misses.append((entry, match))
+                call.misses += ((entry, match),)
                 continue
-            if recording.written and match.overlaps(recording.written):
-                return self._eager(
-                    "it writes to a tensor that shares memory with another", args, kwargs, attempts
-                )
-            if recording.hosts:
-                attempts = attempts or _Attempts()
-            try:
-                result = entry.run(match, attempts and attempts.journal)
-            except (_errors.OutOfRangeError, _errors.DivisionByZeroError) as error:
-                return self._fail(error, args, kwargs, attempts)
+            result = self._run(entry, match, call)
             if type(result) is not Halfway:
                 if entry is not entries[0]:
                     self.entries = (entry, *(other for other in self.entries if other is not entry))
                 return result
-            attempts = attempts or _Attempts()
-            attempts.halfway.append((entry, result.guard))
-        return self._miss(args, kwargs, attempts or _Attempts(), entries)
+            call.halfway += ((entry, result.guard),)
+        return self._miss(call, entries)
 
-    def _miss(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        attempts: _Attempts,
-        tried: tuple[Entry, ...],
-    ) -> Any:
+    def _run(self, entry: Entry, match: _native.Match, call: _Call) -> Any:
+        written = entry.recording.written
+        if written and match.overlaps(written):
+            return self._eager("it writes to a tensor that shares memory with another", call)
+        try:
+            return entry.run(match, call)
+        except (_errors.OutOfRangeError, _errors.DivisionByZeroError) as error:
+            # PyTorch makes the writes that come before the error, or finds that it is handled.
+            try:
+                result = self._call_eagerly(call)
+            except (RuntimeError, IndexError) as eager_error:
+                error.args = (f"{error}\nPyTorch says: {eager_error}",)
+                raise error from None
+        self._count_eager("it catches an operator's exception")
+        return result
+
+    def _miss(self, call: _Call, tried: tuple[Entry, ...]) -> Any:
         if is_recording() or torch.compiler.is_compiling():
-            return self.subject.function(*args, **kwargs)  # it becomes part of the caller's graph
+            return self._call_eagerly(call)  # it becomes part of the caller's graph
         if observer := modes.observer():
-            return self._eager(f"{observer} is active", args, kwargs, attempts)
+            return self._eager(f"{observer} is active", call)
         refusals = []
         for refused in self._refusals:
-            failed = refused.guards.match(args, kwargs)
+            failed = refused.guards.match(call.args, call.kwargs)
             if not isinstance(failed, int):
-                return self._eager(refused.reason, args, kwargs, attempts)
+                return self._eager(refused.reason, call)
             refusals.append(refused.guards.miss(failed))
         if tried:
             counts["guard_misses"] += 1
 
-        cause, reason = self._diagnose(attempts, refusals)
-        if reason:
-            return self._eager(reason, args, kwargs, attempts)
+        cause, hopeless = self._blame_values(call) if call.halfway else self._blame(call, refusals)
+        if hopeless:
+            return self._eager(f"{cause}, {MAX_RECOMPILES} times", call)
         with _recording:
-            stale = not attempts.journal.entries and any(e not in tried for e in self.entries)
-            outcome = None if stale else self._record(args, kwargs, attempts.journal)
+            overtaken = not call.entries and any(entry not in tried for entry in self.entries)
+            outcome = None if overtaken else self._record(call)
             entry = self._admit(outcome, cause) if isinstance(outcome, Recording) else None
         if isinstance(outcome, Refused):
-            return self._refuse(outcome, cause, args, kwargs, attempts)
+            return self._refuse(outcome, cause, call)
         if entry is None:  # another thread has compiled a graph meanwhile
-            return self.call(*args, **kwargs)
-        return self._first_run(entry, args, kwargs, attempts)
+            return self.call(*call.args, **call.kwargs)
+        return self._first_run(entry, call)
 
-    def _diagnose(self, attempts: _Attempts, refusals: list[Miss]) -> tuple[str | Miss, str]:
-        """Why no graph fits, and why there should be no new one, if that is so."""
-        if attempts.halfway:
-            entry, guard = attempts.halfway[0]
-            if guard < 0:
-                self.subject.lessons.varying_hosts = True
-                cause = "a size or a number that depends on tensors' values has changed"
-            else:
-                cause = f"a value that Python reads has changed, in {entry.recording.guard_origins[guard]}"
-            if len(attempts.halfway) < MAX_RECOMPILES:
-                return cause, ""
-            reason = f"{cause}, {MAX_RECOMPILES} times"
-            hopeless = [other for other, _ in attempts.halfway]
-            self.entries = tuple(other for other in self.entries if other not in hopeless)
-            self._remember(Refused(entry.recording.guards, reason))
-            return cause, reason
+    def _blame(self, call: _Call, refusals: list[Miss]) -> tuple[str | Miss, bool]:
+        """Why no graph fits, and whether that has happened too often for another to help."""
         if self._strikes[_LEAK] >= MAX_RECOMPILES:
-            return _LEAK, _LEAK
-        misses = [entry.recording.guards.miss(failed) for entry, failed in attempts.misses]
-        if not (misses or refusals):
-            return "", ""
-        miss = max(misses + refusals, key=lambda found: found.is_of_sizes)  # else the latest
-        if self._strikes[miss.path] >= MAX_RECOMPILES and not miss.is_of_sizes:
-            return miss, f"{miss}, {MAX_RECOMPILES} times"
-        return miss, ""
+            return _LEAK, True
+        misses = [entry.recording.guards.miss(failed) for entry, failed in call.misses] + refusals
+        if not misses:
+            return "", False
+        miss = max(misses, key=lambda found: found.is_of_sizes)  # or else the latest graph's
+        return miss, not miss.is_of_sizes and self._strikes[miss.path] >= MAX_RECOMPILES
 
-    def _record(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], journal: Journal
-    ) -> Recording | Refused:
+    def _blame_values(self, call: _Call) -> tuple[str, bool]:
+        """The same for graphs that began to run. Hopeless ones are dropped, to waste no runs."""
+        entry, guard = call.halfway[0]
+        if guard < 0:
+            self.subject.lessons.varying_hosts = True
+            cause = "a size or a number that depends on tensors' values has changed"
+        else:
+            origin = entry.recording.guard_origins[guard] or "the function"
+            cause = f"a value that Python reads has changed, in {origin}"
+        hopeless = len(call.halfway) >= MAX_RECOMPILES
+        if hopeless:
+            failed = [other for other, _ in call.halfway]
+            self.entries = tuple(other for other in self.entries if other not in failed)
+            self._remember(Refused(entry.recording.guards, f"{cause}, {MAX_RECOMPILES} times"))
+        return cause, hopeless
+
+    def _record(self, call: _Call) -> Recording | Refused:
         module, snapshot = self.subject.module, self.subject.snapshot
-        if snapshot is None:
-            return record(self.subject, args, kwargs, journal)
         try:
-            if module is not None:
-                snapshot.include(
-                    filter(is_native, itertools.chain(module.parameters(), module.buffers()))
-                )
-            return record(self.subject, args, kwargs, journal)
+            if snapshot and module is not None:
+                weights = itertools.chain(module.parameters(), module.buffers())
+                snapshot.include(filter(is_native, weights))
+            return record(self.subject, call.args, call.kwargs, call)
         finally:
-            snapshot.settle()
+            if snapshot:
+                snapshot.settle()
 
     def _strike(self, cause: str | Miss) -> None:
         if isinstance(cause, Miss) and not cause.is_of_sizes:
@@ -168,8 +164,7 @@ class Cache:
     def _admit(self, recording: Recording, cause: str | Miss) -> Entry:
         for host in recording.hosts:
             if host.reason:
-                where = f", in {host.origin}" if host.origin else ""
-                self._report(f"{host.name} is left to PyTorch: {host.reason}{where}", key=host.name)
+                self._report(f"{host.name} is left to PyTorch: {host.why}", key=host.name)
         self._strike(cause)
         self.compiles += 1
         counts["compiles"] += 1
@@ -182,40 +177,25 @@ class Cache:
             self.entries = (entry, *self.entries[: MAX_GRAPHS - 1])
         return entry
 
-    def _first_run(
-        self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], attempts: _Attempts
-    ) -> Any:
+    def _first_run(self, entry: Entry, call: _Call) -> Any:
         """Run a new graph as any later call will, on what its recording left in the journal."""
-        match, written = entry.match(args, kwargs), entry.recording.written
+        match = entry.match(call.args, call.kwargs)
         if isinstance(match, int):
-            reason = f"{entry.recording.guards.miss(match)} since the call was recorded"
-        elif written and match.overlaps(written):
-            reason = "it writes to a tensor that shares memory with another"
-        else:
-            try:
-                result = entry.run(match, attempts.journal)
-            except (_errors.OutOfRangeError, _errors.DivisionByZeroError) as error:
-                return self._fail(error, args, kwargs, attempts)
-            if type(result) is not Halfway:
-                return result
-            reason = "a value that Python reads depends on the order of arithmetic"
-        return self._eager(reason, args, kwargs, attempts)
+            miss = entry.recording.guards.miss(match)
+            return self._eager(f"{miss} since the call was recorded", call)
+        result = self._run(entry, match, call)
+        if type(result) is Halfway:
+            return self._eager("a value that Python reads depends on the order of arithmetic", call)
+        return result
 
     def _remember(self, refused: Refused) -> None:
         self._refusals = (refused, *self._refusals[: MAX_GRAPHS - 1])
 
-    def _refuse(
-        self,
-        refused: Refused,
-        cause: str | Miss,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        attempts: _Attempts,
-    ) -> Any:
+    def _refuse(self, refused: Refused, cause: str | Miss, call: _Call) -> Any:
         if not refused.raised:
             self._report(_whole_call(refused.reason))
         try:
-            result = call_eagerly(self.subject.function, args, kwargs, attempts.journal)
+            result = self._call_eagerly(call)
         except RuntimeError as error:
             if refused.diagnosis and type(error) is RuntimeError:
                 raise _errors.Error(f"{refused.diagnosis}\nPyTorch says: {error}") from error
@@ -225,29 +205,12 @@ class Cache:
         self._remember(refused)
         return result
 
-    def _fail(
-        self,
-        error: _errors.Error,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        attempts: _Attempts | None,
-    ) -> Any:
-        """A kernel has failed. PyTorch makes the writes that came before, or finds it handled."""
-        try:
-            result = call_eagerly(
-                self.subject.function, args, kwargs, attempts and attempts.journal
-            )
-        except (RuntimeError, IndexError) as eager_error:
-            error.args = (f"{error}\nPyTorch says: {eager_error}",)
-            raise error from None
-        self._count_eager("it catches an operator's exception")
-        return result
+    def _call_eagerly(self, call: _Call) -> Any:
+        return call_eagerly(self.subject.function, call.args, call.kwargs, call)
 
-    def _eager(
-        self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any], attempts: _Attempts | None
-    ) -> Any:
+    def _eager(self, reason: str, call: _Call) -> Any:
         self._count_eager(reason)
-        return call_eagerly(self.subject.function, args, kwargs, attempts and attempts.journal)
+        return self._call_eagerly(call)
 
     def _count_eager(self, reason: str) -> None:
         self._report(_whole_call(reason))

@@ -32,7 +32,7 @@ class Options(NamedTuple):
 
 
 class CompiledFunction:
-    """Has the signature, name and docstring of the function, and binds to an instance as it would."""
+    """Has the function's signature, name and docstring, and binds to an instance as it would."""
 
     __slots__ = ("__dict__", "__weakref__", "_cache", "_options")
     __wrapped__: Callable[..., Any]
@@ -72,7 +72,7 @@ class CompiledFunction:
 
 
 class _Forward:
-    """A compiled module's `forward`, which a `forward` in the `__dict__` that it shares cannot hide."""
+    """A compiled module's `forward`, which one in the `__dict__` that it shares cannot hide."""
 
     def __init__(self, original: Callable[..., Any]) -> None:
         self._original = original
@@ -128,7 +128,8 @@ def _compiled_class(kind: type) -> type:
 def _compile_module(original: torch.nn.Module, options: Options) -> torch.nn.Module:
     state = _state_of(original)
     original = state.original if state else original
-    module: torch.nn.Module = object.__new__(_compiled_class(type(original)))
+    kind: type = type(original)
+    module: torch.nn.Module = object.__new__(_compiled_class(kind))
     # One dict for both: a weight, a flag or a hook that is set on either is set on the other.
     object.__setattr__(module, "__dict__", original.__dict__)
     compiled = CompiledFunction(_uncompiled(original.forward), options)
@@ -146,7 +147,7 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def cache_of(compiled: object) -> Cache:
-    """The cache behind a compiled function, method or module, or a module with a compiled `forward`."""
+    """The cache of a compiled function, method or module, or of a module's compiled `forward`."""
     found = compiled
     if isinstance(found, torch.nn.Module):
         state = _state_of(found)

@@ -15,7 +15,7 @@ class _Replay(TorchDispatchMode):
     """Answers from a journal for custom operators, whose effects must not happen a second time."""
 
     def __init__(self, done: list[tuple[object, Any]]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._done = done
 
     @classmethod
@@ -38,10 +38,9 @@ def call_eagerly(
     function: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    journal: Journal | None,
+    journal: Journal,
 ) -> Any:
-    entries = journal.entries if journal else []
-    done = [entry for entry in entries if getattr(entry[0], "namespace", "aten") != "aten"]
+    done = [item for item in journal.entries if getattr(item[0], "namespace", "aten") != "aten"]
     if not done:
         return function(*args, **kwargs)
     with _Replay(done):

@@ -41,11 +41,11 @@ class Entry:
         self.timed_calls = 0
         self._next_timed = 0
 
-    def run(self, match: _native.Match, journal: Journal | None) -> Any:
+    def run(self, match: _native.Match, journal: Journal) -> Any:
         """The function's result, once its writes and other effects are made, or a Halfway."""
         recording = self.recording
         host = None
-        if journal is not None:
+        if recording.hosts:
             host = functools.partial(run_host, recording.hosts, match, journal)
         if self.calls < self._next_timed:
             outputs = recording.program.run(match, get_num_threads(), host)

@@ -7,7 +7,7 @@ class Error(RuntimeError):
     __module__ = "rushlight"
 
 
-class Warning(UserWarning):  # noqa: N818 - the name is part of the interface
+class Warning(UserWarning):
     """Given once for each cause of work that is left to PyTorch."""
 
     __module__ = "rushlight"

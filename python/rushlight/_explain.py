@@ -61,7 +61,7 @@ def _summary(cache: Cache) -> Iterator[str]:
 
 def _graph(entry: Entry, cause: str | None) -> Iterator[str]:
     recording = entry.recording
-    left = Counter((h.name, h.reason, h.origin) for h in recording.hosts if h.reason)
+    left = Counter((host.name, host.why) for host in recording.hosts if host.reason)
     share = f"native but for {_count(left.total(), 'operator')}" if left else "all native"
     yield f"Graph {entry.number}: {share}, {_count(entry.calls, 'run')}"
     if recording.signature:
@@ -70,9 +70,8 @@ def _graph(entry: Entry, cause: str | None) -> Iterator[str]:
         yield f"  recompiled because {cause}"
     for origin in dict.fromkeys(recording.guard_origins):
         yield f"  guards a tensor's value in {origin or 'the function'}"
-    for (name, reason, origin), times in left.items():
-        where = f", in {origin}" if origin and origin not in reason else ""
-        yield f"  {name} runs in PyTorch{f' {times} times' if times > 1 else ''}: {reason}{where}"
+    for (name, why), times in left.items():
+        yield f"  {name} runs in PyTorch{f' {times} times' if times > 1 else ''}: {why}"
 
 
 def _profile(entry: Entry) -> Iterator[str]:
@@ -91,7 +90,9 @@ def _profile(entry: Entry) -> Iterator[str]:
     for label, (calls, seconds, flops) in rows[:_PROFILE_ROWS]:
         rate = f"{flops / seconds / 1e9:.1f}" if flops and seconds else ""
         share = seconds / whole if whole else 0
-        yield f"{seconds * 1e3:9.3f} {share:6.1%} {calls:6.0f} {rate:>8}  {label}  {origins[label]}".rstrip()
+        kernel = f"{label}  {origins[label]}".rstrip()
+        yield f"{seconds * 1e3:9.3f} {share:6.1%} {calls:6.0f} {rate:>8}  {kernel}"
     if rest := rows[_PROFILE_ROWS:]:
         seconds = sum(figures[1] for _, figures in rest)
-        yield f"{seconds * 1e3:9.3f} {seconds / whole:6.1%} {'':15}  {_count(len(rest), 'other kernel')}"
+        others = _count(len(rest), "other kernel")
+        yield f"{seconds * 1e3:9.3f} {seconds / whole:6.1%} {'':15}  {others}"

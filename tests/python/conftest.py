@@ -1,3 +1,5 @@
+"""Each test starts with no counts, a fixed seed, and gradients off."""
+
 import pytest
 import torch
 

@@ -148,7 +148,9 @@ def test_state_carries_from_call_to_call(freeze):
     for _ in range(12):
         x = torch.randn(4)
         assert_same(fast(x), theirs(x))
-        assert_same((ours.state, ours.total, ours.history), (theirs.state, theirs.total, theirs.history))
+        assert_same(
+            (ours.state, ours.total, ours.history), (theirs.state, theirs.total, theirs.history)
+        )
     assert count("compiles") <= 3
 
 
@@ -211,7 +213,9 @@ def test_changes_to_argument_containers_reach_the_caller():
         table["nested"]["seen"] = True
         return len(items)
 
-    calls = [([torch.randn(3), torch.randn(3)], {"a": torch.randn(3), "nested": {}}) for _ in range(3)]
+    calls = [
+        ([torch.randn(3), torch.randn(3)], {"a": torch.randn(3), "nested": {}}) for _ in range(3)
+    ]
     check_native(change, *calls)
     assert count("compiles") == 1
 
@@ -237,7 +241,10 @@ def _generators():
         "choice": (random.seed, lambda: random.choice(range(1000))),
         "instance": (own.seed, own.random),
         "numpy": (np.random.seed, lambda: np.random.rand()),  # noqa: PLW0108
-        "generator": (lambda n: setattr(bits, "state", np.random.PCG64(n).state), lambda: modern.random()),  # noqa: PLW0108
+        "generator": (
+            lambda n: setattr(bits, "state", np.random.PCG64(n).state),
+            lambda: modern.random(),  # noqa: PLW0108
+        ),
     }
 
 

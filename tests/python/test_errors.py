@@ -38,7 +38,13 @@ CASES = {
         RuntimeError,
         "memory",
     ),
-    "assertion": (lambda x: x + (1 if x.sum() > 0 else {}["key"]), INDICES, -INDICES, KeyError, "key"),
+    "assertion": (
+        lambda x: x + (1 if x.sum() > 0 else {}["key"]),
+        INDICES,
+        -INDICES,
+        KeyError,
+        "key",
+    ),
 }
 
 

@@ -20,8 +20,9 @@ def positives(x: torch.Tensor) -> torch.Tensor:
 def check_calls(function, *inputs):
     fast = rushlight.compile(function)
     with pytest.warns(rushlight.Warning, match="is left to PyTorch"):
-        for x in inputs:
-            check_call(fast, function, x)
+        check_call(fast, function, inputs[0])
+    for x in inputs[1:]:
+        check_call(fast, function, x)
     assert (count("runs"), count("eager_calls")) == (len(inputs), 0)
 
 
@@ -42,7 +43,9 @@ def test_fullgraph_raises_in_every_call_and_changes_nothing():
     fast = rushlight.compile(function, fullgraph=True)
     x = torch.ones(3)
     for _ in range(2):
-        with pytest.raises(rushlight.Error, match=r"fullgraph=True, but aten::lgamma.*test_fallback"):
+        with pytest.raises(
+            rushlight.Error, match=r"fullgraph=True, but aten::lgamma.*test_fallback"
+        ):
             fast(x)
     assert x.tolist() == [1, 1, 1]
 
@@ -88,7 +91,9 @@ def test_a_result_may_change_its_size_from_call_to_call(select):
 
 
 def test_a_result_that_is_no_tensor_is_guarded():
-    check_calls(lambda x: x + torch.allclose(x, x.abs()), torch.ones(2), -torch.ones(2), torch.ones(2))
+    check_calls(
+        lambda x: x + torch.allclose(x, x.abs()), torch.ones(2), -torch.ones(2), torch.ones(2)
+    )
 
 
 def test_complex_values_pass_between_operators():

@@ -89,7 +89,9 @@ def test_an_attribute(kind, read):
     follows(lambda x: x * read(holder), lambda: setattr(holder, "scale", 3.0))
 
 
-@pytest.mark.parametrize("read", [vars, lambda h: {**vars(h)}, lambda h: h.__dict__], ids=["alias", "vars", "dict"])
+@pytest.mark.parametrize(
+    "read", [vars, lambda h: {**vars(h)}, lambda h: h.__dict__], ids=["alias", "vars", "dict"]
+)
 def test_attributes_that_are_read_all_at_once(read):
     holder = types.SimpleNamespace(unnamed_before=2.0)
     follows(lambda x: x * sum(read(holder).values()), lambda: vars(holder).update(unnamed_after=1))
@@ -132,7 +134,10 @@ def test_an_attribute_of_a_module_that_is_imported_inside(monkeypatch):
 @pytest.mark.parametrize("kind", [list, deque, set])
 def test_the_items_of_a_container(kind, length):
     items = kind(range(length))
-    follows(lambda x: x + sum(items), lambda: (items.pop(), getattr(items, "add", None) or items.append)[1](1000))
+    follows(
+        lambda x: x + sum(items),
+        lambda: (items.pop(), getattr(items, "add", None) or items.append)[1](1000),
+    )
 
 
 @pytest.mark.parametrize("length", [1, 100])
@@ -236,7 +241,13 @@ def test_dtypes_ranks_and_strides_of_arguments():
 def test_slices_and_expansions_are_read_where_they_lie():
     fast = rushlight.compile(lambda x: x * 2, fullgraph=True)
     whole = torch.randn(9, 11)
-    for x in (whole[:, :5], whole[1:, 2:9], whole[::2, ::3], whole[:1].expand(4, 11), whole[2:, :5]):
+    for x in (
+        whole[:, :5],
+        whole[1:, 2:9],
+        whole[::2, ::3],
+        whole[:1].expand(4, 11),
+        whole[2:, :5],
+    ):
         assert torch.equal(fast(x), x * 2)
 
 
@@ -294,7 +305,9 @@ def test_any_nesting_of_arguments_and_results():
     fast = rushlight.compile(function, fullgraph=True)
     for colour in (Colour.RED, Colour.RED, Colour.BLUE):
         batch = Batch(torch.randn(3), {"shift": [torch.randn(3)]}, colour)
-        call = functools.partial(lambda f, b, p: f(b, 1, 2, pair=p, name="x"), b=batch, p=Pair(X, X + 1))
+        call = functools.partial(
+            lambda f, b, p: f(b, 1, 2, pair=p, name="x"), b=batch, p=Pair(X, X + 1)
+        )
         actual, expected = call(fast), call(function)
         assert_same(vars(actual.pop("batch")), vars(expected.pop("batch")))
         assert_same(actual, expected)

@@ -182,7 +182,9 @@ def test_frozen_weights_are_held_once_by_all_graphs():
     model = nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 1024))
     gc.collect()
     before = _native.bytes_in_use()
-    fast = check_native(model, *(torch.randn(r, 1024) for r in range(1, 9)), freeze=True, dynamic=False)
+    fast = check_native(
+        model, *(torch.randn(r, 1024) for r in range(1, 9)), freeze=True, dynamic=False
+    )
     gc.collect()
     assert _native.bytes_in_use() - before < 1.5 * sum(p.nbytes for p in fast.parameters())
 
@@ -201,7 +203,9 @@ def test_a_call_that_needs_gradients_gets_them_from_pytorch(freeze):
     x = X.clone().requires_grad_()
     with torch.enable_grad(), falls_back("needs a gradient"):
         for _ in range(2):
-            assert_same(torch.autograd.grad(fast(x).sum(), x), torch.autograd.grad(model(x).sum(), x))
+            assert_same(
+                torch.autograd.grad(fast(x).sum(), x), torch.autograd.grad(model(x).sum(), x)
+            )
     fast(X)
     assert (count("runs"), count("eager_calls")) == (2, 2)
     assert "needs a gradient" in rushlight.explain(fast)
@@ -275,8 +279,8 @@ def test_what_is_excluded_runs_in_pytorch(exclude, left):
     model = Net()
     fast = rushlight.compile(model, exclude=exclude)
     with pytest.warns(rushlight.Warning, match="excluded"):
-        for x in (X, X + 1):
-            check_call(fast, model, x)
+        check_call(fast, model, X)
+    check_call(fast, model, X + 1)
     assert left_to_pytorch() == left
     assert count("runs") == 2
 
@@ -308,7 +312,10 @@ def test_explain_names_fallbacks_recompiles_and_source_lines():
         fast(X, 1), fast(X, 2), fast(X[:1], 2)
     text = rushlight.explain(fast)
     line = function.__code__.co_firstlineno + 1
-    assert f"aten::lgamma runs in PyTorch: no native form, in function (test_interface.py:{line})" in text
+    assert (
+        f"aten::lgamma runs in PyTorch: no native form, in function (test_interface.py:{line})"
+        in text
+    )
     assert "recompiled because args[1] has changed" in text
     assert "recompiled because args[0] has another shape" in text
     assert count("guard_misses") == 2

@@ -35,14 +35,15 @@ x.tanh().tan() + x.sin().asin().sin() + x.sin().acos().cos() + (x.sin() / 2).ata
 (F.relu(x), F.relu6(x), F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.mish(x))
 (F.elu(x), F.selu(x), F.celu(x, 2), F.leaky_relu(x), F.softplus(x, 2), F.logsigmoid(x))
 (F.hardswish(x), F.hardsigmoid(x), F.threshold(x, 0.1, 9), F.glu(x, 1), F.prelu(x, w(4)))
-(x.view(-1, 5), x.flatten(1), x.unflatten(2, (2, -1)), x.permute(3, 1, 0, 2).reshape(5, -1))
+(x.view(2, 4, -1), x.flatten(1), x.unflatten(2, (2, -1)), x.permute(3, 1, 0, 2).reshape(5, -1))
 (x[1, ::2, -3:], x[..., None, 4], x.narrow(2, -2, 2), x[:, :1].squeeze(1), x[0, 0].t(), x.mT)
 (x.unbind(3), x.split(3, 1), x.split([1, 4], 3), x.chunk(2, -1), x[:, :1].expand(-1, 3, -1, -1))
 (x.diagonal(1, 2, 3) + 0, x.unfold(2, 3, 2) + 0, x.movedim(1, -1), x.detach())
 (x.clone(), x.transpose(1, 2).contiguous(), x.contiguous(memory_format=torch.channels_last))
 (x.double(), x.half(), x.long(), x.bool(), x.to(torch.bfloat16, copy=True), x.type_as(i))
 (torch.cat([x, y], 2), torch.cat([x, m], -1), torch.stack([x, y], 1), x.repeat(2, 1, 1, 2, 1))
-(F.pad(x, (1, 2, -1, 3), value=7), F.pad(x, (2, 1, 3, 0), "reflect"), F.pad(x, (2, 1, 0, 4), "replicate"))
+(F.pad(x, (1, 2, -1, 3), value=7), F.pad(x, (2, 1, 3, 0), "reflect"))
+(F.pad(x, (2, 1, 0, 4), "replicate"))
 (F.pad(x, (1, 1, 2, 2), "circular"), x.flip(1, 3), x.roll((1, -2), (2, 3)), x.roll(7))
 (x.repeat_interleave(2, 1), F.pixel_shuffle(x, 2), F.pixel_unshuffle(x[..., :4], 2))
 (x.tril(), x.triu(1), x.slice_scatter(y[:, 1:3], 1, 0, 2), x.select_scatter(y[0], 0, 1))
@@ -58,26 +59,36 @@ x.tanh().tan() + x.sin().asin().sin() + x.sin().acos().cos() + (x.sin() / 2).ata
 (x[:, i], x[:, i, i], x[:, i, :, -i], x[:, i[:, None], i], x[m], x[:, m[0]], x.masked_select(m))
 (m.nonzero(), torch.where(m), x.masked_scatter(m, y), F.one_hot(i, 5))
 (x.scatter(1, x.argsort(1), y), x.scatter(2, i.view(1, 1, 3, 1), 5), x.scatter_add(1, m.long(), y))
-[x.scatter_reduce(1, m.long(), y, r, include_self=s) for r in ("mean", "amax", "prod") for s in (True, False)]
+[x.scatter_reduce(1, m.long(), y, r) for r in ("mean", "amax", "prod")]
+[x.scatter_reduce(1, m.long(), y, r, include_self=False) for r in ("mean", "amin", "prod")]
 (x.index_add(1, i, y[:, :3], alpha=2), x.index_fill(2, -i, 3), x.index_copy(1, i[:1], y[:, :1]))
 (x.index_put((m,), w(1)[0]), x.index_put((m,), y[m]), x.index_put((i % 2, i), y[0, 0], True))
 (F.cross_entropy(x[0, 0, :3], i), F.cross_entropy(x, m[:, 0].long(), w(4).abs(), ignore_index=1))
 (x @ y.mT, x @ w(5), w(6) @ x, x[0].bmm(y[0].mT), x[0, 0].mv(w(5)), w(5).dot(x[0, 0, 0]))
-(F.linear(x, w(7, 5), w(7)), w(3).addmm(x[0, 0], w(5, 3), beta=2, alpha=3), w(6).baddbmm(x[0], y[0].mT))
+(F.linear(x, w(7, 5), w(7)), w(3).addmm(x[0, 0], w(5, 3), beta=2, alpha=3))
+(w(6).baddbmm(x[0], y[0].mT))
 (torch.einsum("bhij,bhkj->bik", x, y), x.flatten().outer(i), torch.tensordot(x, y, ([2], [2])))
-(F.conv2d(x, w(6, 4, 3, 3), w(6), padding=1), F.conv2d(x, w(8, 1, 2, 3), None, 2, (0, 2), (2, 1), 4))
+(F.conv2d(x, w(6, 4, 3, 3), w(6), padding=1))
+(F.conv2d(x, w(8, 1, 2, 3), None, 2, (0, 2), (2, 1), 4))
 (F.conv2d(x[0], w(3, 4, 2, 2), padding="same"), F.conv1d(x[0], w(4, 3, 2), w(4), 2, 1, 2, 2))
-(F.conv_transpose2d(x, w(4, 3, 3, 2), w(6), 2, 1, 1, 2), F.conv_transpose1d(x[0], w(6, 2, 4), stride=3))
-(F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 2, ceil_mode=True, return_indices=True), F.max_pool1d(x[0], 2))
-(F.avg_pool2d(x, 3, 2, 1, True, False), F.avg_pool2d(x[0], 2, divisor_override=3), F.avg_pool1d(x[0], 2))
+(F.conv_transpose2d(x, w(4, 3, 3, 2), w(6), 2, 1, 1, 2))
+(F.conv_transpose1d(x[0], w(6, 2, 4), stride=3))
+(F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 2, ceil_mode=True, return_indices=True))
+(F.max_pool1d(x[0], 2))
+(F.avg_pool2d(x, 3, 2, 1, True, False), F.avg_pool2d(x[0], 2, divisor_override=3))
+(F.avg_pool1d(x[0], 2))
 (F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, (4, 3)), F.adaptive_max_pool2d(x, (2, 1)))
-[F.interpolate(x, scale_factor=1.5, mode=mode) for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")]
-(F.interpolate(x, (4, 9), mode="bilinear", align_corners=True), F.interpolate(x[0], 8, mode="linear"))
+[F.interpolate(x, scale_factor=1.5, mode=mode) for mode in ("nearest", "nearest-exact")]
+[F.interpolate(x, scale_factor=1.5, mode=mode) for mode in ("bilinear", "bicubic")]
+(F.interpolate(x, (4, 9), mode="bilinear", align_corners=True))
+(F.interpolate(x[0], 8, mode="linear"))
+F.interpolate(torch.cat([x] * 9, 2), scale_factor=(2.015, 9.0))
 (x.softmax(-1), x.softmax(1), x.log_softmax(2), F.softmin(x, 0, dtype=torch.float64))
 (F.layer_norm(x, (5,), w(5), w(5)), F.layer_norm(x, (6, 5)), F.rms_norm(x, (5,), w(5)))
 (F.group_norm(x, 2, w(4), w(4)), F.instance_norm(x), F.batch_norm(x, w(4), w(4).exp(), w(4), w(4)))
-(F.scaled_dot_product_attention(x, y, x), F.scaled_dot_product_attention(x[0], y[0], y[0], is_causal=True))
-F.scaled_dot_product_attention(x, y[:, :2], x[:, :2], m[:, :1, :, :1].mT.expand(-1, 1, 6, 6), enable_gqa=True)
+(F.scaled_dot_product_attention(x, y, x))
+(F.scaled_dot_product_attention(x[0], y[0], y[0], is_causal=True))
+F.scaled_dot_product_attention(x, y[:, :2], x[:, :2], m[:, :1, :, :1].mT, enable_gqa=True)
 F.scaled_dot_product_attention(x, y[:1], y[:1, ..., :3], w(6, 6), scale=0.3)
 (F.dropout(x, 0.5, False), F.dropout(x, 1.0), F.dropout2d(x, 0.0), torch.equal(x, y))
 (F.mse_loss(x, y), F.smooth_l1_loss(x, y), F.softshrink(x), F.unfold(x, 2), x.logit(1e-3))
@@ -97,7 +108,11 @@ def arguments(memory_format):
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize(
     ("dynamic", "memory_format"),
-    [(False, torch.contiguous_format), (False, torch.channels_last), (True, torch.contiguous_format)],
+    [
+        (False, torch.contiguous_format),
+        (False, torch.channels_last),
+        (True, torch.contiguous_format),
+    ],
     ids=["static", "channels_last", "symbolic"],
 )
 @pytest.mark.parametrize("expression", EXPRESSIONS, ids=lambda text: text[:40])
@@ -121,14 +136,21 @@ def outcome(function, *args):
         return None
 
 
-BINARY = "add sub mul div floor_divide remainder pow maximum eq lt logical_or bitwise_xor".split()
+BINARY = [
+    *("add", "sub", "mul", "div", "floor_divide", "remainder", "pow", "maximum"),
+    *("eq", "lt", "logical_or", "bitwise_xor"),
+]
 
 
 @pytest.mark.parametrize("name", BINARY)
 def test_every_pair_of_dtypes_promotes_or_raises_as_in_eager(name):
     operator = getattr(torch, name)
     for first, second in itertools.product(DTYPES, [*DTYPES, True, 3, 2.5]):
-        x = torch.tensor([-7.5, 0, 2, 100]).to(torch.int64 if first == torch.uint8 else first).to(first)
+        x = (
+            torch.tensor([-7.5, 0, 2, 100])
+            .to(torch.int64 if first == torch.uint8 else first)
+            .to(first)
+        )
         if isinstance(second, torch.dtype):
             others = [torch.tensor([3, 1, 2.5, 2]).to(second), torch.tensor(2).to(second)]
         else:
@@ -146,7 +168,9 @@ LAYERS = {
     "lstm_without_bias": lambda: nn.LSTM(5, 7, bias=False, batch_first=True),
     "gru": lambda: nn.GRU(5, 7, 2, batch_first=True, bidirectional=True),
     "rnn": lambda: nn.RNN(5, 7, nonlinearity="relu"),
-    "encoder_layer": lambda: nn.TransformerEncoderLayer(5, 1, 8, activation="gelu", norm_first=True),
+    "encoder_layer": lambda: nn.TransformerEncoderLayer(
+        5, 1, 8, activation="gelu", norm_first=True
+    ),
     "embedding_and_norm": lambda: nn.Sequential(nn.Linear(5, 6), nn.RMSNorm(6), nn.GLU()),
 }
 
@@ -171,7 +195,11 @@ def test_multi_head_attention_with_masks(batch_first, need_weights):
     padding = torch.arange(3) >= torch.tensor([[3], [1], [2]])
 
     def function(x):
-        masks = [{}, {"key_padding_mask": padding}, {"attn_mask": hidden, "key_padding_mask": padding}]
+        masks = [
+            {},
+            {"key_padding_mask": padding},
+            {"attn_mask": hidden, "key_padding_mask": padding},
+        ]
         return [layer(x, x, x, need_weights=need_weights, **mask) for mask in masks]
 
     fast = rushlight.compile(function, fullgraph=True)

@@ -76,7 +76,9 @@ def test_sizes_that_are_equal_at_first_may_differ_later():
 def test_a_size_of_one_broadcasts_whichever_call_comes_first():
     pairs = [(1, 1), (3, 3), (1, 4), (4, 1), (2, 2), (1, 1)]
     for ordered in (pairs, pairs[::-1], pairs[2:]):
-        check_native(torch.mul, *[(torch.randn(a), torch.randn(b)) for a, b in ordered], dynamic=True)
+        check_native(
+            torch.mul, *[(torch.randn(a), torch.randn(b)) for a, b in ordered], dynamic=True
+        )
 
 
 def test_sizes_that_python_pins_never_end_in_eager_and_the_cache_is_bounded():

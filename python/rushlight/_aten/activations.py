@@ -8,13 +8,22 @@ from typing import Any
 
 import torch
 
-from rushlight._aten.table import Function, Rows, axis_of, like_operands, require, same_dtype
+from rushlight._aten.table import (
+    Function,
+    OrderRule,
+    Rows,
+    axis_of,
+    like_operands,
+    require,
+    row_major,
+    same_dtype,
+)
 from rushlight._ir.values import Value
 
 rows = Rows()
 
 
-def activation(names: str) -> Callable[[Function], Function]:
+def activation(names: str, order: OrderRule = like_operands) -> Callable[[Function], Function]:
     """A function of floats, in which a 16-bit one is rounded once, at the end."""
 
     def decorate(formula: Function) -> Function:
@@ -24,7 +33,7 @@ def activation(names: str) -> Callable[[Function], Function]:
             result: Value = formula(x.widen(), *args, **kwargs)
             return result.cast(x.dtype)
 
-        rows.add(names, build, order=like_operands)
+        rows.add(names, build, order=order)
         return formula
 
     return decorate
@@ -94,7 +103,7 @@ def mish(x: Value) -> Value:
     return x * x.map("exp").map("log1p").map("tanh")
 
 
-@activation("log_sigmoid")
+@activation("log_sigmoid", row_major)
 def log_sigmoid(x: Value) -> Value:
     return x.map("min", 0) - (-x.map("abs")).map("exp").map("log1p")
 

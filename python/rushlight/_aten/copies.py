@@ -172,11 +172,16 @@ def flip(x: Value, dims: Sequence[int]) -> Value:
     return functools.reduce(Value.flip, axes_of(dims, x.rank), x)
 
 
-@rows("roll", order=like_image)
-def roll(x: Value, shifts: Sequence[Int], dims: Sequence[int] = ()) -> Value:
+@rows("roll", takes_tensors=True, order=like_image)
+def roll(x: Traced, shifts: Sequence[Int], dims: Sequence[int] = ()) -> Traced | Value:
     require(shifts)
-    if not dims:
-        return roll(x.reshape((product(x.shape),)), shifts, (0,)).reshape(x.shape)
+    if dims:
+        return _rolled(x.value, shifts, dims)
+    flat = x.value.reshape((product(x.shape),))
+    return Traced.new(x.tape, _rolled(flat, shifts, (0,)).reshape(x.shape))
+
+
+def _rolled(x: Value, shifts: Sequence[Int], dims: Sequence[int]) -> Value:
     for shift, dim in zip(shifts, dims, strict=True):
         axis = axis_of(dim, x.rank)
         size = x.shape[axis]

@@ -20,7 +20,7 @@ from rushlight._ir.values import Value
 rows = Rows()
 factory = functools.partial(rows, takes_tape=True, has_gradient=False)
 
-# Makes a tensor's contents from the tape, the shape, the dtype if one is given, and further arguments.
+# Makes a tensor's contents from the tape, the shape, a dtype or None, and further arguments.
 Contents = Callable[..., Value]
 
 
@@ -122,7 +122,8 @@ def arange(
     else:
         start, end, step = (int(n) if isinstance(n, Size) else n for n in (start, end, step))
         length = math.ceil((end - start) / step)
-    return (tape.iota(length).cast(torch.float64) * step + start).cast(dtype)
+    points: Value = tape.iota(length).cast(torch.float64) * step + start
+    return points.cast(dtype)
 
 
 @factory("arange")

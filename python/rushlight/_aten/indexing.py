@@ -68,7 +68,7 @@ def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Va
     return _cropped(x, index.shape, axis).emit("gather", _positions(index), at=(axis,))
 
 
-@rows("scatter.src scatter.value scatter.reduce scatter.value_reduce", order=like_first)
+@rows("scatter.src scatter.value scatter.reduce scatter.value_reduce")
 def scatter(
     x: Value, dim: int, index: Value, source: Value | Scalar, *, reduce: str = "set"
 ) -> Value:
@@ -91,12 +91,12 @@ def scatter(
     return into(x, 0)
 
 
-@rows("scatter_add", order=like_first)
+@rows("scatter_add")
 def scatter_add(x: Value, dim: int, index: Value, source: Value) -> Value:
     return scatter(x, dim, index, source, reduce="sum")
 
 
-@rows("scatter_reduce.two", order=like_first)
+@rows("scatter_reduce.two")
 def scatter_reduce(
     x: Value, dim: int, index: Value, source: Value, reduce: str, *, include_self: bool = True
 ) -> Value:
@@ -120,7 +120,7 @@ def _scatter_slices(x: Value, axis: int, index: Value, updates: Value, mode: str
     return _scatter(x, spread, updates if updates.rank else updates.expand(shape), axis, mode)
 
 
-@rows("index_add", order=like_first)
+@rows("index_add")
 def index_add(x: Value, dim: int, index: Value, source: Value, *, alpha: float = 1) -> Value:
     require(source.rank and (x.dtype.is_floating_point or isinstance(alpha, int)))
     return _scatter_slices(
@@ -128,7 +128,7 @@ def index_add(x: Value, dim: int, index: Value, source: Value, *, alpha: float =
     )
 
 
-@rows("index_copy", order=like_first)
+@rows("index_copy")
 def index_copy(x: Value, dim: int, index: Value, source: Value) -> Value:
     require(source.rank and index.dtype == torch.int64)
     return _scatter_slices(x, axis_of(dim, x.rank), index, source, "set")

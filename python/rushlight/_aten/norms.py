@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from rushlight._aten.reductions import moments
-from rushlight._aten.table import Rows, along_last, like_image, per_channel, require
+from rushlight._aten.table import Rows, along_last, like_first, like_image, per_channel, require
 from rushlight._capture.traced import Traced
 from rushlight._ir.dtypes import widened
 from rushlight._ir.sizes import Int, product
@@ -73,7 +73,7 @@ def layer_norm(
     )
 
 
-@rows("rms_norm")
+@rows("rms_norm", order=like_first)
 def rms_norm(
     x: Value, shape: Sequence[Int], weight: Value | None = None, eps: float | None = None
 ) -> Value:

@@ -226,12 +226,15 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
 }
 
 
-@pointwise("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar pow.Tensor")
+@rows("pow.Scalar")
+@pointwise("pow.Tensor_Scalar pow.Tensor_Tensor pow.Tensor")
 def power(x: Value | Scalar, y: Value | Scalar) -> Value:
     base, exponent = promote(x, y)
+    if base.dtype == torch.bool and isinstance(y, bool):
+        return base | ~exponent
     if isinstance(y, int | float):
         require(base.dtype.is_floating_point or y >= 0)
-        if y in _POWERS and base.dtype != torch.bool:
+        if y in _POWERS:
             return _POWERS[y](base.widen()).cast(base.dtype)
     return base.map("pow", exponent)
 
@@ -334,7 +337,8 @@ def addcdiv(x: Value, a: Value, b: Value, *, value: Scalar = 1) -> Value:
 
 # The primitives through which PyTorch's Python decompositions reach the rows above.
 for _name in (*_FUNCTIONS, *_UNARY, "floor", "ceil", "trunc", "round", "sign"):
-    rows[f"prims::{_name}.default"] = rows[f"{_name}.default"]
+    if _name not in ("sigmoid", "deg2rad", "rad2deg", "isnan", "frac"):
+        rows[f"prims::{_name}.default"] = rows[f"{_name}.default"]
 for _name in (*_COMPARISONS, "add", "sub", "mul", "pow", "fmod", "remainder"):
     rows[f"prims::{_name}.default"] = rows[f"{_name}.Tensor"]
 for _name in ("bitwise_and", "bitwise_or", "bitwise_xor"):

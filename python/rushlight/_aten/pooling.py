@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from rushlight._aten.reductions import average
 from rushlight._aten.table import Rows, like_image, pair, require
+from rushlight._capture.traced import Traced
 from rushlight._ir.sizes import Int, Size, known_equal, product
 from rushlight._ir.values import Value
 
@@ -120,42 +122,48 @@ def adaptive_max_pool(x: Value, output: Sequence[Int]) -> tuple[Value, Value]:
 
 
 def _resize(
-    x: Value, output: Sequence[Int], mode: int, align_corners: bool, scales: Sequence[float | None]
+    image: Traced,
+    output: Sequence[Int],
+    mode: int,
+    align_corners: bool,
+    scales: Sequence[float | None],
 ) -> Value:
+    x = image.value
     require(x.dtype.is_floating_point, "only floats are resized natively")
     require(
         x.rank == len(output) + 2 and product(x.shape[1:]) != 0 and all(size > 0 for size in output)
     )
     reals = [scale if scale is not None and scale > 0 else 0.0 for scale in scales]
+    if mode == _NEAREST and image.looks_channels_last() and x.shape[1] > 3:
+        # Eager's kernel for this layout ignores the scale of a side that stays or doubles.
+        sides = zip(x.shape[2:], output, reals, strict=True)
+        reals = [0.0 if scale and new in (old, 2 * old) else scale for old, new, scale in sides]
     if x.rank == 3:
-        image = x.unsqueeze(2).emit(
+        row = x.unsqueeze(2).emit(
             "resize", at=(1, *output, mode, align_corners), reals=(0.0, *reals)
         )
-        return image.squeeze(2)
+        return row.squeeze(2)
     return x.emit("resize", at=(*output, mode, align_corners), reals=reals)
 
 
 def _add_resize(name: str, mode: int, rank: int) -> None:
     takes_alignment = mode in (_LINEAR, _CUBIC)
 
-    def to_size(x: Value, output: Sequence[Int], *rest: float | None) -> Value:
+    def to_size(x: Traced, output: Sequence[Int], *rest: float | None) -> Value:
         align_corners, *scales = rest if takes_alignment else (False, *rest)
         require(len(output) == rank)
         return _resize(x, output, mode, bool(align_corners), [*scales, None, None][:rank])
 
-    def to_size_or_scale(
-        x: Value, output: Sequence[Int] | None, *rest: Sequence[float] | None
-    ) -> Value:
-        align_corners, scales = rest if takes_alignment else (False, *rest)
+    def to_size_or_scale(x: Traced, output: Sequence[Int] | None, *rest: Any) -> Value:
+        align_corners, scales = rest[0] if takes_alignment else False, rest[-1]
         require((output is None) != (scales is None))
         if output is None:
-            assert isinstance(scales, Sequence)
             output = [_scaled(size, scale) for size, scale in zip(x.shape[2:], scales, strict=True)]
         require(len(output) == rank)
         return _resize(x, output, mode, bool(align_corners), scales or [None] * rank)
 
-    rows.add(name, to_size, order=like_image)
-    rows.add(f"{name}.vec", to_size_or_scale, order=like_image)
+    rows.add(name, to_size, takes_tensors=True, order=like_image)
+    rows.add(f"{name}.vec", to_size_or_scale, takes_tensors=True, order=like_image)
 
 
 def _scaled(size: Int, scale: float) -> Int:

@@ -61,7 +61,7 @@ class Rows(dict[str, Row]):
     """The rows of one family. An in-place operator uses the row of its functional form."""
 
     def add(self, names: str, build: Callable[..., Any], **traits: Any) -> None:
-        """`names` lists overloads, such as "add.Tensor add.Scalar". A bare name is the default one."""
+        """`names` lists overloads, as in "add.Tensor add.Scalar". A bare name is the default."""
         for name in names.split():
             self[name if "." in name else f"{name}.default"] = Row(build, **traits)
 

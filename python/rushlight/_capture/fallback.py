@@ -62,7 +62,7 @@ def written_arguments(
 
 
 class Fallback:
-    """One call of an operator, which runs now on this call's values and again in each later call."""
+    """One call of an operator, which runs now on this call's values, and in each later call."""
 
     def __init__(self, tape: Tape, reach: Reach, trace: Callable[[torch.Tensor], Traced]) -> None:
         self._tape = tape
@@ -188,7 +188,7 @@ class Fallback:
             if id(result) in targets:
                 return targets[id(result)]
             for other, other_real in [(self._trace(t), r) for t, r in actual] + siblings:
-                if torch._C._is_alias_of(result, other_real):  # type: ignore[arg-type]
+                if torch._C._is_alias_of(result, other_real):  # type: ignore[attr-defined]
                     leaf.storage.doubt(other.storage, decidable=False)
             siblings.append((leaf, result))
             return Wrapper.of(leaf)

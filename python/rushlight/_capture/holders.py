@@ -42,7 +42,7 @@ def read_slots(target: Any, names: Iterable[str]) -> dict[str, Any]:
 
 
 class Fields:
-    """Named fields, which change one at a time: a `__dict__`, a class, slots, or a closure's cell."""
+    """Named fields, which change one at a time: a `__dict__`, a class, slots, or a cell."""
 
     def __init__(
         self, target: Source, read: Callable[[], dict[str, Any]], access: Access, owner: str

@@ -46,8 +46,8 @@ class Packing:
 class Journal:
     """What the host nodes of one call have given so far.
 
-    When a guard fails halfway, the call starts again on another graph, or is recorded afresh. Either
-    takes the same path up to that guard, so it finds its first host nodes' results here.
+    When a guard fails halfway, the call starts again on another graph, or is recorded afresh.
+    Either takes the same path up to that guard, so it finds its first host nodes' results here.
     """
 
     __slots__ = ("entries",)
@@ -89,6 +89,10 @@ class Host:
     # Why this is left to PyTorch, and where in the user's source. Empty if it is no fallback.
     reason: str = ""
     origin: str = ""
+
+    @property
+    def why(self) -> str:
+        return self.reason if self.origin in self.reason else f"{self.reason}, in {self.origin}"
 
     def call(self, operands: Sequence[torch.Tensor], find: Callable[[Lookup], object]) -> Any:
         """Run the operator on operands that it may keep. Returns its result and what it wrote."""

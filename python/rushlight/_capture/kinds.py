@@ -13,7 +13,19 @@ import torch
 
 # Compared by value.
 PLAIN = frozenset(
-    {type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range, frozenset}
+    {
+        type(None),
+        type(...),
+        type(NotImplemented),
+        bool,
+        int,
+        float,
+        complex,
+        str,
+        bytes,
+        range,
+        frozenset,
+    }
     | {torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
 

@@ -282,7 +282,7 @@ class Reach:
         else:
             self.checks.test("keys", source, keys)
         owner = source.path.rpartition(".")[0] if source.path.endswith(_MODULE_TABLES) else None
-        result = []
+        result: list[Any] = []
         for key, item in zip(keys, items[1::2], strict=True):
             path = f"{owner}.{key}" if owner else f"{source.path}[{_label(key)}]"
             child = self.checks.load("item", source, path, item, key)

@@ -67,7 +67,7 @@ class Recorder(TorchDispatchMode):
     def __init__(
         self, checks: Checks, tape: Tape, snapshot: Snapshot | None, exclusion: Exclusion
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.tape = tape
         self.inputs = Inputs(checks, tape, snapshot)
         self.reach = Reach(checks, self.inputs.meet)
@@ -228,7 +228,7 @@ class Recorder(TorchDispatchMode):
     def _hides_exclusion(
         self, operator: _Operator, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bool:
-        """Whether a row stands for a composite, such as linear, with an excluded part, such as addmm."""
+        """Whether a row's operator, such as linear, has an excluded part, such as addmm."""
         if not operator.is_composite or operator.is_mutable:
             return False
         try:

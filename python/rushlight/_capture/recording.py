@@ -1,4 +1,4 @@
-"""One recording from start to finish: run the function on stand-ins, put its state back, compile."""
+"""One recording: run the function on stand-ins, compile, and put its state back."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ class Snapshot:
         self._weights: dict[int, _Frozen] = {}
 
     def blob(self, tensor: torch.Tensor) -> _native.Blob:
-        """A weight as it was when first asked for, unless it has changed its dtype or shape since."""
+        """A weight as it was when first asked for, unless its dtype or shape has changed."""
         form = tensor.dtype, tensor.shape, tensor.stride()
         frozen = self._weights.get(id(tensor))
         if frozen is None or frozen.form != form:

@@ -103,7 +103,7 @@ def order_of(shape: Shape, strides: Shape) -> Order:
 
 def looks_channels_last(shape: Shape, strides: Shape) -> bool:
     """Whether convolutions and their kin would give a channels-last result."""
-    if len(shape) not in (4, 5):
+    if len(shape) not in (4, 5) or hint(strides[0]) < hint(strides[2]):
         return False
     long = [axis for axis in order_of(shape, strides) if not known_equal(shape[axis], 1)]
     return long != sorted(long) and long[-1] == 1 and long[:-1] == sorted(long[:-1])

@@ -106,7 +106,7 @@ class Tape(Graph):
         return values
 
     def random(self, distribution: str, shape: Sequence[Int], dtype: torch.dtype) -> Value:
-        """Draw from "uniform" or "normal", on a seed that each call takes from PyTorch's generator."""
+        """Draw from "uniform" or "normal", on a seed that each call takes from PyTorch."""
         if self._seed is None:
             seed, _ = self.journal.once(
                 len(self.hosts), SEED.operator, lambda: (SEED.operator(), [])

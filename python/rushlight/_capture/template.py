@@ -165,7 +165,7 @@ class Template:
         traced = self._recorder.trace(tensor)
         settled: list[Build] = []
         self._tensors[traced.storage].append((traced, settled))
-        return _once(id(tensor), lambda frame: settled[0](frame))
+        return _once(id(tensor), lambda frame: settled[0](frame))  # noqa: PLW0108 - filled later
 
     def _output(self, traced: Traced) -> Build:
         value, packing = packed(traced)
@@ -218,7 +218,7 @@ def _blank_maker(value: Any) -> Callable[[], Any]:
     kind = type(value)
     if not isinstance(value, kinds.CONTAINERS):
         base = types.SimpleNamespace if isinstance(value, types.SimpleNamespace) else object
-        return lambda: base.__new__(kind)  # type: ignore[call-overload]
+        return lambda: base.__new__(kind)
     base = defaultdict if isinstance(value, defaultdict) else container_base(value)
     settings = {
         defaultdict: (getattr(value, "default_factory", None),),
@@ -226,7 +226,7 @@ def _blank_maker(value: Any) -> Callable[[], Any]:
     }.get(base, ())
 
     def blank() -> Any:
-        made = base.__new__(kind)  # type: ignore[call-overload]
+        made = base.__new__(kind)
         base.__init__(made, *settings)
         return made
 

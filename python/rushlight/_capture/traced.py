@@ -154,7 +154,7 @@ class Storage:
 
 
 class Traced:
-    """One tensor of the recorded call. A dtype that the graph lacks is held as a last axis of bytes."""
+    """One tensor of the recorded call. A dtype that the graph lacks is held as an axis of bytes."""
 
     __slots__ = (
         "_value",

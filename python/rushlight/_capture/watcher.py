@@ -64,7 +64,7 @@ class Watcher:
         return local
 
     def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
-        """Run the watcher's own work, unwatched. A fault in it must not look like the function's."""
+        """Do the watcher's own work, unwatched. Its faults must not look like the function's."""
         self.paused = True
         try:
             with torch._C._DisableTorchDispatch():

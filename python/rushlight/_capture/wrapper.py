@@ -67,5 +67,5 @@ class Wrapper(torch.Tensor):
         return torch.ops.aten.contiguous.default(self, memory_format=memory_format)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, *_args: Any, **_kwargs: Any) -> Any:
+    def __torch_dispatch__(cls, func: Any, *_args: Any, **_kwargs: Any) -> Any:  # type: ignore[override]
         raise UnsupportedError(f"{func} was called on a recorded tensor from outside the recording")

@@ -239,7 +239,7 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
 
 
 def broadcast_shape(shapes: Sequence[Sequence[Int]]) -> Shape:
-    """The shape that these broadcast to. Sizes that do not fit are left for a shape rule to find."""
+    """The shape that these broadcast to. A shape rule finds sizes that do not fit."""
     result: list[Int] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
