@@ -85,6 +85,7 @@ typedef struct padding {
     int64_t tasks;
 } padding;
 
+/* `from` is NULL for a row that is all padding. */
 static void pad_row(const padding *p, const float *from, float *to) {
     const layout *x = &p->from.layout;
     const int64_t channels = x->shape[1];
@@ -100,10 +101,10 @@ static void pad_row(const padding *p, const float *from, float *to) {
         memset(run, 0, (size_t)(left * pixel) * sizeof(float));
         memset(run + (left + copied) * pixel, 0,
                (size_t)((width - left - copied) * pixel) * sizeof(float));
-        if (planar && copied > 0)
+        if (planar && from)
             memcpy(run + left, from + c * x->strides[1], (size_t)copied * sizeof(float));
     }
-    if (planar || copied == 0)
+    if (planar || !from)
         return;
     if (x->strides[3] == pixel && pixel == channels) {
         memcpy(to + left * pixel, from, (size_t)(copied * pixel) * sizeof(float));
