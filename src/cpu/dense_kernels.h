@@ -1,4 +1,4 @@
-/* The f32 kernels behind matmul, convolution and attention, and the block sizes that suit them.
+/* The kernels behind matmul, convolution and attention, and the block sizes that suit them.
  * Strides count floats. */
 #ifndef RUSH_CPU_DENSE_KERNELS_H
 #define RUSH_CPU_DENSE_KERNELS_H
@@ -107,6 +107,10 @@ typedef struct softmax_state {
     float largest, sum;
 } softmax_state;
 
+/* sums += factors x rows, for `depth` rows of f64 or i64 that are `stride` elements apart. */
+typedef void add_rows_fn(void *sums, const void *factors, const void *rows, int64_t stride,
+                         int64_t depth, int64_t columns);
+
 typedef struct dense_kernels {
     int64_t lanes;
     int64_t tile_rows, tile_columns; /* of `multiply`; a panel is as wide as a tile */
@@ -156,6 +160,8 @@ typedef struct dense_kernels {
 
     /* to = from * factor */
     void (*scale)(float *to, const float *from, int64_t count, float factor);
+
+    add_rows_fn *add_real_rows, *add_integer_rows;
 } dense_kernels;
 
 #endif

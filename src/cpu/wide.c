@@ -1,4 +1,4 @@
-/* The dense operators on 64-bit elements. Each sums multiples of rows, which compilers vectorise.
+/* The dense operators on 64-bit elements. Each comes to sums of multiples of rows.
  */
 #include "cpu/wide.h"
 
@@ -9,40 +9,6 @@ enum { WIDE_BYTES = 8 };
 
 /* A block of the result, and the depth for which the right operand's part of it stays in cache. */
 enum { BLOCK_ROWS = 32, BLOCK_COLUMNS = 128, BLOCK_DEPTH = 128 };
-
-/* sums += factors x rows, for `depth` rows that are `stride` elements apart. */
-typedef void add_rows_fn(void *sums, const void *factors, const void *rows, int64_t stride,
-                         int64_t depth, int64_t columns);
-
-static void add_real_rows(void *sums, const void *factors, const void *rows, int64_t stride,
-                          int64_t depth, int64_t columns) {
-    double *restrict c = sums;
-    const double *a = factors;
-    int64_t k = 0;
-    for (; k + 4 <= depth; k += 4) {
-        const double *restrict b = (const double *)rows + k * stride;
-        for (int64_t j = 0; j < columns; j++)
-            c[j] += (a[k] * b[j] + a[k + 1] * b[stride + j]) +
-                    (a[k + 2] * b[2 * stride + j] + a[k + 3] * b[3 * stride + j]);
-    }
-    for (; k < depth; k++) {
-        const double *restrict b = (const double *)rows + k * stride;
-        for (int64_t j = 0; j < columns; j++)
-            c[j] += a[k] * b[j];
-    }
-}
-
-/* Unsigned, so that the sums wrap. */
-static void add_integer_rows(void *sums, const void *factors, const void *rows, int64_t stride,
-                             int64_t depth, int64_t columns) {
-    uint64_t *restrict c = sums;
-    for (int64_t k = 0; k < depth; k++) {
-        const uint64_t factor = ((const uint64_t *)factors)[k];
-        const uint64_t *restrict b = (const uint64_t *)rows + k * stride;
-        for (int64_t j = 0; j < columns; j++)
-            c[j] += factor * b[j];
-    }
-}
 
 static char *element_at(const worker *w, const place *p, int64_t index) {
     return (char *)w->buffers[p->buffer] + p->offset + index * WIDE_BYTES;
@@ -81,8 +47,9 @@ static void wide_product_task(const void *params, int64_t task, const worker *w)
 }
 
 void plan_wide_product(planning *p, const product *what, dtype t) {
+    const dense_kernels *k = p->kernels->dense;
     wide_product s = {.of = *what,
-                      .add_rows = t == RUSH_F64 ? add_real_rows : add_integer_rows,
+                      .add_rows = t == RUSH_F64 ? k->add_real_rows : k->add_integer_rows,
                       .row_blocks = piece_count(what->rows, BLOCK_ROWS),
                       .column_blocks = piece_count(what->columns, BLOCK_COLUMNS)};
     s.blocks = batch_count(what) * s.row_blocks * s.column_blocks;
@@ -118,7 +85,7 @@ static void convolve_pixel(const wide_conv *c, const worker *w, int64_t pixel) {
             continue;
         int64_t source = (row / s->y.output * s->y.input + i) * s->x.input + j;
         for (int64_t g = 0; g < s->groups; g++)
-            add_real_rows(
+            w->kernels->dense->add_real_rows(
                 y + g * s->outputs, element_at(w, &c->x, (source * s->groups + g) * s->inputs),
                 element_at(w, &c->weights, (tap * s->groups + g) * s->inputs * s->outputs),
                 s->outputs, s->inputs, s->outputs);
@@ -186,9 +153,10 @@ static void attend_row(const wide_attention *a, const worker *w, int64_t row) {
 
     memset(scores, 0, (size_t)count * WIDE_BYTES);
     if (queries[3] > 0)
-        add_real_rows(scores, (const double *)view_data(w, &a->q) + row * queries[3],
-                      (const double *)view_data(w, &a->k) + group * queries[3] * values[2],
-                      values[2], queries[3], count);
+        w->kernels->dense->add_real_rows(
+            scores, (const double *)view_data(w, &a->q) + row * queries[3],
+            (const double *)view_data(w, &a->k) + group * queries[3] * values[2], values[2],
+            queries[3], count);
     for (int64_t s = 0; s < count; s++)
         scores[s] *= a->scale;
     if (a->masked)
@@ -202,8 +170,9 @@ static void attend_row(const wide_attention *a, const worker *w, int64_t row) {
         scores[s] = exp(scores[s] - (largest == -INFINITY ? 0 : largest));
         sum += scores[s];
     }
-    add_real_rows(y, scores, (const double *)view_data(w, &a->v) + group * values[2] * values[3],
-                  values[3], count, values[3]);
+    w->kernels->dense->add_real_rows(
+        y, scores, (const double *)view_data(w, &a->v) + group * values[2] * values[3], values[3],
+        count, values[3]);
     for (int64_t e = 0; e < values[3]; e++)
         y[e] = sum == 0 ? 0 : y[e] / sum;
 }

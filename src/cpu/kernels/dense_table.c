@@ -40,4 +40,6 @@ const dense_kernels KERNEL(dense_kernels) = {
     .add_mask = KERNEL(dense_add_mask),
     .keep_mask = KERNEL(dense_keep_mask),
     .scale = KERNEL(dense_scale),
+    .add_real_rows = KERNEL(dense_add_real_rows),
+    .add_integer_rows = KERNEL(dense_add_integer_rows),
 };

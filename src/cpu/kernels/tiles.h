@@ -108,5 +108,6 @@ void KERNEL(dense_softmax_step)(softmax_state *state, float *scores, int64_t cou
 void KERNEL(dense_add_mask)(float *scores, int64_t count, float scale, const float *mask);
 void KERNEL(dense_keep_mask)(float *scores, int64_t count, float scale, const uint8_t *mask);
 void KERNEL(dense_scale)(float *to, const float *from, int64_t count, float factor);
+add_rows_fn KERNEL(dense_add_real_rows), KERNEL(dense_add_integer_rows);
 
 #endif
