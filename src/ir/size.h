@@ -105,6 +105,9 @@ enum { UNBOUND = -1 };
  * `d` needs is UNBOUND, or the arithmetic overflows or divides by zero. */
 bool size_evaluate(const sizes *s, dim d, const int64_t *symbols, int64_t *result);
 
+/* Whether no symbol that `d` reads is UNBOUND. */
+bool size_is_bound(const sizes *s, dim d, const int64_t *symbols);
+
 /* Sets used[i] for each symbol that `d` reads. */
 void size_mark_symbols(const sizes *s, dim d, bool *used);
 

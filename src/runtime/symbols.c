@@ -3,9 +3,12 @@
 
 #include <stdio.h>
 
+/* A guard that overflows or divides by zero does not hold. One that lacks a symbol still may. */
 static bool guard_breaks(const sizes *table, dim guard, const int64_t *symbols) {
-    int64_t holds = guard;
-    return (dim_is_number(guard) || size_evaluate(table, guard, symbols, &holds)) && !holds;
+    int64_t holds = 0;
+    if (size_evaluate(table, guard, symbols, &holds))
+        return !holds;
+    return size_is_bound(table, guard, symbols);
 }
 
 int program_failed_guard(const program *p, const int64_t *symbols) {

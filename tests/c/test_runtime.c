@@ -150,6 +150,23 @@ static void wrong_inputs_and_broken_size_guards_are_told_apart(void **state) {
     program_destroy(p);
 }
 
+static void a_guard_that_overflows_or_divides_by_zero_is_broken(void **state) {
+    (void)state;
+    program *p = compile("symbol m\n"
+                         "symbol n\n"
+                         "require m % n == 0\n"
+                         "require m * m * m % 7 == 1\n"
+                         "%x = input f32[m]\n"
+                         "%y = input f32[n]\n"
+                         "output %x");
+    assert_int_equal(program_failed_guard(p, (int64_t[]){4, 2}), -1);
+    assert_int_equal(program_failed_guard(p, (int64_t[]){4, UNBOUND}), -1);
+    assert_true(program_failed_guard(p, (int64_t[]){(int64_t)7 << 30, 2}) >= 0);
+    caller c = {.inputs = {vector(FLOATS(1, 2, 3, 4)), vector(0, NULL)}};
+    assert_fails(run(p, &c), RUSH_GUARD_FAILED, "break the condition");
+    program_destroy(p);
+}
+
 static void a_symbol_that_nothing_binds_matters_only_if_it_is_read(void **state) {
     (void)state;
     program *p = compile("symbol unused\n"
@@ -563,6 +580,7 @@ int main(void) {
         cmocka_unit_test(a_plan_is_made_for_each_size_and_stride),
         cmocka_unit_test(the_cache_is_bounded_and_keeps_what_is_in_use),
         cmocka_unit_test(wrong_inputs_and_broken_size_guards_are_told_apart),
+        cmocka_unit_test(a_guard_that_overflows_or_divides_by_zero_is_broken),
         cmocka_unit_test(a_symbol_that_nothing_binds_matters_only_if_it_is_read),
         cmocka_unit_test(sizes_too_large_for_memory_fail_cleanly),
         cmocka_unit_test(values_take_turns_in_memory_which_goes_with_the_last_program),

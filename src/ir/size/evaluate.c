@@ -68,6 +68,15 @@ bool size_evaluate(const sizes *s, dim d, const int64_t *symbols, int64_t *resul
                        size_evaluate(s, e->b, symbols, &b) ? &b : NULL, result);
 }
 
+bool size_is_bound(const sizes *s, dim d, const int64_t *symbols) {
+    if (dim_is_number(d))
+        return true;
+    const expression *e = expression_at(s, d);
+    if (e->op == SIZE_SYMBOL)
+        return symbols[e->a] != UNBOUND;
+    return size_is_bound(s, e->a, symbols) && size_is_bound(s, e->b, symbols);
+}
+
 void size_mark_symbols(const sizes *s, dim d, bool *used) {
     if (dim_is_number(d))
         return;
