@@ -35,18 +35,6 @@ static status check_symbols_are_bound(const graph *g) {
                 sizes_symbol_label(g->sizes, index));
 }
 
-/* Once a weight is packed, its plain bytes need not be kept as well. */
-static status settle_constants(const graph *g) {
-    for (int i = 0; i < g->node_count; i++) {
-        value n = g->nodes[i];
-        if (n->constant)
-            TRY(blob_settle(n->constant->blob));
-        for (int r = 0; r < REGIONS_MAX && n->is.regions[r]; r++)
-            TRY(settle_constants(n->is.regions[r]));
-    }
-    return RUSH_OK;
-}
-
 static status compile(const graph *g, rush_program *p) {
     if (g->builder->parent)
         return fail(RUSH_INVALID, "a region cannot be compiled without its graph");
@@ -54,8 +42,7 @@ static status compile(const graph *g, rush_program *p) {
     TRY(graph_verify(g));
     TRY(check_symbols_are_bound(g));
     TRY(cpu_backend(&be));
-    TRY(program_create(g, be, &p->program));
-    return settle_constants(program_graph(p->program));
+    return program_create(g, be, &p->program);
 }
 
 rush_status rush_compile(const rush_graph *g, const rush_compile_options *options,

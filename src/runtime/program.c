@@ -17,6 +17,18 @@ static status list_late_guards(program *p) {
     return RUSH_OK;
 }
 
+/* Once a weight is packed, its plain bytes need not be kept as well. */
+static status settle_constants(const graph *g) {
+    for (int i = 0; i < g->node_count; i++) {
+        value n = g->nodes[i];
+        if (n->constant)
+            TRY(blob_settle(n->constant->blob));
+        for (int r = 0; r < REGIONS_MAX && n->is.regions[r]; r++)
+            TRY(settle_constants(n->is.regions[r]));
+    }
+    return RUSH_OK;
+}
+
 static status compile(program *p, const graph *g, bool with_passes) {
     TRY(graph_verify(g));
     TRY(graph_extract(g, g->inputs, g->input_count, g->outputs, g->output_count, true, &p->graph));
@@ -25,7 +37,9 @@ static status compile(program *p, const graph *g, bool with_passes) {
         TRY(optimize(&p->graph, &t.target));
     }
     TRY(list_late_guards(p));
-    return routines_build(p);
+    TRY(routines_build(p));
+    /* Folding runs unoptimised programs over weights that are yet to be packed. */
+    return with_passes ? settle_constants(p->graph) : RUSH_OK;
 }
 
 static status create(const graph *g, const backend *be, bool with_passes, program **result) {

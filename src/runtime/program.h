@@ -7,9 +7,13 @@
 typedef struct program program;
 
 /* Runs the passes on a copy of `g`, over a clone of its sizes, and packs the weights. The program
- * keeps every input and output of `g`, and does not refer to `g` afterwards. */
+ * keeps every input and output of `g`, and does not refer to `g` afterwards.
+ *
+ * Last, it settles every constant that the program holds, folded or given. That may happen beside
+ * runs of other programs over the same blobs: theirs are settled already, and settling again leaves
+ * pinned bytes and forms where they are. A borrowed blob that the passes drop stays borrowed. */
 status program_create(const graph *g, const backend *be, program **result);
-/* The same without the passes: the reference against which they are tested. */
+/* The same without the passes or the settling: the reference against which they are tested. */
 status program_create_unoptimized(const graph *g, const backend *be, program **result);
 void program_destroy(program *p);
 
@@ -72,7 +76,7 @@ typedef struct call {
 } call;
 
 /* The index of the first size guard that these symbols break, or -1. Guards that need an UNBOUND
- * symbol are passed over. */
+ * symbol are passed over; one that overflows or divides by zero is broken. */
 int program_failed_guard(const program *p, const int64_t *symbols);
 
 /* Inputs of the wrong dtype, rank or size are RUSH_INVALID. Inputs are never written. A failed run

@@ -162,7 +162,7 @@ static void fixed_constants_enter_a_loop_and_carried_ones_do_not(void **state) {
 
 enum { SIDE = 256, WEIGHT_BYTES = SIDE * SIDE * sizeof(float) };
 
-/* The bytes that stay in use for y = x @ w once the weight's owner has settled it. */
+/* The bytes that stay in use for y = x @ w once it is compiled over a borrowed weight. */
 static size_t bytes_held_for_weight(bool also_an_output, bool also_folded) {
     rng r = {3};
     sample weight = sample_random(&r, RUSH_F32, SHAPE(SIDE, SIDE), PLACE_DENSE, -1, 1);
@@ -178,7 +178,6 @@ static size_t bytes_held_for_weight(bool also_an_output, bool also_folded) {
         graph_output(g, graph_emit(g, &(operation){OP_SUM, 1, 2, &w, (dim[]){0, 1}, {0}, {0}}));
     program *p = NULL;
     assert_ok(program_create(g, best_backend(), &p));
-    assert_ok(blob_settle(c.blob));
     size_t held = data_bytes_in_use();
 
     double *original = sample_doubles(&weight);
@@ -204,6 +203,25 @@ static void a_packed_weight_is_held_once_unless_its_plain_bytes_are_read(void **
     assert_int_equal(bytes_held_for_weight(false, false) / WEIGHT_BYTES, 1);
     assert_int_equal(bytes_held_for_weight(false, true) / WEIGHT_BYTES, 1);
     assert_int_equal(bytes_held_for_weight(true, false) / WEIGHT_BYTES, 2);
+}
+
+static void a_folded_weight_is_held_once(void **state) {
+    (void)state;
+    graph *g = parse_graph("%x = input f32[1, 256]\n"
+                           "%count = iota(65536, 0, 1)\n"
+                           "%flat = cast(%count; f32)\n"
+                           "%w = reshape(%flat; 256, 256)\n"
+                           "%y = matmul(%x, %w)\n"
+                           "output %y");
+    program *p = NULL;
+    assert_ok(program_create(g, best_backend(), &p));
+    blob *folded = program_graph(p)->outputs[0]->is.operands[1]->constant->blob;
+    size_t packed_only = data_bytes_in_use();
+    assert_ok(blob_pin(folded));
+    assert_int_equal(data_bytes_in_use() - packed_only, WEIGHT_BYTES);
+    blob_unpin(folded);
+    program_destroy(p);
+    graph_destroy(g);
 }
 
 static void the_log_shows_the_graph_after_each_pass(void **state) {
@@ -247,6 +265,7 @@ int main(void) {
         cmocka_unit_test(a_bad_index_in_a_branch_not_taken_does_no_harm),
         cmocka_unit_test(fixed_constants_enter_a_loop_and_carried_ones_do_not),
         cmocka_unit_test(a_packed_weight_is_held_once_unless_its_plain_bytes_are_read),
+        cmocka_unit_test(a_folded_weight_is_held_once),
         cmocka_unit_test(the_log_shows_the_graph_after_each_pass),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -530,6 +530,45 @@ static void threads_share_programs(void **state) {
     program_destroy(sequence);
 }
 
+/* Compiles a shared graph again and again, running each program. Gives NULL if a result is wrong.
+ */
+static void *compile_and_check(void *shared) {
+    const float x[] = {1, 2};
+    for (int round = 0; round < 50; round++) {
+        program *p = NULL;
+        if (program_create(shared, best_backend(), &p) != RUSH_OK)
+            return NULL;
+        caller c = {.inputs = {vector(2, x)}};
+        status outcome = run(p, &c);
+        program_destroy(p);
+        if (outcome != RUSH_OK || c.outputs[0][0] != 17 || c.outputs[0][1] != 30)
+            return NULL;
+    }
+    return shared;
+}
+
+/* One constant is packed and the other read as it lies. */
+static void constants_are_settled_again_while_other_threads_read_them(void **state) {
+    (void)state;
+    graph *g = parse_graph("%x = input f32[2]\n"
+                           "%w = constant f32[2, 2] [1, 2, 3, 4]\n"
+                           "%b = constant f32[4] [10, 20, 30, 40]\n"
+                           "%row = reshape(%x; 1, 2)\n"
+                           "%m = matmul(%row, %w)\n"
+                           "%half = slice(%b; 0, 0, 2, 1)\n"
+                           "%y = add(%m, %half)\n"
+                           "output %y");
+    pthread_t threads[3];
+    void *results[COUNT_OF(threads)];
+    for (int i = 0; i < COUNT_OF(threads); i++)
+        assert_int_equal(pthread_create(&threads[i], NULL, compile_and_check, g), 0);
+    for (int i = 0; i < COUNT_OF(threads); i++)
+        pthread_join(threads[i], &results[i]);
+    for (int i = 0; i < COUNT_OF(threads); i++)
+        assert_non_null(results[i]);
+    graph_destroy(g);
+}
+
 typedef struct example {
     graph *graph;
     tensor input;
@@ -596,6 +635,7 @@ int main(void) {
         cmocka_unit_test(a_steady_run_allocates_nothing),
         cmocka_unit_test(a_profile_sums_each_kernel_over_runs),
         cmocka_unit_test(threads_share_programs),
+        cmocka_unit_test(constants_are_settled_again_while_other_threads_read_them),
         cmocka_unit_test(any_allocation_may_fail_and_the_next_run_works),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
