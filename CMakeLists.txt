@@ -1,5 +1,9 @@
 cmake_minimum_required(VERSION 3.21)
-project(rushlight VERSION 0.1.0 LANGUAGES C)
+
+file(STRINGS include/rushlight.h version REGEX "^#define RUSH_VERSION ")
+string(REGEX MATCH "[0-9]+(\\.[0-9]+)*" version "${version}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/rushlight.h)
+project(rushlight VERSION ${version} LANGUAGES C)
 
 option(RUSH_PYTHON "Build the Python extension" OFF)
 option(RUSH_TESTS "Build the C tests" OFF)
