@@ -36,6 +36,9 @@ bool rule_permute(rule *r) {
 bool rule_expand(rule *r) {
     if (!shape_from_attrs(r, 0))
         return false;
+    if (operand_type(r, 0)->rank > r->rank)
+        return reject(r, "it cannot lower the rank from %d to %d", operand_type(r, 0)->rank,
+                      r->rank);
     return broadcasts_to(r, operand_type(r, 0), r->rank, r->shape) ||
            reject(r, "it cannot broadcast to %T", &(type){r->dtype, r->rank, r->shape});
 }
