@@ -375,10 +375,6 @@ static translation begin(planning *p, const view *output) {
 
 /* ---- Regions. `terms` has an entry for each node, by id. */
 
-static bool is_elementwise(value n) {
-    return op_table[n->is.op].family == FAMILY_ELEMENTWISE;
-}
-
 static term *new_terms(translation *t, const graph *region) {
     term *terms = failed(t) ? NULL : memory_new((size_t)region->node_count, sizeof *terms);
     if (!terms && !failed(t))
@@ -394,7 +390,7 @@ static void add_leaves(translation *t, const graph *region, int first, term *ter
     terms[region->outputs[0]->id].stored = 0;
     for (int id = first; id < region->node_count; id++) {
         value n = region->nodes[id];
-        for (int i = 0; is_elementwise(n) && i < n->is.operand_count; i++)
+        for (int i = 0; node_is_elementwise(n) && i < n->is.operand_count; i++)
             terms[n->is.operands[i]->id].stored = 0;
     }
     for (int i = 0; i < region->input_count; i++)
@@ -413,7 +409,7 @@ static void add_leaves(translation *t, const graph *region, int first, term *ter
 static const chain *finish_region(translation *t, const graph *region, int first, term *terms) {
     for (int id = first; terms && id < region->node_count; id++) {
         value n = region->nodes[id];
-        if (!is_elementwise(n))
+        if (!node_is_elementwise(n))
             continue;
         term *operands[TILE_INPUTS];
         for (int i = 0; i < TILE_INPUTS; i++)
@@ -449,7 +445,7 @@ const chain *chain_of_epilogue(planning *p, const view *result, const uint8_t *o
     const graph *region = p->step->node->is.regions[0];
     int first = 0;
     for (; first < region->node_count; first++)
-        if (is_elementwise(region->nodes[first]) && skip-- == 0)
+        if (node_is_elementwise(region->nodes[first]) && skip-- == 0)
             break;
     if (first == region->node_count)
         return NULL;

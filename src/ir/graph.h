@@ -119,6 +119,10 @@ void type_describe(const sizes *s, type t, text *out);
 /* Whether `v` is a node of `g` itself, and not of a region or another graph. */
 bool graph_owns(const graph *g, value v);
 
+static inline bool node_is_elementwise(value n) {
+    return op_table[n->is.op].family == FAMILY_ELEMENTWISE;
+}
+
 /* False for a tuple, and for a node with no result. */
 bool value_is_tensor(value v);
 

@@ -59,11 +59,7 @@ value rewriter_emit(rewriter *r, const operation *what);
 /* Whether some values make this node fail the run. Arithmetic on floats never does. */
 static inline bool node_may_fail(value n) {
     return op_has(n->is.op, OP_MAY_FAIL) &&
-           !(op_table[n->is.op].family == FAMILY_ELEMENTWISE && dtype_is_float(n->type.dtype));
-}
-
-static inline bool node_is_elementwise(value n) {
-    return op_table[n->is.op].family == FAMILY_ELEMENTWISE;
+           !(node_is_elementwise(n) && dtype_is_float(n->type.dtype));
 }
 
 #endif
