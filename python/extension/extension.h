@@ -20,7 +20,7 @@ int64_t *ints_from_tuple(PyObject *tuple, int *count);
 PyObject *tuple_from_ints(const int64_t *ints, int count);
 
 /* Learns how to read and make tensors: from a tensor class, its dtypes in the library's order, and
- * a function like torch.empty. */
+ * a function like torch.empty_strided. */
 bool tensors_connect(PyObject *tensor_class, PyObject *dtypes, PyObject *empty);
 
 /* Describes a CPU tensor, whose memory stays the object's. A dtype that the library lacks is an
@@ -34,18 +34,21 @@ PyObject *tensor_create(const layout *l, tensor *t);
 size_t tensor_extent(const tensor *t);
 
 typedef struct {
-    PyObject_HEAD graph *graph;
+    PyObject_HEAD
+    graph *graph;
     PyObject *root; /* of a region, whose owner it keeps alive; otherwise NULL */
 } graph_object;
 
 typedef struct {
-    PyObject_HEAD constant constant;
+    PyObject_HEAD
+    constant constant;
     PyObject *lender; /* the tensor whose memory the blob borrows, until it is settled */
 } blob_object;
 
 /* What a call's guards found: the objects that they read, its tensors, and the symbols' values. */
 typedef struct {
-    PyObject_HEAD PyObject *guards;
+    PyObject_HEAD
+    PyObject *guards;
     const sizes *sizes; /* of `guards` */
     PyObject **registers;
     tensor *tensors;
@@ -60,7 +63,14 @@ match_object *match_create(PyObject *guards, const sizes *s, int register_count,
 PyObject *program_wrap(program *p);
 const sizes *program_object_sizes(PyObject *self);
 
+/* Program.run, Program.runs and Guards.match. */
+PyObject *program_object_call(PyObject *self, match_object *match, int threads, PyObject *host,
+                              PyObject *profile_rows);
+long long program_object_runs(PyObject *self);
+PyObject *guards_match(PyObject *self, PyObject *args, PyObject *kwargs);
+
 extern PyType_Spec graph_spec, blob_spec, program_spec, guards_spec, match_spec;
+extern PyType_Spec gate_spec, shortcut_spec;
 extern PyTypeObject *graph_type, *blob_type, *program_type, *guards_type, *match_type;
 
 #endif

@@ -32,7 +32,8 @@ struct check {
 };
 
 typedef struct {
-    PyObject_HEAD PyObject *description;
+    PyObject_HEAD
+    PyObject *description;
     PyObject *program; /* or None */
     check *checks;
     int check_count, register_count, tensor_count;
@@ -301,10 +302,8 @@ static int first_failure(guards_object *self, checking *state) {
     return self->check_count;
 }
 
-static PyObject *guards_match(guards_object *self, PyObject *args) {
-    PyObject *positional, *keywords;
-    if (!PyArg_UnpackTuple(args, "match", 2, 2, &positional, &keywords))
-        return NULL;
+PyObject *guards_match(PyObject *object, PyObject *args, PyObject *kwargs) {
+    guards_object *self = (guards_object *)object;
     const sizes *s = self->program == Py_None ? NULL : program_object_sizes(self->program);
     checking state = {
         .match = match_create((PyObject *)self, s, self->register_count, self->tensor_count),
@@ -317,8 +316,8 @@ static PyObject *guards_match(guards_object *self, PyObject *args) {
         Py_DECREF(state.match);
         return PyErr_NoMemory();
     }
-    state.match->registers[0] = Py_NewRef(positional);
-    state.match->registers[1] = Py_NewRef(keywords);
+    state.match->registers[0] = Py_NewRef(args);
+    state.match->registers[1] = Py_NewRef(kwargs);
     int failed = first_failure(self, &state);
     PyMem_Free(state.seen);
     if (failed == self->check_count)
@@ -330,8 +329,15 @@ static PyObject *guards_match(guards_object *self, PyObject *args) {
     return PyErr_Occurred() ? NULL : PyLong_FromLong(failed);
 }
 
+static PyObject *guards_match_method(PyObject *self, PyObject *args) {
+    PyObject *positional, *keywords;
+    if (!PyArg_UnpackTuple(args, "match", 2, 2, &positional, &keywords))
+        return NULL;
+    return guards_match(self, positional, keywords);
+}
+
 static PyMethodDef methods[] = {
-    {"match", (PyCFunction)guards_match, METH_VARARGS, NULL},
+    {"match", guards_match_method, METH_VARARGS, NULL},
     {0},
 };
 

@@ -4,7 +4,9 @@
 #include "cpu/cpu.h"
 
 typedef struct {
-    PyObject_HEAD program *program;
+    PyObject_HEAD
+    program *program;
+    long long runs;
 } program_object;
 
 PyObject *program_wrap(program *p) {
@@ -111,28 +113,44 @@ static bool append_profile(PyObject *list, const profile *timed) {
     return true;
 }
 
-static PyObject *program_object_run(program_object *self, PyObject *args) {
-    match_object *match;
-    PyObject *host, *rows = NULL;
-    call c = {0};
-    if (!PyArg_ParseTuple(args, "O!iO|O!", match_type, &match, &c.threads, &host, &PyList_Type,
-                          &rows))
-        return NULL;
-    const graph *g = program_graph(self->program);
+PyObject *program_object_call(PyObject *self, match_object *match, int threads, PyObject *host,
+                              PyObject *profile_rows) {
+    program_object *compiled = (program_object *)self;
+    const graph *g = program_graph(compiled->program);
     if (match->tensor_count < g->input_count || match->symbol_count < sizes_symbol_count(g->sizes))
         return raise_status(fail(RUSH_INVALID, "the match is of another program's guards"));
 
     profile timed = {0};
-    c.inputs = match->tensors;
-    c.symbols = match->symbols;
-    c.profile = rows ? &timed : NULL;
-    PyObject *result = run(self->program, &c, host);
-    if (rows) {
-        if (result && !append_profile(rows, &timed))
+    call c = {.inputs = match->tensors,
+              .symbols = match->symbols,
+              .threads = threads,
+              .profile = profile_rows ? &timed : NULL};
+    PyObject *result = run(compiled->program, &c, host);
+    compiled->runs += result && PyList_Check(result);
+    if (profile_rows) {
+        if (result && !append_profile(profile_rows, &timed))
             Py_CLEAR(result);
         profile_free(&timed);
     }
     return result;
+}
+
+long long program_object_runs(PyObject *self) {
+    return ((program_object *)self)->runs;
+}
+
+static PyObject *program_object_run(PyObject *self, PyObject *args) {
+    match_object *match;
+    int threads;
+    PyObject *host, *rows = NULL;
+    if (!PyArg_ParseTuple(args, "O!iO|O!", match_type, &match, &threads, &host, &PyList_Type,
+                          &rows))
+        return NULL;
+    return program_object_call(self, match, threads, host, rows);
+}
+
+static PyObject *program_object_run_count(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return PyLong_FromLongLong(program_object_runs(self));
 }
 
 static PyObject *program_object_evaluate(program_object *self, PyObject *args) {
@@ -200,6 +218,7 @@ const sizes *program_object_sizes(PyObject *self) {
 
 static PyMethodDef methods[] = {
     {"run", (PyCFunction)program_object_run, METH_VARARGS, NULL},
+    {"runs", program_object_run_count, METH_NOARGS, NULL},
     {"evaluate", (PyCFunction)program_object_evaluate, METH_VARARGS, NULL},
     {"to_text", (PyCFunction)program_object_to_text, METH_NOARGS, NULL},
     {"size_to_text", (PyCFunction)program_object_size_to_text, METH_VARARGS, NULL},

@@ -60,6 +60,7 @@ class Cache:
         self.compiles = 0
         self.causes: deque[tuple[int, str]] = deque(maxlen=MAX_GRAPHS)  # by the graph's number
         self.eager_calls: Counter[str] = Counter()
+        self.shortcut = _native.Shortcut(self.call, torch.get_num_threads, counts, "runs")
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         call = _Call(args, kwargs)
@@ -82,7 +83,7 @@ class Cache:
         if written and match.overlaps(written):
             return self._eager("it writes to a tensor that shares memory with another", call)
         try:
-            return entry.run(match, call)
+            result = entry.run(match, call)
         except (_errors.OutOfRangeError, _errors.DivisionByZeroError) as error:
             # PyTorch makes the writes that come before the error, or finds that it is handled.
             try:
@@ -90,7 +91,9 @@ class Cache:
             except (RuntimeError, IndexError) as eager_error:
                 error.args = (f"{error}\nPyTorch says: {eager_error}",)
                 raise error from None
-        self._count_eager("it catches an operator's exception")
+            self._count_eager("it catches an operator's exception")
+        else:
+            entry.aim(self.shortcut)
         return result
 
     def _miss(self, call: _Call, tried: tuple[Entry, ...]) -> Any:

@@ -30,16 +30,27 @@ class Halfway:
 
 
 class Entry:
-    __slots__ = ("_next_timed", "calls", "match", "number", "profile", "recording", "timed_calls")
+    __slots__ = ("_next_timed", "match", "number", "profile", "recording", "timed_calls")
 
     def __init__(self, recording: Recording, number: int) -> None:
         self.recording = recording
         self.match = recording.guards.match
         self.number = number
-        self.calls = 0
         self.profile: list[ProfileRow] = []
         self.timed_calls = 0
         self._next_timed = 0
+
+    @property
+    def calls(self) -> int:
+        return self.recording.program.runs()
+
+    def aim(self, shortcut: _native.Shortcut) -> None:
+        """Let the next calls skip Python, if all that they need is the program's one output."""
+        recording = self.recording
+        if recording.result or recording.hosts or recording.guard_origins or recording.leaks:
+            shortcut.aim()
+        else:
+            shortcut.aim(recording.guards.native, recording.program, self._next_timed)
 
     def run(self, match: _native.Match, journal: Journal) -> Any:
         """The function's result, once its writes and other effects are made, or a Halfway."""
@@ -56,7 +67,6 @@ class Entry:
                 self._keep_profile(rows)
         if isinstance(outputs, int):
             return Halfway(outputs)
-        self.calls += 1
         counts["runs"] += 1
         if recording.result is None:
             return outputs[0]
@@ -67,7 +77,7 @@ class Entry:
 
     def _keep_profile(self, rows: list[ProfileRow]) -> None:
         """Keep each kernel's best time, for as long as the sizes stay the same."""
-        self._next_timed = self.calls + 1 if self.calls < _FIRST_TIMED_CALLS else 2 * self.calls
+        self._next_timed = self.calls if self.calls < _FIRST_TIMED_CALLS else 2 * self.calls
         if [row[:3] for row in rows] == [row[:3] for row in self.profile]:
             self.profile = list(map(min, rows, self.profile))
             self.timed_calls += 1

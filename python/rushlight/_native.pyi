@@ -5,7 +5,7 @@ number, or the code of an expression in the graph's table of sizes.
 """
 
 from collections.abc import Callable
-from typing import TypeAlias, final
+from typing import Any, TypeAlias, final
 
 import torch
 
@@ -19,7 +19,7 @@ _Node: TypeAlias = tuple[int, int, _Ints]  # id, dtype, shape
 def connect(
     tensor_class: type[torch.Tensor],
     dtypes: tuple[torch.dtype, ...],
-    empty: Callable[..., torch.Tensor],
+    empty_strided: Callable[..., torch.Tensor],
     errors: tuple[type[Exception], ...],
     /,
 ) -> None:
@@ -86,6 +86,8 @@ class Program:
     def to_text(self) -> str: ...
     def size_to_text(self, dim: int, /) -> str: ...
     def size_guards(self) -> list[int]: ...
+    def runs(self) -> int:
+        """Count the runs that have succeeded."""
     def plan_count(self) -> int: ...
 
 @final
@@ -102,3 +104,28 @@ class Match:
     def size(self, dim: int, /) -> int: ...
     def overlaps(self, slots: _Ints, /) -> bool:
         """Tell whether any of these tensors may share memory with another of the match."""
+
+@final
+class Gate:
+    """Hands each call to one function if it passes the guards, and to another if not."""
+
+    def __new__(
+        cls, guards: Guards, passed: Callable[..., Any], failed: Callable[..., Any], /
+    ) -> Gate: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+@final
+class Shortcut:
+    """Answers a call with a program's only output if it can, and otherwise calls `long_way`."""
+
+    def __new__(
+        cls,
+        long_way: Callable[..., Any],
+        thread_count: Callable[[], int],
+        counts: dict[str, int],
+        count_key: str,
+        /,
+    ) -> Shortcut: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def aim(self, guards: Guards = ..., program: Program = ..., until: int = ..., /) -> None:
+        """Use a program that has no effects until it has made `until` runs. By default, none."""

@@ -246,6 +246,22 @@ def test_a_hook_leaves_calls_to_pytorch_until_it_is_removed(hook):
     assert (count("compiles"), count("runs"), count("eager_calls")) == (1, 2, 2)
 
 
+def test_steady_calls_still_notice_hooks_weights_errors_and_a_new_forward():
+    model = nn.Embedding(3, 2)
+    fast = rushlight.compile(model, fullgraph=True)
+    index = torch.tensor([2])
+    for _ in range(40):
+        model.weight.add_(1)
+        check_call(fast, model, index)
+    with fast.register_forward_hook(lambda _, __, y: -y):
+        assert_same(fast(index), -model.weight[2:])
+    assert count("runs") == 41
+    with pytest.raises(IndexError):
+        fast(index + 1)
+    fast.forward = torch.neg
+    assert fast(index).tolist() == [-2]
+
+
 def test_an_observer_of_operators_sees_them():
     from torch.utils.flop_counter import FlopCounterMode
 

@@ -106,11 +106,12 @@ class Checks:
 
 
 class Guards:
-    __slots__ = ("_kinds", "_paths", "match")
+    __slots__ = ("_kinds", "_paths", "match", "native")
 
     def __init__(
         self, native: _native.Guards, checks: list[tuple[str, int, int, object]], paths: list[str]
     ) -> None:
+        self.native = native
         self.match = native.match
         self._kinds = [check[0] for check in checks]
         self._paths = paths

@@ -42,7 +42,7 @@ from rushlight._capture.signals import Refusal
 _LONG = 32
 
 _MODULE_TABLES = ("._modules", "._parameters", "._buffers")
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 # These read attributes that no code names. Held in a variable, they escape their stand-ins.
 _GETTERS = (getattr, hasattr, vars)
@@ -260,7 +260,7 @@ class Reach:
         else:
             listed = source
             self.checks.test("length", source, type(value), len(value))
-        if path.endswith(_HOOK_TABLES):  # the watcher refuses a call that would run one
+        if path.endswith(HOOK_TABLES):  # the watcher refuses a call that would run one
             return
         contents = Contents(source)
         self.contents.append(contents)

@@ -14,10 +14,8 @@ import torch
 
 from rushlight._capture import kinds
 from rushlight._capture.names import names_in
-from rushlight._capture.reach import Reach
+from rushlight._capture.reach import HOOK_TABLES, Reach
 from rushlight._capture.signals import Refusal
-
-_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 # Functions whose effect a graph would not repeat.
 _RESEEDS = (torch.manual_seed, torch.seed, torch.get_rng_state, torch.set_rng_state)
@@ -119,7 +117,7 @@ class Watcher:
     def _guard_switches(self, module: str, entries: dict[str, Any], names: set[str]) -> None:
         """Of PyTorch's own globals, only switches and the tables of global hooks can matter."""
         if module.startswith(("torch.nn.", "torch.backends.")):
-            switches = [n for n in names if type(entries.get(n)) is bool or n.endswith(_HOOKS)]
+            switches = [n for n in names if type(entries.get(n)) is bool or n.endswith(HOOK_TABLES)]
             if switches:
                 self.reach.look_up(self.reach.globals(entries), sorted(switches))
 
@@ -153,9 +151,9 @@ class Watcher:
 
     def _refuse_hooks(self, frame: FrameType) -> None:
         module = frame.f_locals["self"]
-        if any(frame.f_globals[f"_global_{name}"] for name in _HOOKS):
+        if any(frame.f_globals[f"_global{name}"] for name in HOOK_TABLES):
             raise Refusal("a global module hook is registered")
-        if any(getattr(module, f"_{name}") for name in _HOOKS):
+        if any(getattr(module, name) for name in HOOK_TABLES):
             source = self.reach.sources.get(id(module))
             raise Refusal(f"{source.path if source else type(module).__name__} has a hook")
 

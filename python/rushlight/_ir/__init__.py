@@ -5,4 +5,4 @@ import torch
 from rushlight import _errors, _native
 from rushlight._ir.dtypes import DTYPES
 
-_native.connect(torch.Tensor, DTYPES, torch.empty, _errors.BY_STATUS)
+_native.connect(torch.Tensor, DTYPES, torch.empty_strided, _errors.BY_STATUS)

@@ -1,0 +1,176 @@
+/* Gate and Shortcut: callables that spare a small model's steady calls every frame of Python. */
+#include "extension.h"
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *guards;
+    PyObject *passed, *failed;
+} gate_object;
+
+/* The match, or None if a check failed. */
+static PyObject *try_match(PyObject *guards, PyObject *args, PyObject *kwargs) {
+    PyObject *keywords = kwargs ? Py_NewRef(kwargs) : PyDict_New();
+    PyObject *found = keywords ? guards_match(guards, args, keywords) : NULL;
+    Py_XDECREF(keywords);
+    if (!found || Py_TYPE(found) == match_type)
+        return found;
+    Py_DECREF(found);
+    Py_RETURN_NONE;
+}
+
+static PyObject *gate_new(PyTypeObject *class, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    PyObject *guards, *passed, *failed;
+    if (!PyArg_ParseTuple(args, "O!OO", guards_type, &guards, &passed, &failed))
+        return NULL;
+    gate_object *self = (gate_object *)PyType_GenericAlloc(class, 0);
+    if (self) {
+        self->guards = Py_NewRef(guards);
+        self->passed = Py_NewRef(passed);
+        self->failed = Py_NewRef(failed);
+    }
+    return (PyObject *)self;
+}
+
+static PyObject *gate_call(gate_object *self, PyObject *args, PyObject *kwargs) {
+    PyObject *match = try_match(self->guards, args, kwargs);
+    if (!match)
+        return NULL;
+    PyObject *next = match == Py_None ? self->failed : self->passed;
+    Py_DECREF(match);
+    return PyObject_Call(next, args, kwargs);
+}
+
+static int gate_traverse(gate_object *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE((PyObject *)self));
+    Py_VISIT(self->guards);
+    Py_VISIT(self->passed);
+    Py_VISIT(self->failed);
+    return 0;
+}
+
+static void gate_dealloc(gate_object *self) {
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(self->guards);
+    Py_XDECREF(self->passed);
+    Py_XDECREF(self->failed);
+    object_free((PyObject *)self);
+}
+
+static PyType_Slot gate_slots[] = {
+    {Py_tp_new, gate_new},
+    {Py_tp_call, gate_call},
+    {Py_tp_traverse, gate_traverse},
+    {Py_tp_dealloc, gate_dealloc},
+    {0},
+};
+
+PyType_Spec gate_spec = {"rushlight._native.Gate", sizeof(gate_object), 0,
+                         Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, gate_slots};
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *long_way;
+    PyObject *thread_count; /* a function */
+    PyObject *counts, *count_key;
+    PyObject *guards, *program; /* NULL until it is aimed */
+    long long until;            /* the program's count of runs at which the shortcut lapses */
+} shortcut_object;
+
+static PyObject *shortcut_new(PyTypeObject *class, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    PyObject *long_way, *thread_count, *counts, *key;
+    if (!PyArg_ParseTuple(args, "OOOU", &long_way, &thread_count, &counts, &key))
+        return NULL;
+    shortcut_object *self = (shortcut_object *)PyType_GenericAlloc(class, 0);
+    if (self) {
+        self->long_way = Py_NewRef(long_way);
+        self->thread_count = Py_NewRef(thread_count);
+        self->counts = Py_NewRef(counts);
+        self->count_key = Py_NewRef(key);
+    }
+    return (PyObject *)self;
+}
+
+static PyObject *shortcut_aim(shortcut_object *self, PyObject *args) {
+    PyObject *guards = NULL, *compiled = NULL;
+    long long until = 0;
+    if (!PyArg_ParseTuple(args, "|O!O!L", guards_type, &guards, program_type, &compiled, &until))
+        return NULL;
+    PyObject *old_guards = self->guards, *old_program = self->program;
+    self->guards = Py_XNewRef(guards);
+    self->program = Py_XNewRef(compiled);
+    self->until = until;
+    Py_XDECREF(old_guards);
+    Py_XDECREF(old_program);
+    Py_RETURN_NONE;
+}
+
+static bool count_run(const shortcut_object *self) {
+    PyObject *before = PyObject_GetItem(self->counts, self->count_key);
+    PyObject *after = before ? PyLong_FromLongLong(PyLong_AsLongLong(before) + 1) : NULL;
+    bool counted = after && PyObject_SetItem(self->counts, self->count_key, after) == 0;
+    Py_XDECREF(before);
+    Py_XDECREF(after);
+    return counted;
+}
+
+/* The program's only output, or NULL, with or without an exception. */
+static PyObject *try_run(const shortcut_object *self, PyObject *args, PyObject *kwargs) {
+    /* Another thread may aim the shortcut elsewhere meanwhile. */
+    PyObject *guards = Py_NewRef(self->guards), *compiled = Py_NewRef(self->program);
+    PyObject *match = try_match(guards, args, kwargs);
+    PyObject *threads = match && match != Py_None ? PyObject_CallNoArgs(self->thread_count) : NULL;
+    PyObject *outputs = NULL, *result = NULL;
+    if (threads)
+        outputs = program_object_call(compiled, (match_object *)match, (int)PyLong_AsLong(threads),
+                                      Py_None, NULL);
+    if (outputs && PyList_Check(outputs) && count_run(self))
+        result = Py_XNewRef(PyList_GetItem(outputs, 0));
+    Py_XDECREF(outputs);
+    Py_XDECREF(threads);
+    Py_XDECREF(match);
+    Py_DECREF(compiled);
+    Py_DECREF(guards);
+    return result;
+}
+
+static PyObject *shortcut_call(shortcut_object *self, PyObject *args, PyObject *kwargs) {
+    if (self->program && program_object_runs(self->program) < self->until) {
+        PyObject *result = try_run(self, args, kwargs);
+        if (result || (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)))
+            return result;
+        PyErr_Clear(); /* the long way meets the same error, and knows what to do about it */
+    }
+    return PyObject_Call(self->long_way, args, kwargs);
+}
+
+static int shortcut_traverse(shortcut_object *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE((PyObject *)self));
+    Py_VISIT(self->long_way);
+    Py_VISIT(self->guards);
+    return 0;
+}
+
+static void shortcut_dealloc(shortcut_object *self) {
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(self->long_way);
+    Py_XDECREF(self->thread_count);
+    Py_XDECREF(self->counts);
+    Py_XDECREF(self->count_key);
+    Py_XDECREF(self->guards);
+    Py_XDECREF(self->program);
+    object_free((PyObject *)self);
+}
+
+static PyMethodDef shortcut_methods[] = {
+    {"aim", (PyCFunction)shortcut_aim, METH_VARARGS, NULL},
+    {0},
+};
+
+static PyType_Slot shortcut_slots[] = {
+    {Py_tp_new, shortcut_new},           {Py_tp_call, shortcut_call},
+    {Py_tp_traverse, shortcut_traverse}, {Py_tp_dealloc, shortcut_dealloc},
+    {Py_tp_methods, shortcut_methods},   {0},
+};
+
+PyType_Spec shortcut_spec = {"rushlight._native.Shortcut", sizeof(shortcut_object), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, shortcut_slots};

@@ -1,0 +1,66 @@
+"""A compiled function or method."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from rushlight._cache import Cache
+from rushlight._capture.exclusion import Exclusion
+from rushlight._capture.lessons import Lessons
+from rushlight._capture.recording import Subject
+from rushlight._capture.snapshot import Snapshot
+
+
+class Options(NamedTuple):
+    dynamic: bool | None
+    freeze: bool
+    exclude: Any
+    fullgraph: bool
+
+
+class CompiledFunction:
+    """Has the function's signature, name and docstring, and binds to an instance as it would."""
+
+    __slots__ = ("__dict__", "__weakref__", "_cache", "_options")
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        if isinstance(function, CompiledFunction):
+            function = function.__wrapped__
+        owner = getattr(function, "__self__", None)
+        module = owner if isinstance(owner, torch.nn.Module) else None
+        subject = Subject(
+            function,
+            module,
+            Exclusion(options.exclude, module),
+            Lessons(options.dynamic),
+            Snapshot() if options.freeze else None,
+        )
+        self._cache = Cache(subject, fullgraph=options.fullgraph)
+        self._options = options
+        functools.update_wrapper(self, function, updated=())
+
+    @property
+    def __call__(self) -> Callable[..., Any]:  # spares each call a frame
+        return self._cache.shortcut
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        if instance is None or not isinstance(self.__wrapped__, types.FunctionType):
+            return self
+        return types.MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        name = getattr(self, "__qualname__", "")
+        found = inspect.getmodule(self.__wrapped__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (CompiledFunction, (self.__wrapped__, self._options))  # type: ignore[comparison-overlap]
+
+    def __repr__(self) -> str:
+        return f"<compiled {self.__wrapped__!r}>"

@@ -1,0 +1,106 @@
+"""A compiled module: a twin that shares the original's `__dict__` and has its own `forward`."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.modules import module as module_globals
+
+from rushlight import _native
+from rushlight._capture.guards import Checks
+from rushlight._capture.reach import HOOK_TABLES
+from rushlight._function import CompiledFunction, Options
+
+
+class State:
+    """What a compiled module does not share with its original."""
+
+    __slots__ = ("compiled", "forward", "original")
+
+    def __init__(self, original: torch.nn.Module, compiled: CompiledFunction) -> None:
+        self.original = original
+        self.compiled = compiled
+        self.forward: Callable[..., Any] = compiled
+
+    @property
+    def __wrapped__(self) -> CompiledFunction:
+        """Leads an enclosing recording to all that `forward` can read."""
+        return self.compiled
+
+
+class _Forward:
+    """A compiled module's `forward`, which one in the `__dict__` that it shares cannot hide."""
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self._original = original
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        return self._original if module is None else module._rushlight.forward
+
+    def __set__(self, module: Any, forward: Callable[..., Any]) -> None:
+        module._rushlight.forward = forward
+
+
+def _reduce(module: Any, _protocol: int) -> tuple[Any, ...]:
+    state = module._rushlight
+    return compile_module, (state.original, state.compiled._options)
+
+
+@functools.cache
+def _compiled_class(kind: Any) -> Any:
+    """A subclass under the same name, whose other methods therefore call the compiled `forward`."""
+    members = {
+        "__slots__": ("_rushlight", "__call__"),
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "__doc__": kind.__doc__,
+        # What the class makes of itself, such as a slice of a Sequential, is not compiled.
+        "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),
+        "__reduce_ex__": _reduce,
+        "__deepcopy__": None,
+        "forward": _Forward(kind.forward),
+    }
+    return types.new_class(kind.__name__, (kind,), exec_body=lambda body: body.update(members))
+
+
+def _caller(module: torch.nn.Module, state: State) -> Callable[..., Any]:
+    """`Module.__call__`, bypassed whenever it would do no more than call the compiled `forward`."""
+    kind = type(state.original)
+    ordinary = types.MethodType(kind.__call__, module)
+    if any(getattr(kind, n) is not getattr(torch.nn.Module, n) for n in ("__call__", "_call_impl")):
+        return ordinary
+    checks = Checks((), {})
+    # A recording must see the ordinary call, to learn what it reads.
+    checks.test("equal", checks.load("probe", None, "", 0, torch._C._len_torch_dispatch_stack), 0)
+    forward = checks.load("attribute", checks.constant("", state), "", None, "forward")
+    checks.test("is", forward, state.compiled)
+    for owner, prefix in ((module, ""), (module_globals, "_global")):
+        entries = checks.constant("", vars(owner))
+        for name in HOOK_TABLES:
+            table = checks.load("item", entries, "", None, sys.intern(prefix + name))
+            checks.test("length", table, OrderedDict, 0)
+    return _native.Gate(checks.finish(None).native, state.compiled._cache.shortcut, ordinary)
+
+
+def state_of(module: object) -> State | None:
+    state = getattr(module, "_rushlight", None) if isinstance(module, torch.nn.Module) else None
+    return state if isinstance(state, State) else None
+
+
+def compile_module(original: torch.nn.Module, options: Options) -> torch.nn.Module:
+    if earlier := state_of(original):
+        original = earlier.original
+    kind: type = type(original)
+    module: torch.nn.Module = object.__new__(_compiled_class(kind))
+    # One dict for both: a weight, a flag or a hook that is set on either is set on the other.
+    object.__setattr__(module, "__dict__", original.__dict__)
+    state = State(original, CompiledFunction(original.forward, options))
+    object.__setattr__(module, "_rushlight", state)
+    object.__setattr__(module, "__call__", _caller(module, state))
+    return module
