@@ -110,13 +110,16 @@ static bool all_zero(const dim *dims, int count) {
     return true;
 }
 
-/* A convolution pads with zeros itself. */
+/* A convolution pads with zeros itself, but only around a picture that is not empty. */
 static value simplify_conv(rewriter *r, value n, value *x) {
     enum { PAD_HEIGHT = 4, CONV_ATTRS = CONV_AFTER + 2 };
     const operation *pad = &x[0]->is;
     double fill = 1;
     if (pad->op != OP_PAD || !value_as_real(pad->operands[1], &fill) || fill != 0 ||
         !all_zero(pad->attrs, PAD_HEIGHT) || !dims_are_numbers(pad->attrs, pad->attr_count))
+        return NULL;
+    const type picture = {.rank = 2, .shape = pad->operands[0]->type.shape + 2};
+    if (may_be_empty(r, &picture))
         return NULL;
     dim attrs[CONV_ATTRS];
     for (int i = 0; i < CONV_ATTRS; i++)

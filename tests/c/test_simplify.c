@@ -145,6 +145,27 @@ static void a_convolution_absorbs_zeros_around_its_image(void **state) {
     assert_outline(simplify, PADDED_CONV("0", "0, 1, 0, 0, 0, 1, 2, 3"), "pad conv");
 }
 
+static void padding_that_may_be_the_whole_image_stays(void **state) {
+    (void)state;
+    assert_outline(simplify,
+                   "%x = input f32[1, 2, 0, 5]\n"
+                   "%w = input f32[3, 2, 3, 3]\n"
+                   "%zero = constant f32[] 0\n"
+                   "%p = pad(%x, %zero; 0, 0, 0, 0, 2, 2, 0, 0)\n"
+                   "%y = conv(%p, %w; 1, 1, 1, 1, 1, 0, 0, 0, 0)\n"
+                   "output %y",
+                   "pad conv");
+    assert_outline(simplify,
+                   "symbol n min 0 hint 4\n"
+                   "%x = input f32[1, 2, 5, n]\n"
+                   "%w = input f32[3, 2, 3, 3]\n"
+                   "%zero = constant f32[] 0\n"
+                   "%p = pad(%x, %zero; 0, 0, 0, 0, 0, 0, 2, 2)\n"
+                   "%y = conv(%p, %w; 1, 1, 1, 1, 1, 0, 0, 0, 0)\n"
+                   "output %y",
+                   "pad conv");
+}
+
 static void a_repeated_matrix_is_multiplied_as_one(void **state) {
     (void)state;
     assert_outline(simplify,
@@ -274,6 +295,7 @@ int main(void) {
         cmocka_unit_test(a_division_is_not_moved_ahead_of_an_expansion_to_nothing),
         cmocka_unit_test(empty_parts_and_empty_padding_go),
         cmocka_unit_test(a_convolution_absorbs_zeros_around_its_image),
+        cmocka_unit_test(padding_that_may_be_the_whole_image_stays),
         cmocka_unit_test(a_repeated_matrix_is_multiplied_as_one),
         cmocka_unit_test(repeated_heads_become_groups_and_masks_shrink),
         cmocka_unit_test(tiled_heads_are_not_groups),
