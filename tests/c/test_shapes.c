@@ -225,6 +225,15 @@ static const struct {
     {"while(%yes, %yes; 1, -1, u) {\n%i = input i64[]\n%go = input bool[]\noutput %go, %i\n}",
      "output 1 is i64[], and must be bool[]"},
     {"fused(%row) {\n%a = input f32[6]\n%b = softmax(%a)\noutput %b\n}", "cannot be fused"},
+    {"fused(%w, %x) {\n%b = input f32[6, 4]\n%a = input f32[n, 6]\n%c = matmul(%a, %b)\n"
+     "output %c\n}",
+     "first two inputs, in order"},
+    {"fused(%x, %w) {\n%a = input f32[n, 6]\n%b = input f32[6, 4]\n%c = matmul(%a, %b)\n"
+     "%d = lt(%c, %c)\noutput %d\n}",
+     "must be f32"},
+    {"%p = cast(%x; f64)\n%q = cast(%w; f64)\nfused(%p, %q) {\n%a = input f64[n, 6]\n"
+     "%b = input f64[6, 4]\n%c = matmul(%a, %b)\n%d = cast(%c; f32)\noutput %d\n}",
+     "must be f32"},
 };
 
 static void wrong_nodes_are_refused_with_their_sizes(void **state) {

@@ -122,9 +122,12 @@ bool rule_result(rule *r) {
     return true;
 }
 
-static bool need_anchor(rule *r, value anchor) {
-    if (anchor->is.operands[0]->is.op != OP_INPUT || anchor->is.operands[1]->is.op != OP_INPUT)
-        return reject(r, "the anchor must read two of the region's inputs");
+static bool need_anchor(rule *r, const graph *region, value anchor) {
+    if (region->input_count < 2 || anchor->is.operands[0] != region->inputs[0] ||
+        anchor->is.operands[1] != region->inputs[1])
+        return reject(r, "the anchor must read the region's first two inputs, in order");
+    if (anchor->type.dtype != RUSH_F32 || r->dtype != RUSH_F32)
+        return reject(r, "an anchor and its region's output must be f32");
     type expected = {anchor->type.dtype, r->rank, r->shape};
     return need_type(r, "the anchor, node", anchor->id, anchor, &expected);
 }
@@ -145,7 +148,7 @@ bool rule_fused(rule *r) {
         if (n->is.op == OP_INPUT || (n->constant && layout_count(&n->constant->layout) == 1))
             continue;
         if (first && (family == FAMILY_MATMUL || family == FAMILY_CONVOLUTION)) {
-            if (!need_anchor(r, n))
+            if (!need_anchor(r, region, n))
                 return false;
         } else if (family != FAMILY_ELEMENTWISE) {
             return reject(r, "node %d of the region, %s, cannot be fused", i,
