@@ -204,7 +204,10 @@ static bool test_shape(check *c, PyObject *Py_UNUSED(subject), checking *state) 
 /* A condition on run-time symbols cannot be evaluated yet, and is left to the program. */
 static bool test_holds(check *c, PyObject *Py_UNUSED(subject), checking *state) {
     int64_t holds;
-    return !size_evaluate(state->match->sizes, c->number, state->match->symbols, &holds) || holds;
+    const match_object *match = state->match;
+    if (size_evaluate(match->sizes, c->number, match->symbols, &holds))
+        return holds;
+    return !size_is_bound(match->sizes, c->number, match->symbols);
 }
 
 static const struct {

@@ -142,11 +142,10 @@ long long program_object_runs(PyObject *self) {
 static PyObject *program_object_run(PyObject *self, PyObject *args) {
     match_object *match;
     int threads;
-    PyObject *host, *rows = NULL;
-    if (!PyArg_ParseTuple(args, "O!iO|O!", match_type, &match, &threads, &host, &PyList_Type,
-                          &rows))
+    PyObject *host, *rows;
+    if (!PyArg_ParseTuple(args, "O!iOO", match_type, &match, &threads, &host, &rows))
         return NULL;
-    return program_object_call(self, match, threads, host, rows);
+    return program_object_call(self, match, threads, host, rows == Py_None ? NULL : rows);
 }
 
 static PyObject *program_object_run_count(PyObject *self, PyObject *Py_UNUSED(args)) {

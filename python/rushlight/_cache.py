@@ -21,7 +21,7 @@ from rushlight._capture.patches import is_recording
 from rushlight._capture.recording import Recording, Refused, Subject, record
 from rushlight._counters import counts
 from rushlight._eager import call_eagerly
-from rushlight._entry import Entry, Halfway
+from rushlight._entry import Entry, Failure, Halfway
 
 # Graphs that a function keeps. The one that has gone unused for longest makes room.
 MAX_GRAPHS = 32
@@ -82,18 +82,22 @@ class Cache:
         written = entry.recording.written
         if written and match.overlaps(written):
             return self._eager("it writes to a tensor that shares memory with another", call)
+        result = entry.run(match, call)
+        if type(result) is Failure:
+            return self._fail(result.error, call)
+        entry.aim(self.shortcut)
+        return result
+
+    def _fail(self, error: Exception, call: _Call) -> Any:
+        """PyTorch makes the writes that come before an error, or finds that it is handled."""
         try:
-            result = entry.run(match, call)
-        except (_errors.OutOfRangeError, _errors.DivisionByZeroError) as error:
-            # PyTorch makes the writes that come before the error, or finds that it is handled.
-            try:
-                result = self._call_eagerly(call)
-            except (RuntimeError, IndexError) as eager_error:
-                error.args = (f"{error}\nPyTorch says: {eager_error}",)
-                raise error from None
-            self._count_eager("it catches an operator's exception")
-        else:
-            entry.aim(self.shortcut)
+            result = self._call_eagerly(call)
+        except (RuntimeError, IndexError) as eager_error:
+            if not isinstance(error, _errors.Error) or error is eager_error:
+                raise
+            error.args = (f"{error}\nPyTorch says: {eager_error}",)
+            raise error from None
+        self._count_eager("it catches an operator's exception")
         return result
 
     def _miss(self, call: _Call, tried: tuple[Entry, ...]) -> Any:
@@ -151,6 +155,7 @@ class Cache:
 
     def _record(self, call: _Call) -> Recording | Refused:
         module, snapshot = self.subject.module, self.subject.snapshot
+        thawed = len(self.subject.lessons.changed_weights)
         try:
             if snapshot and module is not None:
                 weights = itertools.chain(module.parameters(), module.buffers())
@@ -159,6 +164,9 @@ class Cache:
         finally:
             if snapshot:
                 snapshot.settle()
+            if len(self.subject.lessons.changed_weights) > thawed:  # which older graphs hold frozen
+                self.entries = ()
+                self.shortcut.aim()
 
     def _strike(self, cause: str | Miss) -> None:
         if isinstance(cause, Miss) and not cause.is_of_sizes:

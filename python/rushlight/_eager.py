@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rushlight._capture.fallback import written_arguments
-from rushlight._capture.hosts import Journal
+from rushlight._capture.hosts import Journal, outcome_of
 
 
 class _Replay(TorchDispatchMode):
@@ -28,7 +28,7 @@ class _Replay(TorchDispatchMode):
         kwargs = kwargs or {}
         if not self._done or self._done[0][0] is not func:
             return func(*args, **kwargs)
-        result, changed = self._done.pop(0)[1]
+        result, changed = outcome_of(self._done.pop(0))
         for target, new in zip(written_arguments(func, args, kwargs), changed, strict=True):
             target.copy_(new)
         return result

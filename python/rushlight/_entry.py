@@ -29,6 +29,15 @@ class Halfway:
         self.guard = guard  # its id, or -1 for one on sizes
 
 
+class Failure:
+    """The outcome of a run in which a kernel or a host node raised, before any effect was made."""
+
+    __slots__ = ("error",)
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 class Entry:
     __slots__ = ("_next_timed", "match", "number", "profile", "recording", "timed_calls")
 
@@ -53,20 +62,22 @@ class Entry:
             shortcut.aim(recording.guards.native, recording.program, self._next_timed)
 
     def run(self, match: _native.Match, journal: Journal) -> Any:
-        """The function's result, once its writes and other effects are made, or a Halfway."""
+        """The function's result, once its effects are made, or else a Halfway or a Failure."""
         recording = self.recording
         host = None
         if recording.hosts:
             host = functools.partial(run_host, recording.hosts, match, journal)
-        if self.calls < self._next_timed:
-            outputs = recording.program.run(match, get_num_threads(), host)
-        else:
-            rows: list[ProfileRow] = []
+        rows: list[ProfileRow] | None = None if self.calls < self._next_timed else []
+        try:
             outputs = recording.program.run(match, get_num_threads(), host, rows)
-            if not isinstance(outputs, int):
-                self._keep_profile(rows)
+        except MemoryError:
+            raise
+        except Exception as error:  # noqa: BLE001 - the caller decides what it means
+            return Failure(error)
         if isinstance(outputs, int):
             return Halfway(outputs)
+        if rows is not None:
+            self._keep_profile(rows)
         counts["runs"] += 1
         if recording.result is None:
             return outputs[0]

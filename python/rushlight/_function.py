@@ -27,14 +27,16 @@ class Options(NamedTuple):
 class CompiledFunction:
     """Has the function's signature, name and docstring, and binds to an instance as it would."""
 
-    __slots__ = ("__dict__", "__weakref__", "_cache", "_options")
+    __slots__ = ("__dict__", "__weakref__", "_binds", "_cache", "_options")
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+    def __init__(
+        self, function: Callable[..., Any], options: Options, module: torch.nn.Module | None = None
+    ) -> None:
         if isinstance(function, CompiledFunction):
             function = function.__wrapped__
         owner = getattr(function, "__self__", None)
-        module = owner if isinstance(owner, torch.nn.Module) else None
+        module = owner if isinstance(owner, torch.nn.Module) else module
         subject = Subject(
             function,
             module,
@@ -44,6 +46,7 @@ class CompiledFunction:
         )
         self._cache = Cache(subject, fullgraph=options.fullgraph)
         self._options = options
+        self._binds = module is None and isinstance(function, types.FunctionType)
         functools.update_wrapper(self, function, updated=())
 
     @property
@@ -51,7 +54,7 @@ class CompiledFunction:
         return self._cache.shortcut
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
-        if instance is None or not isinstance(self.__wrapped__, types.FunctionType):
+        if instance is None or not self._binds:
             return self
         return types.MethodType(self, instance)
 

@@ -29,22 +29,37 @@ class State:
         self.forward: Callable[..., Any] = compiled
 
     @property
-    def __wrapped__(self) -> CompiledFunction:
+    def __wrapped__(self) -> tuple[CompiledFunction, torch.nn.Module]:
         """Leads an enclosing recording to all that `forward` can read."""
-        return self.compiled
+        return self.compiled, self.original
 
 
 class _Forward:
     """A compiled module's `forward`, which one in the `__dict__` that it shares cannot hide."""
 
-    def __init__(self, original: Callable[..., Any]) -> None:
-        self._original = original
+    def __init__(self, kind: Any) -> None:
+        self._kind = kind
 
     def __get__(self, module: Any, owner: type | None = None) -> Any:
-        return self._original if module is None else module._rushlight.forward
+        return self._kind.forward if module is None else module._rushlight.forward
 
     def __set__(self, module: Any, forward: Callable[..., Any]) -> None:
         module._rushlight.forward = forward
+
+
+class _Twin(torch.nn.Module):
+    """Gives all compiled classes one layout, so that a twin can follow its original's class."""
+
+    __slots__ = ("_rushlight", "_rushlight_call")
+
+
+def _follow_class(module: Any, kind: Any) -> None:
+    """Lazy modules and parametrizations change a module's class."""
+    state = module._rushlight
+    if type(state.original) is not kind:
+        state.original.__class__ = kind
+    vars(object)["__class__"].__set__(module, _compiled_class(kind))
+    object.__setattr__(module, "_rushlight_call", _caller(module, state))
 
 
 def _reduce(module: Any, _protocol: int) -> tuple[Any, ...]:
@@ -56,28 +71,37 @@ def _reduce(module: Any, _protocol: int) -> tuple[Any, ...]:
 def _compiled_class(kind: Any) -> Any:
     """A subclass under the same name, whose other methods therefore call the compiled `forward`."""
     members = {
-        "__slots__": ("_rushlight", "__call__"),
+        "__slots__": (),
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
         "__doc__": kind.__doc__,
+        "__class__": property(lambda module: type(module._rushlight.original), _follow_class),
         # What the class makes of itself, such as a slice of a Sequential, is not compiled.
         "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),
+        "__call__": vars(_Twin)["_rushlight_call"],
         "__reduce_ex__": _reduce,
         "__deepcopy__": None,
-        "forward": _Forward(kind.forward),
+        "forward": _Forward(kind),
     }
-    return types.new_class(kind.__name__, (kind,), exec_body=lambda body: body.update(members))
+    bases = (_Twin,) if kind is torch.nn.Module else (kind, _Twin)
+    return types.new_class(kind.__name__, bases, exec_body=lambda body: body.update(members))
 
 
 def _caller(module: torch.nn.Module, state: State) -> Callable[..., Any]:
     """`Module.__call__`, bypassed whenever it would do no more than call the compiled `forward`."""
     kind = type(state.original)
-    ordinary = types.MethodType(kind.__call__, module)
+
+    def ordinary(*args: Any, **kwargs: Any) -> Any:
+        if type(state.original) is not kind:
+            _follow_class(module, type(state.original))
+        return type(state.original).__call__(module, *args, **kwargs)
+
     if any(getattr(kind, n) is not getattr(torch.nn.Module, n) for n in ("__call__", "_call_impl")):
         return ordinary
     checks = Checks((), {})
     # A recording must see the ordinary call, to learn what it reads.
     checks.test("equal", checks.load("probe", None, "", 0, torch._C._len_torch_dispatch_stack), 0)
+    checks.test("type", checks.constant("", state.original), kind)
     forward = checks.load("attribute", checks.constant("", state), "", None, "forward")
     checks.test("is", forward, state.compiled)
     for owner, prefix in ((module, ""), (module_globals, "_global")):
@@ -86,6 +110,19 @@ def _caller(module: torch.nn.Module, state: State) -> Callable[..., Any]:
             table = checks.load("item", entries, "", None, sys.intern(prefix + name))
             checks.test("length", table, OrderedDict, 0)
     return _native.Gate(checks.finish(None).native, state.compiled._cache.shortcut, ordinary)
+
+
+def _current_forward(original: torch.nn.Module) -> Callable[..., Any]:
+    """Calls whatever `forward` the module has at the time, or what that was compiled from."""
+    first = original.forward
+
+    @functools.wraps(first, updated=())
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        now = original.forward
+        now = now.__wrapped__ if isinstance(now, CompiledFunction) else now
+        return (first if now is forward else now)(*args, **kwargs)
+
+    return forward
 
 
 def state_of(module: object) -> State | None:
@@ -100,7 +137,7 @@ def compile_module(original: torch.nn.Module, options: Options) -> torch.nn.Modu
     module: torch.nn.Module = object.__new__(_compiled_class(kind))
     # One dict for both: a weight, a flag or a hook that is set on either is set on the other.
     object.__setattr__(module, "__dict__", original.__dict__)
-    state = State(original, CompiledFunction(original.forward, options))
+    state = State(original, CompiledFunction(_current_forward(original), options, original))
     object.__setattr__(module, "_rushlight", state)
-    object.__setattr__(module, "__call__", _caller(module, state))
+    object.__setattr__(module, "_rushlight_call", _caller(module, state))
     return module

@@ -73,7 +73,7 @@ class Program:
         match: Match,
         threads: int,
         host: Callable[[int, list[torch.Tensor]], list[torch.Tensor] | None] | None,
-        profile: list[tuple[str, str | None, int, float, float]] = ...,
+        profile: list[tuple[str, str | None, int, float, float]] | None,
         /,
     ) -> list[torch.Tensor] | int:
         """Return the outputs, or the id of a guard that failed: -1 for one on sizes.

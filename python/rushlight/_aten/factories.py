@@ -195,6 +195,11 @@ def equal(tape: Tape, x: Value, y: Value) -> Any:
 
 rows.add("_is_all_true", all_of)
 
+# TorchScript asks for these, and takes only plain ints.
+rows.add("size", lambda x: [int(size) for size in x.shape], takes_tensors=True)
+rows.add("stride", lambda x: [int(stride) for stride in x.strides], takes_tensors=True)
+rows.add("numel", lambda x: int(product(x.shape)), takes_tensors=True)
+
 
 @factory("_assert_async _assert_async.msg")
 def assert_true(tape: Tape, x: Value, _message: str = "") -> None:

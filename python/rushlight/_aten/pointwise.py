@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from rushlight._aten.table import (
+    Function,
     Rows,
     Scalar,
     as_value,
@@ -20,13 +22,30 @@ from rushlight._aten.table import (
     promote,
     require,
 )
+from rushlight._capture.tape import Tape
 from rushlight._ir.dtypes import widened
 from rushlight._ir.sizes import known_equal, product
 from rushlight._ir.values import Value
 
 rows = Rows()
 pointwise = functools.partial(rows, order=like_operands)
-arithmetic = functools.partial(rows, order=like_operands, takes_reals=True)
+
+
+def arithmetic(names: str) -> Callable[[Function], Function]:
+    """An operator of two operands, which may both be numbers, as in `torch.div(length, 2)`."""
+
+    def decorate(formula: Function) -> Function:
+        def build(
+            tape: Tape, x: Value | Scalar, y: Value | Scalar, *args: Any, **kwargs: Any
+        ) -> Any:
+            if not (isinstance(x, Value) or isinstance(y, Value)):
+                x = as_value(tape, x, common_dtype(x, y))
+            return formula(x, y, *args, **kwargs)
+
+        rows.add(names, build, order=like_operands, takes_tape=True, takes_reals=True)
+        return formula
+
+    return decorate
 
 
 def _core(operator: str) -> Callable[..., Value]:

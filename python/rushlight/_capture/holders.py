@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -53,6 +53,9 @@ class Fields:
         self.owner = owner  # the start of its fields' paths
         self.before = dict(read())
         self.substitutes: dict[str, Any] = {}
+        self.names: Container[str] | None = (
+            None  # if set, other fields are not the call's to change
+        )
 
     def substitute(self, key: str, value: Any) -> None:
         self.substitutes[key] = value
@@ -61,7 +64,8 @@ class Fields:
     def _differences(self, expected: dict[str, Any]) -> dict[str, Any]:
         now = self.read()
         changed = {k: v for k, v in list(now.items()) if expected.get(k, ABSENT) is not v}
-        return changed | {key: ABSENT for key in expected if key not in now}
+        changed |= {key: ABSENT for key in expected if key not in now}
+        return {k: v for k, v in changed.items() if self.names is None or k in self.names}
 
     def changes(self) -> dict[str, Any]:
         return self._differences(
@@ -113,7 +117,7 @@ class Contents:
         self.before = self._given = items_of(target.value) if target.value else []
 
     def substitute(self, items: list[Any]) -> None:
-        if not _same(items, self.before):
+        if not same_items(items, self.before):
             self._given = items
             refill(self.target.value, items)
 
@@ -122,15 +126,15 @@ class Contents:
 
     def changes(self) -> list[Any] | None:
         now = self._now()
-        return None if _same(now, self._given) else now
+        return None if same_items(now, self._given) else now
 
     def undo(self) -> None:
-        if not _same(self._now(), self.before):
+        if not same_items(self._now(), self.before):
             refill(self.target.value, self.before)
         self._given = self.before
 
 
-def _same(a: list[Any], b: list[Any]) -> bool:
+def same_items(a: list[Any], b: list[Any]) -> bool:
     return len(a) == len(b) and all(map(is_, a, b))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,8 +58,18 @@ class Journal:
 
     def once(self, index: int, operator: object, run: Callable[[], Any]) -> Any:
         if index >= len(self.entries) or self.entries[index][0] is not operator:
-            self.entries[index:] = [(operator, run())]
-        return self.entries[index][1]
+            try:
+                self.entries[index:] = [(operator, run())]
+            except Exception as error:
+                self.entries[index:] = [(operator, copy.copy(error))]
+                raise
+        return outcome_of(self.entries[index])
+
+
+def outcome_of(entry: tuple[object, Any]) -> Any:
+    if isinstance(entry[1], Exception):
+        raise copy.copy(entry[1])  # a copy, whose traceback holds no frames once it is handled
+    return entry[1]
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ import torch
 from rushlight import _native
 from rushlight._capture import strides as layouts
 from rushlight._capture.guards import Checks, Source
+from rushlight._capture.holders import items_of, same_items
 from rushlight._capture.signals import Refusal, Restart
 from rushlight._capture.snapshot import Snapshot
 from rushlight._capture.tape import Tape
@@ -59,6 +60,7 @@ class Input:
         self.wrapper: Wrapper | None = None
         self.node: Value | None = None
         self.written = False
+        self.attributes = dict(vars(self.tensor))
         self.shape, self.strides = self._layout(tape, varies=varies and self.native)
         storage = Storage(tape, None, layouts.order_of(self.shape, self.strides))
         storage.input = self
@@ -154,19 +156,21 @@ class Inputs:
             self.by_id[id(tensor)] = found
             if replaceable and (source.is_argument or not is_static(found.shape + found.strides)):
                 found.wrapper = Wrapper.of(found.traced, requires_grad=found.requires_grad)
+                vars(found.wrapper).update(found.attributes)
         if not replaceable:
             found.pin()
         return tensor if found.wrapper is None or not replaceable else found.wrapper
 
     def check_unchanged(self) -> None:
+        written = [found.tensor for found in self.by_id.values() if found.written]
         for found in self.by_id.values():
+            if any(torch._C._is_alias_of(found.tensor, other) for other in written):  # type: ignore[attr-defined]
+                found.thaw()
             seen = found.tensor if found.wrapper is None else found.wrapper
             if seen.requires_grad != found.requires_grad:
                 raise Refusal(f"it changes whether {found.source.path} requires a gradient")
-            if (
-                found.wrapper is not None
-                and found.wrapper.attributes().keys() != vars(found.tensor).keys()
-            ):
+            now = found.attributes if found.wrapper is None else found.wrapper.attributes()
+            if not same_items(items_of(now), items_of(found.attributes)):
                 raise Refusal(f"it sets an attribute of the tensor {found.source.path}")
 
     def restore(self) -> None:

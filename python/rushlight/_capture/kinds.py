@@ -24,7 +24,6 @@ PLAIN = frozenset(
         str,
         bytes,
         range,
-        frozenset,
     }
     | {torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
@@ -37,7 +36,7 @@ _TRANSPARENT = frozenset(
 )
 
 # Instances of these modules' classes keep caches that change no result.
-_OPAQUE_MODULES = ("logging", "typing", "os", "threading", "torch._ops", "torch._library")
+_OPAQUE_MODULES = ("logging", "typing", "os", "torch._ops", "torch._library")
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "rushlight"}
 
@@ -60,6 +59,8 @@ def _is_shadowed(top: str) -> bool:
 
 def is_plain(value: Any) -> bool:
     kind = type(value)
+    if kind is frozenset:
+        return all(map(is_plain, value))
     return kind in PLAIN or (kind.__module__ == "numpy" and isinstance(value, _numpy().generic))
 
 

@@ -15,8 +15,16 @@ class Lessons:
     needs_numbers: bool = False
     # The paths of weights that the function changes, which therefore cannot be frozen.
     changed_weights: set[str] = field(default_factory=set)
+    # Memoised functions that have kept a recording's tensors: once, and so often as to be bypassed.
+    leaked_into: set[object] = field(default_factory=set)
+    bypassed: set[object] = field(default_factory=set)
     # For each tensor's path and rank: its sizes and strides, with None for those that have varied.
     _layouts: dict[tuple[str, int], list[int | None]] = field(default_factory=dict)
+
+    def blame(self, caches: set[object]) -> None:
+        """A cache that fills once is left alone. One that keeps missing lets no graph stay."""
+        self.bypassed |= caches & self.leaked_into
+        self.leaked_into |= caches
 
     def varying(self, path: str, numbers: Sequence[int], *, argument: bool) -> list[bool]:
         """Learn a tensor's sizes and strides, and say which should be symbolic."""

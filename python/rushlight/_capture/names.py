@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 _SHIFTED_ATTRIBUTES = sys.version_info >= (3, 12)
 
+_MATCH_CLASS = dis.opmap["MATCH_CLASS"]
+
 # For each opcode that takes a name: the field of Names that it goes to, and how many low bits of
 # its argument are flags.
 _USES = {
@@ -48,8 +50,28 @@ def names_in(code: CodeType) -> Names:
             kind, flags = _USES[opcode]
             getattr(names, kind).add(code.co_names[(high | low) >> flags])
         high = (high | low) << 8 if opcode == dis.EXTENDED_ARG else 0
+    if _MATCH_CLASS in bytecode[::2]:
+        names.attributes.add("__match_args__")
     for constant in code.co_consts:
         for item in constant if isinstance(constant, tuple | frozenset) else (constant,):
             if isinstance(item, str) and len(item) < 100:
                 names.attributes.update(part for part in item.split(".") if part.isidentifier())
     return names
+
+
+@functools.lru_cache(maxsize=256)
+def exact_types_tested(code: CodeType) -> set[str]:
+    """The names that `type(...)` is compared with, as in `type(x) is torch.Tensor`."""
+    tested: set[str] = set()
+    loaded: list[str] = []
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_ATTR"):
+            is_type = instruction.opname == "LOAD_GLOBAL" and instruction.argval == "type"
+            if loaded or is_type:
+                loaded.append(instruction.argval)
+        elif instruction.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
+            tested.update(loaded)
+            loaded = []
+        elif instruction.opname.startswith(("STORE", "POP", "RETURN", "RAISE", "FORMAT")):
+            loaded = []
+    return tested

@@ -37,7 +37,15 @@ _READERS = (
 
 # Methods and properties that expose a tensor's memory or its place in autograd.
 _REFUSED_METHODS = (
-    *("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "is_set_to"),
+    *(
+        "numpy",
+        "__array__",
+        "__dlpack__",
+        "data_ptr",
+        "untyped_storage",
+        "is_set_to",
+        "storage_offset",
+    ),
     *("set_", "resize_", "resize_as_", "apply_", "map_", "map2_", "share_memory_"),
     *("__deepcopy__", "__reduce_ex__", "backward", "register_hook", "retain_grad"),
 )

@@ -8,12 +8,16 @@ change freely.
 
 from __future__ import annotations
 
+import array
 import contextvars
+import copy
 import functools
 import gc
 import operator
 import pickle
+import queue
 import random
+import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -48,6 +52,9 @@ HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_back
 _GETTERS = (getattr, hasattr, vars)
 _GETTER_CLASSES = (operator.attrgetter, operator.methodcaller)
 
+_MEMOISED = type(functools.cache(int))
+_LISTED = (frozenset, type({}.keys()), type({}.values()), type({}.items()))
+
 # Immutable objects that lead to others, and the attributes that do.
 _LEADS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -71,7 +78,9 @@ class Namespace(Fields):
 
 
 class Reach:
-    def __init__(self, checks: Checks, meet_tensor: Callable[[Source, bool], Any]) -> None:
+    def __init__(
+        self, checks: Checks, meet_tensor: Callable[[Source, bool], Any], bypassed: set[object]
+    ) -> None:
         self.checks = checks
         self.sources: dict[int, Source] = {}  # by the id of the object, and of its substitute
         self.fields: list[Fields] = []
@@ -79,6 +88,8 @@ class Reach:
         self.sealed: list[Sealed] = []
         self.attributes: set[str] = {"__call__", "__getattr__", "__getattribute__", "forward"}
         self._meet_tensor = meet_tensor
+        self._bypassed = bypassed
+        self._cache_misses: dict[Any, int] = {}
         self._substitutes: dict[int, Any] = {}
         self._namespaces: dict[int, Namespace] = {}
         self._classes: set[type] = set()
@@ -107,6 +118,8 @@ class Reach:
             substitute = self._visit_tensor(source, replaceable=replaceable)
         elif isinstance(value, tuple):
             substitute = self._visit_tuple(source, replaceable=replaceable)
+        elif isinstance(value, _MEMOISED):
+            substitute = self._visit_memoised(source)
         else:
             self._visit_object(source)
             return value
@@ -118,10 +131,18 @@ class Reach:
         self.checks.test("type", source, type(source.value))
         self.checks.test("distinct", source)
         substitute = self._meet_tensor(source, replaceable)
-        if source.value.__dict__:
-            self._visit_attributes(source)
-            substitute.__dict__.update(source.value.__dict__)
+        self._visit_attributes(source)
         return substitute
+
+    def _visit_memoised(self, source: Source) -> Any:
+        cache = source.value
+        self.checks.test("is", source, cache)
+        self.visit(self._attribute(source, "__wrapped__"), replaceable=False)
+        self._cache_misses[cache] = cache.cache_info().misses
+        return cache.__wrapped__ if cache in self._bypassed else cache
+
+    def filled_caches(self) -> set[object]:
+        return {c for c, misses in self._cache_misses.items() if c.cache_info().misses != misses}
 
     def _visit_tuple(self, source: Source, *, replaceable: bool) -> Any:
         value = source.value
@@ -162,13 +183,15 @@ class Reach:
                 self.visit(self._attribute(source, name), replaceable=False)
         elif str(kind.__module__).startswith("rushlight."):  # a compiled function or module's state
             self.checks.test("is", source, value)
+            if _has_dict(value):
+                self._visit_attributes(source)
             if hasattr(value, "__wrapped__"):
                 self.visit(self._attribute(source, "__wrapped__"), replaceable=False)
         elif issubclass(kind, type | types.ModuleType):
             self.checks.test("is", source, value)
             if isinstance(value, type):
                 self._visit_class(value)
-            elif not kinds.is_library(value.__name__):
+            elif not kinds.is_library(value.__name__) or value is torch.nn.functional:
                 self._expose(self.globals(vars(value)))
         else:
             self._visit_instance(source)
@@ -200,14 +223,21 @@ class Reach:
     def _visit_built_in(self, source: Source) -> bool:
         """Guard an object with state that no attribute shows. True if that state is covered."""
         value, path = source.value, source.path
-        if kinds.is_array(value) or isinstance(value, bytearray):
+        if kinds.is_array(value) or isinstance(value, bytearray | array.array):
             self.checks.test("equal", self._call(source, pickle.dumps), pickle.dumps(value))
-            whole = slice(None) if isinstance(value, bytearray) else ...
+            whole = ... if kinds.is_array(value) else slice(None)
             self.seal(
-                f"changes {path}", value.copy, functools.partial(operator.setitem, value, whole)
+                f"changes {path}",
+                functools.partial(copy.copy, value),
+                functools.partial(operator.setitem, value, whole),
             )
             return True
+        if isinstance(value, _LISTED):
+            self.visit(self._call(source, tuple), replaceable=False)
+            return True
         if isinstance(value, types.BuiltinMethodType) and not _is_function(value):
+            if isinstance(value.__self__, torch.Tensor):
+                raise Refusal(f"it can call {path}, a tensor's method that was bound earlier")
             self.checks.test("equal", source, value)
             self.visit(self._attribute(source, "__self__"), replaceable=False)
             return True
@@ -231,6 +261,8 @@ class Reach:
             self.visit(self._call(source, dict), replaceable=False)
         elif isinstance(value, Iterator) and not hasattr(value, "write"):
             raise Refusal(f"it can advance the iterator {path}")
+        elif isinstance(value, queue.SimpleQueue | memoryview):
+            raise Refusal(f"it can use {path}, whose contents cannot be guarded")
         else:
             return self.seal_generator(value, path)
         return True
@@ -281,6 +313,10 @@ class Reach:
             self.checks.test("equal", self._call(source, _ordered_keys), keys)
         else:
             self.checks.test("keys", source, keys)
+        if not all(map(kinds.is_plain, keys)):
+            self.visit(self._call(source, tuple), replaceable=False)
+            if any(self._substitutes.get(id(key), key) is not key for key in keys):
+                raise Refusal(f"an argument is a key of {source.path}")
         owner = source.path.rpartition(".")[0] if source.path.endswith(_MODULE_TABLES) else None
         result: list[Any] = []
         for key, item in zip(keys, items[1::2], strict=True):
@@ -317,6 +353,8 @@ class Reach:
             self.checks.test("is", self._attribute(source, "__code__"), code)
         else:
             self.checks.test("is", source, function)
+        if not kinds.is_library(function.__globals__.get("__name__")):
+            self._visit_attributes(source)
         if id(code) in self._started:
             self._enter_function(source)
         else:
@@ -334,8 +372,6 @@ class Reach:
             for name in ("__defaults__", "__kwdefaults__"):
                 if getattr(function, name):
                     self.visit(self._attribute(source, name), replaceable=False)
-            if function.__dict__:
-                self._visit_attributes(source)
 
     def start(self, code: types.CodeType) -> None:
         """Follow the closures of the functions that have this code, which is about to run."""
@@ -360,6 +396,11 @@ class Reach:
                 self.look_up(namespace, ("forward",))
             else:
                 self._expose(namespace)
+                # Operators and the like call these without naming them.
+                special = [
+                    n for n, item in entries.items() if n.startswith("__") and callable(item)
+                ]
+                self.look_up(namespace, special)
 
     def globals(self, entries: dict[str, Any]) -> Namespace:
         if id(entries) in self._namespaces:
@@ -430,6 +471,13 @@ class Reach:
             self.look_up(namespace, namespace.before)
             for name in namespace.before.keys() & through:
                 self.open(namespace.before[name])
+
+    def disown_unnamed_changes(self, stored: set[str]) -> None:
+        """Where other threads run, take a change that no code of the call names to be theirs."""
+        if threading.active_count() > 1:
+            names = self.attributes | stored
+            for namespace in self._namespaces.values():
+                namespace.names = None if namespace.is_open else names | namespace.named
 
     def finish(self, stored: set[str]) -> None:
         """Add the checks that depend on every name being known."""

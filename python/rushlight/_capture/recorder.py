@@ -70,7 +70,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.tape = tape
         self.inputs = Inputs(checks, tape, snapshot)
-        self.reach = Reach(checks, self.inputs.meet)
+        self.reach = Reach(checks, self.inputs.meet, tape.lessons.bypassed)
         self.watcher = Watcher(self.reach, self.note_refusal)
         self.origins = Origins()
         self.refusal = ""  # kept here too, in case the function swallows the exception

@@ -107,6 +107,12 @@ def _recording_environment() -> Iterator[None]:
             gc.enable()
 
 
+def _summary(error: Exception) -> str:
+    """Without its other arguments, which may be tensors that have no values."""
+    text = [argument for argument in error.args if isinstance(argument, str)]
+    return ": ".join([type(error).__name__, *text])
+
+
 class _Attempt:
     def __init__(
         self,
@@ -135,13 +141,15 @@ class _Attempt:
         except MemoryError:
             raise
         except Exception as error:  # noqa: BLE001 - the call is tried again in PyTorch
-            outcome = self._refuse(f"recording it raised {type(error).__name__}: {error}")
+            outcome = self._refuse(f"recording it raised {_summary(error)}")
             outcome.raised, outcome.diagnosis = True, self._recorder.diagnosis
         finally:
             self._recorder.reach.undo()
             self._recorder.inputs.restore()
         if self._release_wrappers() and isinstance(outcome, Recording):
             outcome.leaks = True
+            if not self._tape.hosts:  # with none, what a cache holds is what it would compute again
+                self._tape.lessons.blame(self._recorder.reach.filled_caches())
         return outcome, self._tape.has_symbols
 
     def _call(self) -> Any:
@@ -165,10 +173,13 @@ class _Attempt:
                 raise
         finally:
             recorder.origins.outermost = None
+            reach.disown_unnamed_changes(recorder.watcher.stored)
         if recorder.restart:
             raise Restart
         if recorder.refusal:
             raise Refusal(recorder.refusal)
+        if recorder.watcher.tests_for_int and self._tape.has_symbols:
+            raise TypeError("it tests whether a type is int, which a symbolic size's is not")
         if recorder.operator_raised:
             raise Refusal("it catches an operator's exception")
         if torch.is_grad_enabled() != self._grad_mode:

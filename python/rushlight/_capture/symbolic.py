@@ -131,6 +131,7 @@ class Real:
     def __init__(self, name: str, operands: Sequence[Node]) -> None:
         self.operator = _ON_REALS[name]
         self.operands = operands
+        self.is_ratio_of_sizes = name == "int_truediv"
         self.hint = float(_PINNED[name](*(node.peek() for node in operands)))
 
     def __float__(self) -> float:
@@ -256,6 +257,10 @@ def _operate(name: str, nodes: Sequence[Node]) -> Node:
             return Node(_ON_SIZES[name](*_ints(nodes)), int)
         if integral and name in _CONDITIONS:
             return Node(_CONDITIONS[name](*_ints(nodes)), bool)
+        real = nodes[0].number
+        if name in ("floor", "ceil") and isinstance(real, Real) and real.is_ratio_of_sizes:
+            a, b = _ints(real.operands)
+            return Node(a // _nonzero(b) if name == "floor" else -(-a // _nonzero(b)), int)
         if name in _ON_REALS:
             return Node(Real(name, nodes), float)
     return _node(_PINNED[name](*(node.pin() for node in nodes)))

@@ -81,7 +81,7 @@ class Template:
         for storage, tensors in self._tensors.items():
             self._settle(storage, tensors)
         if type(result) is Wrapper and not self.effects and result._traced.storage.input is None:
-            self.is_first_output = packed(result._traced)[1].is_plain
+            self.is_first_output = packed(result._traced)[1].is_plain and not result.attributes()
         return build
 
     def _describe(self, value: Any) -> Build:
@@ -113,6 +113,8 @@ class Template:
         if kind is slice:
             parts = self._describe((value.start, value.stop, value.step))
             return lambda frame: slice(*parts(frame))
+        if kind is types.FunctionType and value.__closure__:
+            raise Refusal("it returns or stores a closure")
         if isinstance(value, _UNCHANGING) or kinds.is_opaque(kind) or kind is object:
             return _constant(value)
         if kinds.is_array(value) and not value.dtype.hasobject:
@@ -160,12 +162,20 @@ class Template:
                 replaceable=False,
             )
             return _register(source.register)
-        if tensor.requires_grad or tensor.attributes():
-            raise Refusal("it returns or stores a tensor that has attributes or needs a gradient")
+        attributes = tensor.attributes()
+        if tensor.requires_grad or not all(map(kinds.is_plain, attributes.values())):
+            raise Refusal("it returns or stores a tensor that holds objects or needs a gradient")
         traced = self._recorder.trace(tensor)
         settled: list[Build] = []
         self._tensors[traced.storage].append((traced, settled))
-        return _once(id(tensor), lambda frame: settled[0](frame))  # noqa: PLW0108 - filled later
+
+        def build(frame: Frame) -> Any:
+            made = settled[0](frame)
+            if attributes:
+                vars(made).update(attributes)
+            return made
+
+        return _once(id(tensor), build)
 
     def _output(self, traced: Traced) -> Build:
         value, packing = packed(traced)

@@ -13,12 +13,14 @@ from typing import Any
 import torch
 
 from rushlight._capture import kinds
-from rushlight._capture.names import names_in
+from rushlight._capture.names import exact_types_tested, names_in
 from rushlight._capture.reach import HOOK_TABLES, Reach
 from rushlight._capture.signals import Refusal
 
 # Functions whose effect a graph would not repeat.
 _RESEEDS = (torch.manual_seed, torch.seed, torch.get_rng_state, torch.set_rng_state)
+
+_UNSEEN_WORK = ("Thread.start", "ThreadPoolExecutor.submit", "_Environ.__setitem__")
 
 _IMPORT = sys.modules["importlib._bootstrap"]._find_and_load.__code__
 
@@ -29,6 +31,7 @@ class Watcher:
     def __init__(self, reach: Reach, refuse: Callable[[str], None]) -> None:
         self.reach = reach
         self.stored: set[str] = set()
+        self.tests_for_int = False
         self.paused = False  # while the recorder itself runs, and during imports
         self._refuse = refuse
         self._outer: Any = None
@@ -96,6 +99,8 @@ class Watcher:
             raise Refusal("it uses Python's random module")
         if any(code is getattr(function, "__code__", None) for function in _RESEEDS):
             raise Refusal("it reads or sets the state of PyTorch's random generator")
+        if code.co_qualname in _UNSEEN_WORK and kinds.is_library(module):
+            raise Refusal(f"it calls {code.co_qualname}")
         if code is type(os.environ).__getitem__.__code__:
             return self._guard_variable
 
@@ -106,6 +111,10 @@ class Watcher:
         if kinds.is_library(module):
             self._guard_switches(module, frame.f_globals, names.globals)
             return self._refuse_hooks if code is torch.nn.Module._call_impl.__code__ else None
+        if "type" in names.globals:
+            if "Tensor" in exact_types_tested(code):
+                raise Refusal("it tests whether a type is exactly Tensor")
+            self.tests_for_int |= "int" in exact_types_tested(code)
         if names.globals or names.stored_globals:
             reach.look_up(reach.globals(frame.f_globals), sorted(names.globals))
         if "globals" in names.globals:
