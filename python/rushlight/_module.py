@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import sys
 import types
@@ -67,6 +68,11 @@ def _reduce(module: Any, _protocol: int) -> tuple[Any, ...]:
     return compile_module, (state.original, state.compiled._options)
 
 
+def _copy(module: Any) -> torch.nn.Module:
+    state = module._rushlight
+    return compile_module(copy.copy(state.original), state.compiled._options)
+
+
 @functools.cache
 def _compiled_class(kind: Any) -> Any:
     """A subclass under the same name, whose other methods therefore call the compiled `forward`."""
@@ -80,6 +86,7 @@ def _compiled_class(kind: Any) -> Any:
         "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),
         "__call__": vars(_Twin)["_rushlight_call"],
         "__reduce_ex__": _reduce,
+        "__copy__": _copy,
         "__deepcopy__": None,
         "forward": _Forward(kind),
     }

@@ -64,7 +64,7 @@ status prepare_conv(const kernel_table *kernels, value n, arena *lasting, prepar
     const constant *c = constant_weights(n);
     if (!c)
         return RUSH_OK;
-    value conv = dense_node(n);
+    value conv = node_main(n);
     const int64_t groups = conv->is.attrs[CONV_GROUPS];
     const layout grouped = grouped_weights(&c->layout, groups);
     if (conv->is.op == OP_CONV_TRANSPOSE)
@@ -250,7 +250,7 @@ void plan_conv(planning *p) {
                               .outputs = s->result.layout.shape[1] / groups,
                               .y = describe_axis(s, 0),
                               .x = describe_axis(s, 1)};
-    const bool transposed = dense_node(s->node)->is.op == OP_CONV_TRANSPOSE;
+    const bool transposed = node_main(s->node)->is.op == OP_CONV_TRANSPOSE;
     if (!computes_in_f32(s->operands[0].layout.dtype)) {
         plan_wide_conv(p, &shape, transposed);
         return;

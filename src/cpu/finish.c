@@ -14,10 +14,6 @@ typedef struct matcher {
     int next; /* the first term that may still be taken */
 } matcher;
 
-value dense_node(value n) {
-    return n->is.op == OP_FUSED ? fused_anchor(n) : n;
-}
-
 int region_uses(const graph *region, value v) {
     int uses = 0;
     for (int i = 0; i < region->node_count; i++)

@@ -36,9 +36,6 @@ typedef struct finishing {
     const epilogue *rest; /* or NULL */
 } finishing;
 
-/* The step's matmul or convolution: its own node, or the anchor of its fused one. */
-value dense_node(value n);
-
 /* `result` is as for plan_epilogue. */
 finishing plan_finishing(planning *p, const view *result, const uint8_t *order);
 

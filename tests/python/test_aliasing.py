@@ -143,6 +143,11 @@ def test_outputs_alias_each_other_as_in_eager():
         assert copied.tolist() == [[1, 1], [1, 1]]
 
 
+def test_a_returned_view_of_a_temporary_keeps_its_strides():
+    fast = check_native(lambda x: (x + 1).expand(2, 3, 4)[..., ::2], *torch.randn(2, 3, 4))
+    assert fast(torch.randn(3, 4)).stride() == (0, 4, 2)
+
+
 def test_a_constant_result_is_new_in_each_call():
     fast = rushlight.compile(lambda: torch.tensor([1.0, 2.0]), fullgraph=True)
     fast().zero_()

@@ -4,6 +4,9 @@ import copy
 import functools
 import itertools
 import random
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -95,12 +98,15 @@ UNSEEN = {
     "dlpack": lambda x: torch.from_dlpack(x + 1),
     "deepcopy": lambda x: copy.deepcopy(x + 1),
     "data": lambda x: (y := x + 1, setattr(y, "data", x * 3))[0],
+    "offset": lambda x: x[1:] + x[1:].storage_offset(),
+    "exact_type": lambda x: x + (type(x) is torch.Tensor),
+    "other_thread": lambda x: x + ThreadPoolExecutor(1).submit(torch.neg, X).result(),
     "parameter": lambda x: x * nn.Parameter(x + 1).data.numpy().sum(),
 }
 
 
 @pytest.mark.parametrize("use", UNSEEN)
-def test_a_tensors_memory_is_left_to_pytorch(use):
+def test_what_a_recording_cannot_see_is_left_to_pytorch(use):
     fast = rushlight.compile(UNSEEN[use])
     with falls_back("left to PyTorch"):
         for step in range(3):
@@ -231,6 +237,45 @@ def test_a_tensor_kept_by_a_cache_becomes_real():
     assert type(table(4)) is torch.Tensor
     assert table(4).tolist() == [0, 2, 4, 6]
     assert count("compiles") == 2
+
+
+def test_a_cache_that_keeps_missing_is_bypassed():
+    @functools.lru_cache(maxsize=1)
+    def doubled(x):
+        return x * 2
+
+    fast = rushlight.compile(lambda x: doubled(x) + 1, fullgraph=True)
+    for step in range(12):
+        assert_same(fast(X + step), (X + step) * 2 + 1)
+    assert count("compiles") == 3
+
+
+def test_another_threads_write_during_a_recording_is_not_the_calls():
+    state = types.SimpleNamespace(scale=2, unrelated=0)
+    asked, done = threading.Lock(), threading.Lock()
+    asked.acquire(), done.acquire()
+    writer = threading.Thread(
+        target=lambda: (asked.acquire(), setattr(state, "unrelated", 5), done.release())
+    )
+    writer.start()
+
+    @rushlight.compile(fullgraph=True)
+    def function(x):
+        asked.release(), done.acquire()
+        return x * state.scale
+
+    function(X)
+    writer.join()
+    assert state.unrelated == 5
+    state.unrelated = 9
+    function(X)
+    assert (state.unrelated, count("compiles")) == (9, 1)
+
+
+def test_a_returned_closure_is_each_calls_own():
+    fast = rushlight.compile(lambda x: lambda: len(x))
+    with falls_back("closure"):
+        assert [fast(X[:length])() for length in (2, 3, 4)] == [2, 3, 4]
 
 
 def _generators():

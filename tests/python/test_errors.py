@@ -96,3 +96,28 @@ def test_an_error_that_the_function_handles_is_handled():
     assert_same(fast(INDICES), EMBEDDING(INDICES))
     with falls_back("catches"):
         assert fast(INDICES + 1) is None
+
+
+def test_an_error_in_an_operator_left_to_pytorch_is_handled_after_earlier_writes():
+    def function(x, total):
+        total += 1
+        try:
+            return torch.linalg.cholesky(x)
+        except RuntimeError:
+            return None
+
+    fast, total = rushlight.compile(function), torch.zeros(())
+    with pytest.warns(rushlight.Warning, match="linalg"):
+        assert_same(fast(torch.eye(2), total), torch.eye(2))
+    with falls_back("catches"):
+        assert fast(-torch.eye(2), total) is None
+    assert total == 2
+
+
+def test_an_exception_that_holds_a_tensor_holds_a_real_one():
+    def function(x):
+        raise ValueError(x * 2)
+
+    with pytest.raises(ValueError, match="tensor") as caught:
+        rushlight.compile(function)(INDICES)
+    assert_same(caught.value.args, (INDICES * 2,))

@@ -6,6 +6,7 @@ import enum
 import functools
 import os
 import sys
+import threading
 import types
 from collections import OrderedDict, defaultdict, deque, namedtuple
 
@@ -152,6 +153,40 @@ def test_the_order_of_an_ordered_dict():
     follows(lambda x: x * next(iter(table.values())), lambda: table.move_to_end("a"))
 
 
+def test_a_closure_of_a_special_method():
+    scale = [2.0]
+
+    class Table:
+        def __getitem__(self, key):
+            return scale[0]
+
+    table = Table()
+    follows(lambda x: x * table[0], lambda: scale.insert(0, 3.0))
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Parameter(X), lambda: lambda: None])
+def test_the_first_attribute_of_a_tensor_or_a_function(make):
+    holder = make()
+    follows(lambda x: x * getattr(holder, "gain", 1), lambda: setattr(holder, "gain", 3))
+
+
+@pytest.mark.parametrize("kind", [dict.fromkeys, frozenset])
+def test_an_attribute_of_a_key(kind):
+    holder = Settings()
+    keys = kind([holder])
+    follows(lambda x: x * next(iter(keys)).scale, lambda: setattr(holder, "scale", 3.0))
+
+
+def test_an_event():
+    event = threading.Event()
+    follows(lambda x: x + event.is_set(), event.set)
+
+
+def test_a_function_of_pytorchs_that_is_patched(monkeypatch):
+    model = nn.ReLU()
+    follows(model, lambda: monkeypatch.setattr(nn.functional, "relu", lambda x, inplace: -x))
+
+
 def test_an_array():
     array = np.ones(4, np.float32)
     follows(lambda x: x * torch.from_numpy(array), lambda: array.fill(2))
@@ -186,6 +221,8 @@ WEIGHT_CHANGES = {
     "state_dict": lambda m: m.load_state_dict({k: v + 1 for k, v in m.state_dict().items()}),
     "new_child": lambda m: m.__setitem__(1, nn.Sigmoid()),
     "added_child": lambda m: m.append(nn.Tanh()),
+    "own_forward": lambda m: setattr(m, "forward", torch.exp),
+    "new_class": lambda m: nn.utils.parametrize.register_parametrization(m[0], "weight", nn.Tanh()),
     "childs_setting": lambda m: setattr(m[1], "negative_slope", 5.0),
     "childs_forward": lambda m: setattr(m[1], "forward", torch.exp),
 }

@@ -189,6 +189,22 @@ def test_frozen_weights_are_held_once_by_all_graphs():
     assert _native.bytes_in_use() - before < 1.5 * sum(p.nbytes for p in fast.parameters())
 
 
+def test_a_buffer_that_a_later_call_writes_is_live_in_earlier_graphs_too():
+    ours, theirs = nn.BatchNorm1d(4), nn.BatchNorm1d(4)
+    fast = rushlight.compile(ours, freeze=True, fullgraph=True)
+    for training in (False, True, False, True, False):
+        assert_same(fast.train(training)(X), theirs.train(training)(X))
+
+
+def test_a_compiled_module_follows_a_change_of_class():
+    lazy = nn.LazyLinear(3)
+    fast = rushlight.compile(lazy, fullgraph=True)
+    assert_same(fast(X), lazy(X))
+    nn.utils.parametrize.register_parametrization(fast, "weight", nn.Tanh())
+    assert_same(fast(X), lazy(X))
+    assert (fast.__class__.__name__, count("runs")) == ("ParametrizedLinear", 2)
+
+
 def test_frozen_weights_need_no_gradient():
     fast = rushlight.compile(Net(), freeze=True, fullgraph=True)
     with torch.enable_grad():

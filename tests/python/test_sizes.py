@@ -33,6 +33,8 @@ STAYS_SYMBOLIC = {
     "square": lambda x: (x @ x.t()).tril().mean(1),
     "padding": lambda x: F.pad(x, (0, 0, 0, -x.shape[0] % 4)).view(-1, 16),
     "returned": lambda x: (x.shape, x.numel(), [x.shape[0] - 1]),
+    "rounded_ratio": lambda x: torch.ones(math.ceil(x.shape[0] / 2), math.floor(x.shape[0] / 3)),
+    "sizes_as_operands": lambda x: torch.div(x.shape[0], 2, rounding_mode="trunc"),
     "is_an_int": lambda x: x + isinstance(x.shape[0], int),
     "masked": lambda x: x[x > 0].sum() + x.nonzero().sum(0),
 }
@@ -57,6 +59,7 @@ NEEDS_GUARDS = {
     "bits": lambda x: x + (x.shape[0] & 3) + (1 << x.shape[0]) + x.shape[0].bit_length(),
     "chunks": lambda x: x.chunk(3),
     "contiguity": lambda x: x.t().is_contiguous(),
+    "exactly_an_int": lambda x: x + (type(x.shape[0]) is int),
     "needs_an_int": lambda x: x + int.from_bytes(x.shape[0].to_bytes(2, "big"), "little"),
 }
 

@@ -2,11 +2,15 @@
 
 import dis
 import functools
+import re
 import sys
 from types import CodeType
 from typing import NamedTuple
 
 _SHIFTED_ATTRIBUTES = sys.version_info >= (3, 12)
+
+# A name, or one of those in "a.b" or "{0.a}".
+_NAMES_IN_TEXT = re.compile(r"(?:^|(?<=\.))[^\W\d]\w*(?=$|[.}:!\[])")
 
 _MATCH_CLASS = dis.opmap["MATCH_CLASS"]
 
@@ -55,7 +59,7 @@ def names_in(code: CodeType) -> Names:
     for constant in code.co_consts:
         for item in constant if isinstance(constant, tuple | frozenset) else (constant,):
             if isinstance(item, str) and len(item) < 100:
-                names.attributes.update(part for part in item.split(".") if part.isidentifier())
+                names.attributes.update(_NAMES_IN_TEXT.findall(item))
     return names
 
 

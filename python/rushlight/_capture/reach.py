@@ -11,6 +11,7 @@ from __future__ import annotations
 import array
 import contextvars
 import copy
+import enum
 import functools
 import gc
 import operator
@@ -52,8 +53,10 @@ HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_back
 _GETTERS = (getattr, hasattr, vars)
 _GETTER_CLASSES = (operator.attrgetter, operator.methodcaller)
 
+_UNGUARDABLE = (queue.SimpleQueue, memoryview, torch._C.ScriptMethod, torch._C.ScriptModule)
+_RAW_READERS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.data_ptr)
 _MEMOISED = type(functools.cache(int))
-_LISTED = (frozenset, type({}.keys()), type({}.values()), type({}.items()))
+_LISTED: tuple[type, ...] = (frozenset, type({}.keys()), type({}.values()), type({}.items()))
 
 # Immutable objects that lead to others, and the attributes that do.
 _LEADS: dict[type, tuple[str, ...]] = {
@@ -98,6 +101,7 @@ class Reach:
         self._unstarted: defaultdict[int, list[Source]] = defaultdict(list)
         self._started: set[int] = set()
         self._all_open = False
+        self._has_company = threading.active_count() > 1
 
     def visit(self, source: Source, *, replaceable: bool = True) -> Any:
         """Guard an object. Returns what the function should be given in its place."""
@@ -207,7 +211,11 @@ class Reach:
             self._visit_class(kind)
         opaque, transparent, slots = self._traits[kind]
         if opaque or not transparent:
-            if not self._visit_built_in(source) and not opaque and _has_dict(value):
+            if (
+                not self._visit_built_in(source)
+                and (not opaque or isinstance(value, enum.Enum))
+                and _has_dict(value)
+            ):
                 self._expose(self._namespace(self._call(source, _VARS), f"{source.path}."))
             return
         self.checks.test("type", source, kind)
@@ -261,8 +269,8 @@ class Reach:
             self.visit(self._call(source, dict), replaceable=False)
         elif isinstance(value, Iterator) and not hasattr(value, "write"):
             raise Refusal(f"it can advance the iterator {path}")
-        elif isinstance(value, queue.SimpleQueue | memoryview):
-            raise Refusal(f"it can use {path}, whose contents cannot be guarded")
+        elif isinstance(value, _UNGUARDABLE) or any(value is reader for reader in _RAW_READERS):
+            raise Refusal(f"it can use {path}, which reads state that cannot be guarded")
         else:
             return self.seal_generator(value, path)
         return True
@@ -387,6 +395,7 @@ class Reach:
             library = kinds.is_library(base.__module__)
             if library and not (issubclass(base, torch.nn.Module) and base is not torch.nn.Module):
                 continue
+            self._visit_class(type(base))
             name = base.__qualname__
             (entries,) = gc.get_referents(vars(base))  # the dict behind the read-only proxy
             namespace = self._namespace(
@@ -474,7 +483,7 @@ class Reach:
 
     def disown_unnamed_changes(self, stored: set[str]) -> None:
         """Where other threads run, take a change that no code of the call names to be theirs."""
-        if threading.active_count() > 1:
+        if self._has_company:
             names = self.attributes | stored
             for namespace in self._namespaces.values():
                 namespace.names = None if namespace.is_open else names | namespace.named

@@ -80,7 +80,7 @@ class Template:
         self._describe_writes()
         for storage, tensors in self._tensors.items():
             self._settle(storage, tensors)
-        if type(result) is Wrapper and not self.effects and result._traced.storage.input is None:
+        if type(result) is Wrapper and not self.effects and _stands_alone(result._traced):
             self.is_first_output = packed(result._traced)[1].is_plain and not result.attributes()
         return build
 
@@ -170,9 +170,9 @@ class Template:
         self._tensors[traced.storage].append((traced, settled))
 
         def build(frame: Frame) -> Any:
-            made = settled[0](frame)
+            made: torch.Tensor = settled[0](frame)
             if attributes:
-                vars(made).update(attributes)
+                made.__dict__.update(attributes)
             return made
 
         return _once(id(tensor), build)
@@ -187,8 +187,9 @@ class Template:
 
     def _settle(self, storage: Storage, tensors: Sequence[tuple[Traced, list[Build]]]) -> None:
         storage.settle_doubts()
-        if storage.input is None and len(tensors) == 1:
-            tensors[0][1].append(self._output(tensors[0][0]))
+        first, settled = tensors[0]
+        if len(tensors) == 1 and _stands_alone(first):
+            settled.append(self._output(first))
             return
         if storage.input is not None:
             base = _register(storage.input.source.register)
@@ -222,6 +223,11 @@ class Template:
                 self.effects.append(
                     _refill(contents.target.register, list(map(self._describe, items)))
                 )
+
+
+def _stands_alone(traced: Traced) -> bool:
+    """Whether a tensor, if it is its storage's only result, needs nothing else of that storage."""
+    return traced.storage.input is None and traced.is_dense(traced.order)
 
 
 def _blank_maker(value: Any) -> Callable[[], Any]:

@@ -25,6 +25,10 @@ _UNSEEN_WORK = ("Thread.start", "ThreadPoolExecutor.submit", "_Environ.__setitem
 _IMPORT = sys.modules["importlib._bootstrap"]._find_and_load.__code__
 
 
+def _is_switch(name: str, value: object) -> bool:
+    return type(value) is bool or name.endswith(HOOK_TABLES) or value is torch.nn.functional
+
+
 class Watcher:
     """A trace function, which sees each Python function start."""
 
@@ -124,9 +128,9 @@ class Watcher:
         return self._open_arguments if "__dict__" in names.attributes else None
 
     def _guard_switches(self, module: str, entries: dict[str, Any], names: set[str]) -> None:
-        """Of PyTorch's own globals, only switches and the tables of global hooks can matter."""
+        """Of PyTorch's own globals, guard only those that users are known to change."""
         if module.startswith(("torch.nn.", "torch.backends.")):
-            switches = [n for n in names if type(entries.get(n)) is bool or n.endswith(HOOK_TABLES)]
+            switches = [n for n in names if _is_switch(n, entries.get(n))]
             if switches:
                 self.reach.look_up(self.reach.globals(entries), sorted(switches))
 
