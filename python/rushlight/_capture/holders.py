@@ -63,6 +63,8 @@ class Fields:
 
     def _differences(self, expected: dict[str, Any]) -> dict[str, Any]:
         now = self.read()
+        if same_items([*now, *now.values()], [*expected, *expected.values()]):
+            return {}
         changed = {k: v for k, v in list(now.items()) if expected.get(k, ABSENT) is not v}
         changed |= {key: ABSENT for key in expected if key not in now}
         return {k: v for k, v in changed.items() if self.names is None or k in self.names}
