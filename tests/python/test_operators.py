@@ -49,6 +49,7 @@ x.tanh().tan() + x.sin().asin().sin() + x.sin().acos().cos() + (x.sin() / 2).ata
 (x.tril(), x.triu(1), x.slice_scatter(y[:, 1:3], 1, 0, 2), x.select_scatter(y[0], 0, 1))
 (torch.zeros_like(x), x.new_ones(3), torch.full((2,), 3), torch.full_like(m, 1), torch.eye(3, 4))
 (torch.arange(1, 9, 2), torch.arange(0, 1, 0.3), torch.arange(5, 0, -2), torch.linspace(-1, 2, 7))
+(torch.arange(4, -1, -1.0, dtype=torch.int64), torch.arange(x.shape[2], dtype=torch.float64))
 (x.sum(), x.sum((0, 2), keepdim=True), m.sum(1), x.mean(-1), x.prod(3), m.count_nonzero(0))
 (x.amax((1, 2)), x.min(), x.max(2), x.min(1, True), x.argmax(), x.argmin(2), x.aminmax(dim=0))
 (m.any(), m.all(3), m.any((0, 1), True), x.logsumexp(1), x.cumsum(2), x.cumprod(3), m.cumsum(1))

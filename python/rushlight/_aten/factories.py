@@ -112,6 +112,10 @@ def arange(
 ) -> Value:
     on_cpu(options)
     require(dtype != torch.bool and (start <= end if step > 0 else step < 0 and start >= end))
+    if dtype is not None and not dtype.is_floating_point:
+        start, end, step = (
+            int(n) if isinstance(n, float) and n.is_integer() else n for n in (start, end, step)
+        )
     if all(isinstance(number, int | Size) for number in (start, end, step)):
         length = ceil_div(end - start, step) if step > 0 else ceil_div(start - end, -step)
         return tape.iota(length, start, step).cast(dtype or torch.int64)

@@ -20,6 +20,7 @@ A test passes if:
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rushlight import _native
@@ -90,6 +91,18 @@ class Checks:
 
     def constant(self, path: str, value: Any) -> Source:
         return self.load("constant", None, path, value, value)
+
+    def call(self, source: Source, function: Callable[[Any], Any]) -> Source:
+        return self.load("call", source, source.path, function(source.value), function)
+
+    def attribute(self, source: Source, name: str) -> Source:
+        value = object.__getattribute__(source.value, name)
+        return self.load("attribute", source, f"{source.path}.{name}", value, name)
+
+    def expect(self, path: str, probe: Callable[[], object]) -> None:
+        """Guard that a function of no arguments gives what it gives now."""
+        found = self.load("probe", None, path, probe(), probe)
+        self.test("equal", found, found.value)
 
     def test(self, kind: str, source: Source, expected: object = None, number: int = 0) -> None:
         self._checks.append((kind, source.register, number, expected))

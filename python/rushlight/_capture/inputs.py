@@ -189,7 +189,7 @@ class Inputs:
         outlined = [found.source for found in self.by_id.values() if not found.native]
         for source in (*outlined, *self.unusable.values()):
             outline = _outline if shapes else obstacle
-            found = checks.load("call", source, source.path, outline(source.value), outline)
+            found = checks.call(source, outline)
             checks.test("equal", found, found.value)
         for weight in self.by_id.values():
             if weight.snapshot is not None:

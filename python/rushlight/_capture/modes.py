@@ -40,5 +40,4 @@ def guard_modes(checks: Checks) -> None:
     if torch._C._is_any_autocast_enabled():
         probes |= _AUTOCAST_SETTINGS
     for name, probe in probes.items():
-        setting = checks.load("probe", None, name, probe(), probe)
-        checks.test("equal", setting, setting.value)
+        checks.expect(name, probe)

@@ -8,26 +8,20 @@ change freely.
 
 from __future__ import annotations
 
-import array
-import contextvars
-import copy
 import enum
 import functools
 import gc
 import operator
-import pickle
-import queue
-import random
 import threading
 import types
-import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from rushlight._capture import kinds
+from rushlight._capture.built_ins import visit_built_in
 from rushlight._capture.guards import Checks, Source
 from rushlight._capture.holders import (
     ABSENT,
@@ -49,14 +43,7 @@ _LONG = 32
 _MODULE_TABLES = ("._modules", "._parameters", "._buffers")
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
-# These read attributes that no code names. Held in a variable, they escape their stand-ins.
-_GETTERS = (getattr, hasattr, vars)
-_GETTER_CLASSES = (operator.attrgetter, operator.methodcaller)
-
-_UNGUARDABLE = (queue.SimpleQueue, memoryview, torch._C.ScriptMethod, torch._C.ScriptModule)
-_RAW_READERS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.data_ptr)
 _MEMOISED = type(functools.cache(int))
-_LISTED: tuple[type, ...] = (frozenset, type({}.keys()), type({}.values()), type({}.items()))
 
 # Immutable objects that lead to others, and the attributes that do.
 _LEADS: dict[type, tuple[str, ...]] = {
@@ -141,7 +128,7 @@ class Reach:
     def _visit_memoised(self, source: Source) -> Any:
         cache = source.value
         self.checks.test("is", source, cache)
-        self.visit(self._attribute(source, "__wrapped__"), replaceable=False)
+        self.visit(self.checks.attribute(source, "__wrapped__"), replaceable=False)
         self._cache_misses[cache] = cache.cache_info().misses
         return cache.__wrapped__ if cache in self._bypassed else cache
 
@@ -158,7 +145,7 @@ class Reach:
 
     def _visit_items(self, source: Source, items: list[Any], *, replaceable: bool) -> list[Any]:
         if len(items) > _LONG and all(map(kinds.is_plain, items)):
-            self.checks.test("equal", self._call(source, list), items)
+            self.checks.test("equal", self.checks.call(source, list), items)
             return items
         return [
             self.visit(
@@ -167,13 +154,6 @@ class Reach:
             )
             for index, item in enumerate(items)
         ]
-
-    def _call(self, source: Source, function: Callable[[Any], Any]) -> Source:
-        return self.checks.load("call", source, source.path, function(source.value), function)
-
-    def _attribute(self, source: Source, name: str) -> Source:
-        value = object.__getattribute__(source.value, name)
-        return self.checks.load("attribute", source, f"{source.path}.{name}", value, name)
 
     def _visit_object(self, source: Source) -> None:
         value, kind = source.value, type(source.value)
@@ -184,13 +164,13 @@ class Reach:
         elif kind in _LEADS:
             self.checks.test("type", source, kind)
             for name in _LEADS[kind]:
-                self.visit(self._attribute(source, name), replaceable=False)
+                self.visit(self.checks.attribute(source, name), replaceable=False)
         elif str(kind.__module__).startswith("rushlight."):  # a compiled function or module's state
             self.checks.test("is", source, value)
             if _has_dict(value):
                 self._visit_attributes(source)
             if hasattr(value, "__wrapped__"):
-                self.visit(self._attribute(source, "__wrapped__"), replaceable=False)
+                self.visit(self.checks.attribute(source, "__wrapped__"), replaceable=False)
         elif issubclass(kind, type | types.ModuleType):
             self.checks.test("is", source, value)
             if isinstance(value, type):
@@ -212,11 +192,11 @@ class Reach:
         opaque, transparent, slots = self._traits[kind]
         if opaque or not transparent:
             if (
-                not self._visit_built_in(source)
+                not visit_built_in(self, source)
                 and (not opaque or isinstance(value, enum.Enum))
                 and _has_dict(value)
             ):
-                self._expose(self._namespace(self._call(source, _VARS), f"{source.path}."))
+                self._expose(self._namespace(self.checks.call(source, _VARS), f"{source.path}."))
             return
         self.checks.test("type", source, kind)
         if isinstance(value, kinds.CONTAINERS):
@@ -228,74 +208,10 @@ class Reach:
         if slots:
             self._visit_slots(source, slots, f"{source.path}.")
 
-    def _visit_built_in(self, source: Source) -> bool:
-        """Guard an object with state that no attribute shows. True if that state is covered."""
-        value, path = source.value, source.path
-        if kinds.is_array(value) or isinstance(value, bytearray | array.array):
-            self.checks.test("equal", self._call(source, pickle.dumps), pickle.dumps(value))
-            whole = ... if kinds.is_array(value) else slice(None)
-            self.seal(
-                f"changes {path}",
-                functools.partial(copy.copy, value),
-                functools.partial(operator.setitem, value, whole),
-            )
-            return True
-        if isinstance(value, _LISTED):
-            self.visit(self._call(source, tuple), replaceable=False)
-            return True
-        if isinstance(value, types.BuiltinMethodType) and not _is_function(value):
-            if isinstance(value.__self__, torch.Tensor):
-                raise Refusal(f"it can call {path}, a tensor's method that was bound earlier")
-            self.checks.test("equal", source, value)
-            self.visit(self._attribute(source, "__self__"), replaceable=False)
-            return True
-        self.checks.test("is", source, value)
-        if isinstance(value, _GETTER_CLASSES) or any(value is getter for getter in _GETTERS):
-            self._open_all()
-        elif isinstance(value, contextvars.ContextVar):
-            self.visit(self._call(source, _CURRENT), replaceable=False)
-            self.sealed.append(
-                Sealed(
-                    f"sets {path}",
-                    lambda: _CURRENT(value),
-                    value.set,
-                    _CURRENT(value),
-                    operator.is_,
-                )
-            )
-        elif isinstance(value, weakref.ref):
-            self.visit(self._call(source, operator.call), replaceable=False)
-        elif isinstance(value, types.MappingProxyType):
-            self.visit(self._call(source, dict), replaceable=False)
-        elif isinstance(value, Iterator) and not hasattr(value, "write"):
-            raise Refusal(f"it can advance the iterator {path}")
-        elif isinstance(value, _UNGUARDABLE) or any(value is reader for reader in _RAW_READERS):
-            raise Refusal(f"it can use {path}, which reads state that cannot be guarded")
-        else:
-            return self.seal_generator(value, path)
-        return True
-
-    def seal(self, what: str, read: Callable[[], Any], restore: Callable[[Any], object]) -> None:
-        self.sealed.append(Sealed(what, read, restore, read(), _same_pickle))
-
-    def seal_generator(self, value: Any, path: str) -> bool:
-        """Watch a random generator of Python's or NumPy's. False if `value` is none."""
-        what = f"draws from {path}"
-        if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-            self.seal(what, value.getstate, value.setstate)
-        elif not str(type(value).__module__).startswith("numpy.random"):
-            return False
-        elif hasattr(value, "get_state"):
-            self.seal(what, value.get_state, value.set_state)
-        elif hasattr(value, "bit_generator"):
-            bits = value.bit_generator
-            self.seal(what, lambda: bits.state, functools.partial(setattr, bits, "state"))
-        return True
-
     def _visit_container(self, source: Source) -> None:
         value, path = source.value, source.path
         if isinstance(value, deque | set):
-            listed = self._call(source, tuple)
+            listed = self.checks.call(source, tuple)
             self.checks.test("length", listed, tuple, len(value))
         else:
             listed = source
@@ -314,15 +230,15 @@ class Reach:
 
     def _visit_dict(self, source: Source, items: list[Any]) -> list[Any]:
         if len(items) > 2 * _LONG and all(map(kinds.is_plain, items)):
-            self.checks.test("equal", self._call(source, items_of), items)
+            self.checks.test("equal", self.checks.call(source, items_of), items)
             return items
         keys = tuple(items[::2])
         if isinstance(source.value, OrderedDict):
-            self.checks.test("equal", self._call(source, _ordered_keys), keys)
+            self.checks.test("equal", self.checks.call(source, _ordered_keys), keys)
         else:
             self.checks.test("keys", source, keys)
         if not all(map(kinds.is_plain, keys)):
-            self.visit(self._call(source, tuple), replaceable=False)
+            self.visit(self.checks.call(source, tuple), replaceable=False)
             if any(self._substitutes.get(id(key), key) is not key for key in keys):
                 raise Refusal(f"an argument is a key of {source.path}")
         owner = source.path.rpartition(".")[0] if source.path.endswith(_MODULE_TABLES) else None
@@ -352,13 +268,13 @@ class Reach:
                 fields.substitute(name, substitute)
         if len(fields.before) < len(list(names)):
             filled = functools.partial(_filled_slots, names)
-            self.checks.test("equal", self._call(source, filled), filled(source.value))
+            self.checks.test("equal", self.checks.call(source, filled), filled(source.value))
 
     def _visit_function(self, source: Source) -> None:
         function = source.value
         code = function.__code__
         if "<locals>" in code.co_qualname or code.co_name == "<lambda>":  # made anew, perhaps
-            self.checks.test("is", self._attribute(source, "__code__"), code)
+            self.checks.test("is", self.checks.attribute(source, "__code__"), code)
         else:
             self.checks.test("is", source, function)
         if not kinds.is_library(function.__globals__.get("__name__")):
@@ -371,7 +287,7 @@ class Reach:
     def _enter_function(self, source: Source) -> None:
         function = source.value
         if function.__closure__:
-            cells = self._attribute(source, "__closure__")
+            cells = self.checks.attribute(source, "__closure__")
             for index, name in enumerate(function.__code__.co_freevars):
                 cell = self.checks.load("index", cells, name, cells.value[index], None, index)
                 if self.sources.setdefault(id(cell.value), cell) is cell:
@@ -379,7 +295,7 @@ class Reach:
         if not kinds.is_library(function.__globals__.get("__name__")):
             for name in ("__defaults__", "__kwdefaults__"):
                 if getattr(function, name):
-                    self.visit(self._attribute(source, name), replaceable=False)
+                    self.visit(self.checks.attribute(source, name), replaceable=False)
 
     def start(self, code: types.CodeType) -> None:
         """Follow the closures of the functions that have this code, which is about to run."""
@@ -441,7 +357,7 @@ class Reach:
             if self._all_open and namespace.access is IN_DICT:
                 self.open(namespace.entries.value)
 
-    def _open_all(self) -> None:
+    def open_all(self) -> None:
         self._all_open = True
         for namespace in list(self._namespaces.values()):
             if namespace.has_attributes and namespace.access is IN_DICT:
@@ -513,20 +429,11 @@ class Reach:
         self._substitutes.clear()
 
 
-_CURRENT = operator.methodcaller("get", ABSENT)
 _VARS = operator.attrgetter("__dict__")
 
 
 def _has_dict(value: Any) -> bool:
     return type(getattr(value, "__dict__", None)) is dict
-
-
-def _is_function(built_in: Any) -> bool:
-    return isinstance(built_in.__self__, types.ModuleType | type | None)
-
-
-def _same_pickle(a: Any, b: Any) -> bool:
-    return pickle.dumps(a) == pickle.dumps(b)
 
 
 def _ordered_keys(ordered: OrderedDict[Any, Any]) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ import torch
 
 from rushlight import _native
 from rushlight._capture import modes
+from rushlight._capture.built_ins import seal, seal_generator
 from rushlight._capture.exclusion import Exclusion
 from rushlight._capture.fallback import packed
 from rushlight._capture.guards import Checks, Guards
@@ -155,10 +156,10 @@ class _Attempt:
     def _call(self) -> Any:
         subject, checks, recorder = self._subject, self._checks, self._recorder
         reach = recorder.reach
-        reach.seal("uses Python's random module", random.getstate, random.setstate)
+        seal(reach, "uses Python's random module", random.getstate, random.setstate)
         if "numpy.random" in sys.modules:
-            reach.seal_generator(
-                sys.modules["numpy.random"].mtrand._rand, "NumPy's random generator"
+            seal_generator(
+                reach, sys.modules["numpy.random"].mtrand._rand, "NumPy's random generator"
             )
         args, kwargs = reach.visit(checks.args), reach.visit(checks.kwargs)
         if subject.module is not None:

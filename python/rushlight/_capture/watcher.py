@@ -159,8 +159,7 @@ class Watcher:
         if isinstance(key, str) and key not in self._variables:
             self._variables.add(key)
             read = functools.partial(vars(os.environ)["_data"].get, os.fsencode(key))
-            source = self.reach.checks.load("probe", None, f"os.environ[{key!r}]", read(), read)
-            self.reach.checks.test("equal", source, source.value)
+            self.reach.checks.expect(f"os.environ[{key!r}]", read)
 
     def _refuse_hooks(self, frame: FrameType) -> None:
         module = frame.f_locals["self"]
