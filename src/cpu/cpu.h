@@ -18,4 +18,8 @@ int cpu_default_threads(void);
 /* `wanted`, or 1 in a forked child. */
 int cpu_usable_threads(int wanted);
 
+/* Calls `run` once for each share, on the default count of threads. For work outside any plan. */
+void cpu_share_out(void (*run)(const void *params, int64_t share, int64_t shares),
+                   const void *params);
+
 #endif

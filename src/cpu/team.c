@@ -65,6 +65,16 @@ int cpu_default_threads(void) {
     return cpu_usable_threads(omp_get_max_threads());
 }
 
+void cpu_share_out(void (*run)(const void *params, int64_t share, int64_t shares),
+                   const void *params) {
+    if (cpu_default_threads() == 1) {
+        run(params, 0, 1);
+        return;
+    }
+#pragma omp parallel
+    run(params, omp_get_thread_num(), omp_get_num_threads());
+}
+
 /* The workspace holds a cursor for each thread, and then each thread's local memory. */
 size_t cpu_schedule_workspace(const schedule *s) {
     return (size_t)s->team_size * (sizeof(cursor) + s->local_bytes);
@@ -230,8 +240,8 @@ static void run_together(team *t) {
     int size = t->schedule->team_size;
     for (int i = 0; i < size; i++)
         atomic_init(&cursors[i].next, 0);
-        /* Always the full count: libgomp ends and restarts threads whenever a team's size changes.
-         */
+
+/* Always the full count: libgomp ends and restarts threads whenever a team's size changes. */
 #pragma omp parallel num_threads(t->schedule->threads)
     {
         int thread = omp_get_thread_num();

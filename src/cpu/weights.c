@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-enum { RIGHT_OPERAND = 1U << 1 };
+enum { RIGHT_OPERAND = 1U << 1, SHARED_PACKING_FLOATS = 1 << 16 };
 
 /* Keys are compared as bytes, so they hold 64-bit fields only. */
 typedef struct panels_key {
@@ -33,16 +33,36 @@ void pack_weights(const dense_kernels *k, const weight_layout *l, const float *d
     }
 }
 
+typedef struct packing_job {
+    const panels_key *key;
+    const float *plain;
+    float *packed;
+} packing_job;
+
+static void pack_share(const void *params, int64_t share, int64_t shares) {
+    const packing_job *job = params;
+    const dense_kernels *k = job->key->kernels;
+    const weight_layout *l = &job->key->layout;
+    const int64_t depth = l->channels * l->taps;
+    const int64_t width = panel_width(k, l->columns);
+    const int64_t panels = piece_count(l->columns, width);
+    const int64_t first = share_start(panels, shares, share) * width;
+    const int64_t end = smaller_of(l->columns, share_start(panels, shares, share + 1) * width);
+    for (int64_t i = 0; i < l->count && first < end; i++)
+        pack_weights(k, l, job->plain + i * l->matrix_stride + first * l->column_stride, 0, depth,
+                     end - first,
+                     job->packed + i * packed_floats(k, depth, l->columns) + first * depth, width);
+}
+
+/* Most of the time goes to the first touch of each page, which threads share well. */
 static void pack_panels(const void *key, const void *plain, void *packed) {
     const panels_key *p = key;
     const weight_layout *l = &p->layout;
-    const int64_t depth = l->channels * l->taps;
-    const int64_t width = panel_width(p->kernels, l->columns);
-    const int64_t floats = packed_floats(p->kernels, depth, l->columns);
-    const float *data = (const float *)((const char *)plain + p->offset);
-    for (int64_t i = 0; i < l->count; i++)
-        pack_weights(p->kernels, l, data + i * l->matrix_stride, 0, depth, l->columns,
-                     (float *)packed + i * floats, width);
+    const packing_job job = {p, (const float *)((const char *)plain + p->offset), packed};
+    if (l->channels * l->taps * l->columns < SHARED_PACKING_FLOATS)
+        pack_share(&job, 0, 1);
+    else
+        cpu_share_out(pack_share, &job);
 }
 
 static void unpack_panels(const void *key, const void *packed, void *plain) {
