@@ -67,7 +67,7 @@ const sizes *program_object_sizes(PyObject *self);
 PyObject *program_object_call(PyObject *self, match_object *match, int threads, PyObject *host,
                               PyObject *profile_rows);
 long long program_object_runs(PyObject *self);
-PyObject *guards_match(PyObject *self, PyObject *args, PyObject *kwargs);
+PyObject *guards_match(PyObject *object, PyObject *args, PyObject *kwargs);
 
 extern PyType_Spec graph_spec, blob_spec, program_spec, guards_spec, match_spec;
 extern PyType_Spec gate_spec, shortcut_spec;
