@@ -147,13 +147,21 @@ static void the_verifier_finds_damage(void **state) {
         node damaged;
         const char *message;
     } cases[] = {
-        {5, {.is = {OP_NEG, 1, 0, &g->outputs[1]}, .id = 5}, "does not come before it"},
+        {5,
+         {.is = {.op = OP_NEG, .operand_count = 1, .operands = &g->outputs[1]}, .id = 5},
+         "does not come before it"},
         {5, {.is = g->nodes[5]->is, .id = 6}, "wrong id"},
         {5, {.is = g->nodes[5]->is, .id = 5, .type = {RUSH_I64, SHAPE(2, 2)}}, "not have the type"},
-        {5, {.is = {OP_EXP, 1, 0, g->nodes[5]->is.operands}, .id = 5}, "not defined for i64"},
+        {5,
+         {.is = {.op = OP_EXP, .operand_count = 1, .operands = g->nodes[5]->is.operands}, .id = 5},
+         "not defined for i64"},
         {5, {.is.op = OP_CONSTANT, .id = 5}, "must hold bytes"},
         {5, {.is.op = OP_INPUT, .id = 5}, "list of inputs"},
-        {2, {.is = {OP_COPY, 1, 0, g->inputs}, .id = 2, .type.dtype = RUSH_I64}, "u has no value"},
+        {2,
+         {.is = {.op = OP_COPY, .operand_count = 1, .operands = g->inputs},
+          .id = 2,
+          .type.dtype = RUSH_I64},
+         "u has no value"},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         node sound = *g->nodes[cases[i].id];
