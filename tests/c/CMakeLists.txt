@@ -13,4 +13,6 @@ foreach(source ${tests})
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE test_helpers)
   add_test(NAME ${name} COMMAND ${name})
+  # LeakSanitizer can misjudge the bounds of a loaded library's thread-local data, and then crashes.
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT ASAN_OPTIONS=intercept_tls_get_addr=0)
 endforeach()
