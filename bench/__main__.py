@@ -44,7 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--peers", nargs="+", choices=PEERS, metavar="PEER", help=f"of {', '.join(PEERS)}")
     add("--quick", action="store_true", help="for tuning: ORT and Rushlight, 3 rounds, times only")
     add("--threads", type=positive, default=torch.get_num_threads(), help="default %(default)s")
-    add("--rounds", type=positive, help="turns that each peer takes; default 7")
+    add("--rounds", type=positive, help="turns that each peer takes; default 15")
     add("--profile", action="store_true", help="show Rushlight's time by kernel")
     add("--markdown", type=Path, metavar="FILE", help="also write the report here")
     add("--json", type=Path, metavar="FILE", help="write the measurements here")
@@ -66,7 +66,7 @@ def parse_arguments() -> argparse.Namespace:
     chosen = options.peers or (QUICK_PEERS if options.quick else PEERS)
     options.peers = [name for name in PEERS if name in chosen]
     options.workloads = list(dict.fromkeys(options.workloads or WORKLOADS))
-    options.rounds = options.rounds or (3 if options.quick else 7)
+    options.rounds = options.rounds or (3 if options.quick else 15)
     return options
 
 

@@ -81,7 +81,10 @@ def _speedups(results: Results) -> str:
                 columns.append([f"{peer} / {title}", *(f"{r:.2f}" if r else "" for r in ratios)])
     if len(columns) == 1:
         return ""
-    note = "Above 1, Rushlight is faster. ORT is the faster of ONNX Runtime's two exports."
+    note = (
+        "The median of the rounds' ratios: above 1, Rushlight is faster.\n"
+        "ORT is the faster of ONNX Runtime's two exports."
+    )
     return _table("Rushlight's speed", note, [list(row) for row in zip(*columns, strict=True)])
 
 

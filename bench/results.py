@@ -32,14 +32,22 @@ class Race:
     flops: int
     peers: dict[str, Measurement] = field(default_factory=dict)
 
-    def seconds(self, *peers: str) -> float | None:
-        """The time of the fastest of `peers`; None if none of them ran and was right."""
+    def _fastest(self, *peers: str) -> Measurement | None:
+        """None if none of them ran and was right."""
         ran = [self.peers[name] for name in peers if name in self.peers]
-        return min((each.seconds for each in ran if not each.failure), default=None)
+        right = [each for each in ran if not each.failure]
+        return min(right, key=lambda each: each.seconds, default=None)
+
+    def seconds(self, *peers: str) -> float | None:
+        fastest = self._fastest(*peers)
+        return fastest.seconds if fastest else None
 
     def speedup(self, peer: str, *over: str) -> float | None:
-        ours, theirs = self.seconds(peer), self.seconds(*over)
-        return theirs / ours if ours and theirs else None
+        """The median of the ratios within each round, in which a slow spell cancels out."""
+        ours, theirs = self._fastest(peer), self._fastest(*over)
+        if ours is None or theirs is None:
+            return None
+        return median(b / a for a, b in zip(ours.rounds, theirs.rounds, strict=True))
 
     def share_of_peak(self, peer: str, peak: "Peak") -> float | None:
         seconds = self.seconds(peer)

@@ -52,6 +52,11 @@ def test_each_target_is_met_missed_or_unknown_as_the_times_say(changes, exceptio
     assert dict(zip(VERDICTS, verdicts, strict=True)) == dict.fromkeys(VERDICTS, True) | exceptions
 
 
+def test_a_ratio_is_taken_within_each_round():
+    peers = {"ort": Measurement(rounds=[2, 2, 6]), "live": Measurement(rounds=[1, 3, 3])}
+    assert Race("mlp", "MLP", None, 1, peers).speedup("live", "ort") == 2
+
+
 def test_report_gives_the_cause_of_a_failure():
     text = report.markdown(results(vit={"inductor": None}), brief=False)
     assert "- ViT-B/16, Inductor: it crashed" in text

@@ -22,6 +22,9 @@ _RESEEDS = (torch.manual_seed, torch.seed, torch.get_rng_state, torch.set_rng_st
 
 _UNSEEN_WORK = ("Thread.start", "ThreadPoolExecutor.submit", "_Environ.__setitem__")
 
+# Module.__call__ names these tables, but reads them only if there are hooks.
+_HOOK_DETAILS = {"_forward_hooks_with_kwargs", "_forward_hooks_always_called"}
+
 _IMPORT = sys.modules["importlib._bootstrap"]._find_and_load.__code__
 
 
@@ -111,10 +114,13 @@ class Watcher:
         names, reach = names_in(code), self.reach
         self.stored |= names.stored | names.stored_globals
         reach.start(code)
-        reach.name_attributes(names.attributes)
+        is_module_call = code is torch.nn.Module._call_impl.__code__
+        reach.name_attributes(
+            names.attributes - _HOOK_DETAILS if is_module_call else names.attributes
+        )
         if kinds.is_library(module):
             self._guard_switches(module, frame.f_globals, names.globals)
-            return self._refuse_hooks if code is torch.nn.Module._call_impl.__code__ else None
+            return self._refuse_hooks if is_module_call else None
         if "type" in names.globals:
             if "Tensor" in exact_types_tested(code):
                 raise Refusal("it tests whether a type is exactly Tensor")
