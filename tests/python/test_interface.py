@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import pickle
+import sys
 import threading
 import weakref
 
@@ -164,6 +165,22 @@ def test_recording_leaves_pytorch_and_python_as_they_were():
     with pytest.raises(KeyError):
         rushlight.compile(lambda x: {}[x.sum().item()])(X)
     assert (dict(vars(torch.Tensor)), dict(vars(torch.SymInt)), getattr, gc.isenabled()) == before
+
+
+def test_a_module_that_is_first_imported_during_a_recording_is_not_recorded(tmp_path, monkeypatch):
+    source = "import torch\nkept = getattr, torch.Tensor.tolist\ntable = torch.ones(4)\n"
+    (tmp_path / "imported_late.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def function(x):
+        import imported_late
+
+        return x + imported_late.table
+
+    check_native(function, X, X + 1)
+    late = sys.modules.pop("imported_late")
+    assert late.kept == (getattr, torch.Tensor.tolist)
+    assert type(late.table) is torch.Tensor
 
 
 def test_frozen_weights_are_those_of_the_first_call_for_every_later_graph():

@@ -10,7 +10,7 @@ import builtins
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -180,22 +180,35 @@ def _stand_ins() -> Iterator[tuple[Any, str, object]]:
             yield symbolic, name, _deciding(getattr(symbolic, name))
 
 
+_ABSENT = object()
+
+
+def _install(changes: Iterable[tuple[Any, str, object]], store: Any = setattr) -> None:
+    for owner, name, value in changes:
+        if value is not _ABSENT:
+            store(owner, name, value)
+        elif name in owner.__dict__:
+            delattr(owner, name)
+
+
 @contextlib.contextmanager
 def patched(recorder: Recorder) -> Iterator[None]:
     """The caller holds the lock that keeps recordings apart."""
-    store, remove, absent = setattr, delattr, object()
-    changes = [
-        (owner, name, vars(owner).get(name, absent), new) for owner, name, new in _stand_ins()
-    ]
+    stand_ins = list(_stand_ins())
+    originals = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in stand_ins]
+
+    @contextlib.contextmanager
+    def unpatched() -> Iterator[None]:
+        _install(originals)
+        try:
+            yield
+        finally:
+            _install(stand_ins)
+
     try:
-        for owner, name, _, new in changes:
-            store(owner, name, new)
-        _active.recorder = recorder
+        _install(stand_ins)
+        _active.recorder, recorder.watcher.unpatched = recorder, unpatched
         yield
     finally:
         _active.recorder = None
-        for owner, name, old, _ in changes:
-            if old is not absent:
-                store(owner, name, old)
-            elif name in owner.__dict__:
-                remove(owner, name)
+        _install(originals)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import random
@@ -40,6 +41,10 @@ class Watcher:
         self.stored: set[str] = set()
         self.tests_for_int = False
         self.paused = False  # while the recorder itself runs, and during imports
+        self.unpatched: Callable[[], contextlib.AbstractContextManager[None]] = (
+            contextlib.nullcontext
+        )
+        self._importing = False
         self._refuse = refuse
         self._outer: Any = None
         self._variables: set[Any] = set()
@@ -58,13 +63,15 @@ class Watcher:
         self._handlers.clear()
 
     def _on_start(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if frame.f_code is _IMPORT and not self._importing:
+            return self._pause_for_import()
         if not self.paused:
             key = id(frame.f_code), id(frame.f_globals)
             if key not in self._handlers:
                 self._handlers[key] = self._guarded(self._first_start, frame)
             handler = self._handlers[key]
-            if handler is not None and (local := self._guarded(handler, frame)):
-                return local
+            if handler is not None:
+                self._guarded(handler, frame)
         if self._outer is None:
             return None
         local = self._outer(frame, event, arg)
@@ -84,7 +91,7 @@ class Watcher:
             self._refuse(str(refusal))
             raise
         finally:
-            self.paused = action == self._pause_for_import
+            self.paused = False
 
     def name_attribute(self, name: object) -> None:
         """Learn a name that was computed, as for `getattr`."""
@@ -98,8 +105,6 @@ class Watcher:
     def _first_start(self, frame: FrameType) -> Callable[[FrameType], Any] | None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         self._kept += code, frame.f_globals
-        if code is _IMPORT:
-            return self._pause_for_import
         if module.partition(".")[0] in ("rushlight", "logging", "warnings"):
             return None
         if frame.f_globals is vars(random):
@@ -175,15 +180,17 @@ class Watcher:
             source = self.reach.sources.get(id(module))
             raise Refusal(f"{source.path if source else type(module).__name__} has a hook")
 
-    def _pause_for_import(self, _frame: FrameType) -> Any:
-        """What a module does when it is first imported is no part of the call."""
-        unrecorded = torch._C._DisableTorchDispatch()
-        unrecorded.__enter__()
+    def _pause_for_import(self) -> Any:
+        """A module's first import is no part of the call, and must see no stand-in."""
+        was_paused, self.paused, self._importing = self.paused, True, True
+        suspended = contextlib.ExitStack()
+        suspended.enter_context(torch._C._DisableTorchDispatch())
+        suspended.enter_context(self.unpatched())
 
         def on_event(_frame: FrameType, event: str, _arg: Any) -> Any:
             if event == "return":
-                unrecorded.__exit__(None, None, None)
-                self.paused = False
+                suspended.close()
+                self.paused, self._importing = was_paused, False
             return on_event
 
         return on_event
