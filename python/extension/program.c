@@ -182,11 +182,6 @@ static PyObject *string_from_text(status code, text *t) {
     return string;
 }
 
-static PyObject *program_object_to_text(program_object *self, PyObject *Py_UNUSED(args)) {
-    text out = {0};
-    return string_from_text(graph_print(program_graph(self->program), true, &out), &out);
-}
-
 static PyObject *program_object_size_to_text(program_object *self, PyObject *args) {
     long long d;
     text out = {0};
@@ -219,7 +214,6 @@ static PyMethodDef methods[] = {
     {"run", (PyCFunction)program_object_run, METH_VARARGS, NULL},
     {"runs", program_object_run_count, METH_NOARGS, NULL},
     {"evaluate", (PyCFunction)program_object_evaluate, METH_VARARGS, NULL},
-    {"to_text", (PyCFunction)program_object_to_text, METH_NOARGS, NULL},
     {"size_to_text", (PyCFunction)program_object_size_to_text, METH_VARARGS, NULL},
     {"size_guards", (PyCFunction)program_object_size_guards, METH_NOARGS, NULL},
     {"plan_count", (PyCFunction)program_object_plan_count, METH_NOARGS, NULL},

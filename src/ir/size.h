@@ -49,7 +49,6 @@ typedef struct symbol {
 dim size_symbol(sizes *s, symbol description);
 int sizes_symbol_count(const sizes *s);
 const symbol *sizes_symbol(const sizes *s, int index);
-dim sizes_symbol_dim(const sizes *s, int index);
 
 /* How the symbol is printed: its name, adjusted if that is no identifier or is not unique. */
 const char *sizes_symbol_label(const sizes *s, int index);

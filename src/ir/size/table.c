@@ -272,10 +272,6 @@ const symbol *sizes_symbol(const sizes *s, int index) {
     return &s->symbols[index].description;
 }
 
-dim sizes_symbol_dim(const sizes *s, int index) {
-    return s->symbols[index].self;
-}
-
 const char *sizes_symbol_label(const sizes *s, int index) {
     return s->symbols[index].label;
 }
