@@ -1,4 +1,4 @@
-"""Rushlight's benchmark: nine workloads beside eager, Inductor, ONNX Runtime and OpenVINO."""
+"""Rushlight's benchmark: inference and training beside eager, Inductor and other runtimes."""
 
 import os
 

@@ -2,6 +2,7 @@
 
 Examples:
   python -m bench                           everything
+  python -m bench training                  the training steps, and the cost of hooks
   python -m bench bert --quick --profile    one workload against ONNX Runtime, kernel by kernel
 
 """
@@ -17,13 +18,17 @@ from pathlib import Path
 
 import torch
 
-from bench import cold_start, machine, race, report, worker
-from bench.peers import PEERS, Setting
+from bench import cold_start, hooks, machine, race, report, worker
+from bench.peers import PEERS, Peer, Setting
 from bench.results import Results
+from bench.steps import STEPS
 from bench.store import Store
 from bench.workloads import WORKLOADS
 
+NAMED = {**WORKLOADS, **STEPS, hooks.NAME: WORKLOADS[hooks.WORKLOAD]}
+GROUPS = {"inference": list(WORKLOADS), "training": [*STEPS, hooks.NAME]}
 QUICK_PEERS = ["ort", "ort_fused", "live", "frozen"]
+QUICK_TRAINING_PEERS = ["eager", "live"]
 PACKAGES = ["torch", "transformers", "onnxruntime", "openvino"]
 
 
@@ -40,9 +45,10 @@ def parse_arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; default all")
+    names = ", ".join([*GROUPS, *NAMED])
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"of {names}; default all")
     add("--peers", nargs="+", choices=PEERS, metavar="PEER", help=f"of {', '.join(PEERS)}")
-    add("--quick", action="store_true", help="for tuning: ORT and Rushlight, 3 rounds, times only")
+    add("--quick", action="store_true", help="for tuning: Rushlight and one rival, 3 rounds")
     add("--threads", type=positive, default=torch.get_num_threads(), help="default %(default)s")
     add("--rounds", type=positive, help="turns that each peer takes; default 15")
     add("--profile", action="store_true", help="show Rushlight's time by kernel")
@@ -61,11 +67,10 @@ def parse_arguments() -> argparse.Namespace:
         help="keep Inductor's code in the cache too, and mark its compile times as cached",
     )
     options = parser.parse_args()
-    if unknown := [name for name in options.workloads if name not in WORKLOADS]:
-        parser.error(f"no workload is named {unknown[0]}; choose from {', '.join(WORKLOADS)}")
-    chosen = options.peers or (QUICK_PEERS if options.quick else PEERS)
-    options.peers = [name for name in PEERS if name in chosen]
-    options.workloads = list(dict.fromkeys(options.workloads or WORKLOADS))
+    chosen = [each for name in options.workloads or GROUPS for each in GROUPS.get(name, [name])]
+    if unknown := [name for name in chosen if name not in NAMED]:
+        parser.error(f"no workload is named {unknown[0]}; choose from {names}")
+    options.workloads = list(dict.fromkeys(chosen))
     options.rounds = options.rounds or (3 if options.quick else 15)
     return options
 
@@ -78,41 +83,50 @@ def installed_version(package: str) -> str:
 
 
 def measure(options: argparse.Namespace, scratch: Path) -> Results:
-    workloads = [WORKLOADS[name] for name in options.workloads]
-    peers = [PEERS[name] for name in options.peers]
+    workloads = [NAMED[name] for name in options.workloads]
     worker.preload(["bench.race", *(workload.module for workload in workloads)])
     meter = machine.PeakMeter(scratch, options.threads)
-    peaks = [meter.measure()]  # and again after each workload, in case this was a noisy moment
-    races, cold_starts = [], []
-    for number, workload in enumerate(workloads, 1):
-        race.progress(f"[{number}/{len(workloads)}] {workload.title}")
-        store = Store.of(workload, options.cache)
-        inductor_cache = store.folder if options.reuse_inductor else scratch / workload.name
-        setting = Setting(store, options.threads, inductor_cache / "inductor")
-        races.append(race.run(workload, peers, setting, options.rounds, options.profile))
-        peaks.append(meter.measure())
-        if workload.name in cold_start.WORKLOADS and not options.quick:
-            for peer in (peer for peer in cold_start.PEERS if peer in options.peers):
-                race.progress(f"  cold start, {peer}")
-                cold_starts.append(cold_start.measure(workload, peer, store, options.threads))
-    return Results(
+    results = Results(
         machine=machine.describe(),
         threads=options.threads,
         versions={package: installed_version(package) for package in PACKAGES},
-        peers=options.peers,
-        peak=max(peaks, key=lambda peak: peak.flops),
-        races=races,
-        cold_starts=cold_starts,
+        peak=meter.measure(),
     )
+    for number, (name, workload) in enumerate(zip(options.workloads, workloads, strict=True), 1):
+        race.progress(f"[{number}/{len(workloads)}] {name}: {workload.title}")
+        store = Store.of(workload, options.cache)
+        if name == hooks.NAME:
+            results.hooks = race.run_hooks(workload, store, options.threads, options.rounds)
+            continue
+        inductor_cache = store.folder if options.reuse_inductor else scratch / name
+        setting = Setting(store, options.threads, inductor_cache / "inductor")
+        peers = choose_peers(options, training=name in STEPS)
+        finished = race.run(workload, peers, setting, options.rounds, options.profile)
+        (results.steps if name in STEPS else results.races).append(finished)
+        # Again after each workload, in case the earlier moments were noisy.
+        results.peak = max(results.peak, meter.measure(), key=lambda peak: peak.flops)
+        if name in cold_start.WORKLOADS and not options.quick:
+            for peer in (peer.name for peer in peers if peer.name in cold_start.PEERS):
+                race.progress(f"  cold start, {peer}")
+                start = cold_start.measure(workload, peer, store, options.threads)
+                results.cold_starts.append(start)
+    return results
+
+
+def choose_peers(options: argparse.Namespace, training: bool) -> list[Peer]:
+    quick = QUICK_TRAINING_PEERS if training else QUICK_PEERS
+    chosen = options.peers or (quick if options.quick else PEERS)
+    return [peer for name, peer in PEERS.items() if name in chosen]
 
 
 def rushlight_failed(results: Results) -> bool:
-    return any(start.failure for start in results.cold_starts) or any(
-        measurement.failure
-        for each in results.races
+    ours = [
+        measurement
+        for each in results.races + results.steps
         for peer, measurement in each.peers.items()
         if PEERS[peer].package == "rushlight"
-    )
+    ]
+    return any(each and each.failure for each in (*ours, *results.cold_starts, results.hooks))
 
 
 def main() -> int:

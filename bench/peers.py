@@ -55,8 +55,18 @@ class Inductor(Eager):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.setting.inductor_cache)
         from torch._inductor import config
 
-        config.freezing = True
+        config.freezing = True  # applies only where gradients are off
         return partial(torch.compile(self.model, fullgraph=True), x)
+
+
+def check_native(compiles: int, calls: int) -> None:
+    """Raise if Rushlight has compiled again, or has left any of `calls` to PyTorch."""
+    import rushlight
+
+    counters = {key: count for key, count in rushlight.counters().items() if count}
+    rest = dict(counters)
+    if rest.pop("runs", 0) < calls or rest != {"compiles": compiles}:
+        raise RuntimeError(f"{calls} calls were not all native, after one compile: {counters}")
 
 
 class Rushlight(Eager):
@@ -73,9 +83,9 @@ class Rushlight(Eager):
     def check(self, calls: int) -> None:
         import rushlight
 
-        counters = {key: count for key, count in rushlight.counters().items() if count}
-        if counters != {"compiles": 1, "runs": calls}:
-            raise RuntimeError(f"{calls} calls were not one compile and a run each: {counters}")
+        if calls == 1:
+            self.compiles = rushlight.counters().get("compiles", 0)
+        check_native(self.compiles, calls)
 
     def profile(self) -> str:
         import rushlight

@@ -3,12 +3,15 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from operator import methodcaller
 from statistics import median
 
+from bench import hooks
 from bench.peers import Peer, Setting
-from bench.results import Measurement, Race
+from bench.results import HookCost, Measurement, Race
+from bench.steps import Step
 from bench.store import Store
-from bench.trial import Trial
+from bench.trial import StepTrial, Trial
 from bench.worker import Worker, WorkerError
 from bench.workloads import Workload
 
@@ -25,9 +28,10 @@ def run(
     with ExitStack() as stack:
         workers = {}
         for peer in peers:
-            if peer.fused and workload.rows is None:
+            trial = _trial(workload, peer, setting)
+            if trial is None:
                 continue
-            worker = stack.enter_context(Worker(Trial(peer, setting), setting.threads))
+            worker = stack.enter_context(Worker(trial, setting.threads))
             race.peers[peer.name] = _compile(peer, worker, setting)
             if not race.peers[peer.name].failure:
                 workers[peer.name] = worker
@@ -37,8 +41,25 @@ def run(
     return race
 
 
+def run_hooks(workload: Workload, store: Store, threads: int, rounds: int) -> HookCost:
+    with Worker(store, threads) as maker:
+        maker.call(Store.fill, workload)
+    cost = HookCost(workload.title)
+    with Worker(store, threads) as worker, _noting_failure(cost):
+        cost.plain, cost.hooked = worker.call(hooks.time_pairs, rounds)
+    return cost
+
+
+def _trial(workload: Workload, peer: Peer, setting: Setting) -> Trial | None:
+    """None if the peer has no part in this workload."""
+    if isinstance(workload, Step):
+        trains = peer.name in (*workload.rivals, "live")
+        return StepTrial(peer, setting, workload.tolerance) if trains else None
+    return None if peer.fused and workload.rows is None else Trial(peer, setting)
+
+
 @contextmanager
-def _noting_failure(measurement: Measurement) -> Iterator[None]:
+def _noting_failure(measurement: Measurement | HookCost) -> Iterator[None]:
     try:
         yield
     except WorkerError as error:
@@ -53,7 +74,7 @@ def _compile(peer: Peer, worker: Worker[Trial], setting: Setting) -> Measurement
         if peer.reads_onnx:
             with Worker(setting.store, setting.threads) as exporter:
                 measurement.export_seconds = exporter.call(Store.export, peer.fused)
-        measurement.compile_seconds = worker.call(Trial.compile)
+        measurement.compile_seconds = worker.call(methodcaller("compile"))
     progress(measurement.failure or f"ready in {measurement.compile_seconds:.3f} s")
     return measurement
 
@@ -72,7 +93,7 @@ def _take_turns(race: Race, workers: dict[str, Worker[Trial]], rounds: int) -> N
 
 def _finish(measurement: Measurement, worker: Worker[Trial], profile: bool) -> None:
     with _noting_failure(measurement):
-        measurement.error = worker.call(Trial.verify)
-        measurement.peak_bytes = worker.call(Trial.peak_bytes)
+        measurement.peak_bytes = worker.call(methodcaller("peak_bytes"))  # checking takes memory
+        measurement.error = worker.call(methodcaller("verify"))
         if profile:
             measurement.profile = worker.call(Trial.profile)

@@ -1,7 +1,7 @@
 """Results as Markdown, laid out so that it also reads well in a terminal."""
 
 from collections.abc import Callable, Iterator
-from statistics import geometric_mean, quantiles
+from statistics import geometric_mean, median, quantiles
 
 from bench import targets
 from bench.peers import PEERS
@@ -17,10 +17,17 @@ RIVALS = {
 
 def markdown(results: Results, brief: bool) -> str:
     """The whole report, or if `brief`, only what someone tuning a kernel looks at."""
-    sections = [_heading(results), _times(results), _speedups(results), _shares_of_peak(results)]
-    if not brief:
-        sections += [_compile_times(results), _memory(results), _errors(results)]
-        sections += [_cold_starts(results), _verdicts(results)]
+    sections = [_heading(results)]
+    if races := results.races:
+        sections += [_times(races, "call"), _speedups(races), _shares_of_peak(results)]
+        if not brief:
+            sections += [_compile_times(races), _memory(races), _errors(races)]
+            sections += [_cold_starts(results)]
+    if steps := results.steps:
+        sections += [_times(steps, "training step"), _step_speedups(steps), _step_memory(steps)]
+        if not brief:
+            sections += [_first_steps(steps), _gradient_errors(steps)]
+    sections += [_hooks(results), "" if brief else _verdicts(results)]
     sections += [*_profiles(results), _failures(results)]
     return "\n\n".join(section for section in sections if section) + "\n"
 
@@ -36,19 +43,33 @@ def _table(title: str, note: str, rows: list[list[str]]) -> str:
     return "\n".join([f"## {title}", "", note, "", *lines])
 
 
-def _by_peer(results: Results, cell: Callable[[Race, Measurement], str]) -> list[list[str]]:
+def _by_peer(races: list[Race], cell: Callable[[Race, Measurement], str]) -> list[list[str]]:
     def text(race: Race, peer: str) -> str:
         if peer not in race.peers:
             return ""
         return "failed" if race.peers[peer].failure else cell(race, race.peers[peer])
 
-    header = ["workload", *(PEERS[peer].title for peer in results.peers)]
-    rows = [[race.title, *(text(race, peer) for peer in results.peers)] for race in results.races]
+    peers = [peer for peer in PEERS if any(peer in race.peers for race in races)]
+    header = ["workload", *(PEERS[peer].title for peer in peers)]
+    rows = [[race.title, *(text(race, peer) for peer in peers)] for race in races]
     return [header, *rows]
 
 
 def _figure(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+
+
+def _wait(_: Race, each: Measurement) -> str:
+    export = f"{each.export_seconds:.0f} + " if each.export_seconds else ""
+    return export + _figure(each.compile_seconds) + (" cached" if each.compile_cached else "")
+
+
+def _mebibytes(_: Race, each: Measurement) -> str:
+    return f"{each.peak_bytes / 2**20:.0f}"
+
+
+def _error(_: Race, each: Measurement) -> str:
+    return f"{each.error:.0e}"
 
 
 def _heading(results: Results) -> str:
@@ -59,7 +80,7 @@ def _heading(results: Results) -> str:
     )
 
 
-def _times(results: Results) -> str:
+def _times(races: list[Race], unit: str) -> str:
     def cell(_: Race, each: Measurement) -> str:
         text = _figure(each.seconds * 1e3)
         if len(each.rounds) < 2:
@@ -68,14 +89,14 @@ def _times(results: Results) -> str:
         return f"{text} ±{(high - low) / 2 / each.seconds:.0%}"
 
     note = "The median of the rounds, and half of their interquartile range."
-    return _table("Milliseconds per call", note, _by_peer(results, cell))
+    return _table(f"Milliseconds per {unit}", note, _by_peer(races, cell))
 
 
-def _speedups(results: Results) -> str:
-    columns = [["workload", *(race.title for race in results.races), "geometric mean"]]
+def _speedups(races: list[Race]) -> str:
+    columns = [["workload", *(race.title for race in races), "geometric mean"]]
     for peer in ("live", "frozen"):
         for title, rival in RIVALS.items():
-            ratios = [race.speedup(peer, *rival) for race in results.races]
+            ratios = [race.speedup(peer, *rival) for race in races]
             if known := [ratio for ratio in ratios if ratio]:
                 ratios.append(geometric_mean(known))
                 columns.append([f"{peer} / {title}", *(f"{r:.2f}" if r else "" for r in ratios)])
@@ -90,7 +111,7 @@ def _speedups(results: Results) -> str:
 
 def _shares_of_peak(results: Results) -> str:
     peak = results.peak.flops
-    rows = _by_peer(results, lambda race, each: f"{race.flops / each.seconds / peak:.0%}")
+    rows = _by_peer(results.races, lambda race, each: f"{race.flops / each.seconds / peak:.0%}")
     work = ["GFLOP", *(f"{race.flops / 1e9:.3g}" for race in results.races)]
     for row, cell in zip(rows, work, strict=True):
         row.insert(1, cell)
@@ -98,30 +119,66 @@ def _shares_of_peak(results: Results) -> str:
     return _table("Share of the FMA peak", note, rows)
 
 
-def _compile_times(results: Results) -> str:
-    def cell(_: Race, each: Measurement) -> str:
-        export = f"{each.export_seconds:.0f} + " if each.export_seconds else ""
-        return export + _figure(each.compile_seconds) + (" cached" if each.compile_cached else "")
-
+def _compile_times(races: list[Race]) -> str:
     note = (
         "The compile and the first call. ORT and OpenVINO start from an ONNX file; if this run\n"
         "made it, the export's time stands before the plus sign."
     )
-    return _table("Seconds to the first answer", note, _by_peer(results, cell))
+    return _table("Seconds to the first answer", note, _by_peer(races, _wait))
 
 
-def _memory(results: Results) -> str:
+def _memory(races: list[Race]) -> str:
     note = (
         "The rise in the peak resident size of the peer's own process, from loading the model to\n"
         "the last call. The ONNX export and Inductor's C++ compiler are not counted."
     )
-    rows = _by_peer(results, lambda _, each: f"{each.peak_bytes / 2**20:.0f}")
-    return _table("Peak memory in MiB", note, rows)
+    return _table("Peak memory in MiB", note, _by_peer(races, _mebibytes))
 
 
-def _errors(results: Results) -> str:
+def _errors(races: list[Race]) -> str:
     note = "The largest difference from eager's output, over that output's largest magnitude."
-    return _table("Error", note, _by_peer(results, lambda _, each: f"{each.error:.0e}"))
+    return _table("Error", note, _by_peer(races, _error))
+
+
+def _step_speedups(steps: list[Race]) -> str:
+    rows = [["workload", "over eager", "over Inductor"]]
+    for race in steps:
+        ratios = [race.speedup("live", rival) for rival in ("eager", "inductor")]
+        rows.append([race.title, *(f"{ratio:.2f}" if ratio else "" for ratio in ratios)])
+    note = "The median of the rounds' ratios: above 1, Rushlight is faster."
+    return _table("Rushlight's speed in training", note, rows)
+
+
+def _step_memory(steps: list[Race]) -> str:
+    note = (
+        "The peak resident size of the peer's own process in the steps after the first, less\n"
+        "libraries' code and the size before loading the model. Weights and gradients count."
+    )
+    return _table("Peak memory of a step in MiB", note, _by_peer(steps, _mebibytes))
+
+
+def _first_steps(steps: list[Race]) -> str:
+    note = "The compile, and the first forward and backward pass."
+    return _table("Seconds to the first gradients", note, _by_peer(steps, _wait))
+
+
+def _gradient_errors(steps: list[Race]) -> str:
+    note = "The largest distance of a parameter's gradient from eager's, over its length."
+    return _table("Error of the gradients", note, _by_peer(steps, _error))
+
+
+def _hooks(results: Results) -> str:
+    cost = results.hooks
+    if cost is None or cost.failure:
+        return ""
+    low, extra, high = quantiles(cost.extras, method="inclusive")
+    times = [_figure(median(seconds) * 1e3) for seconds in (cost.plain, cost.hooked)]
+    rows = [
+        ["workload", "ms without", "ms with", "cost", "its quartiles"],
+        [cost.title, *times, f"{extra:+.1%}", f"{low:+.1%} to {high:+.1%}"],
+    ]
+    note = f"The cost is the median over {len(cost.plain)} pairs of calls in one process."
+    return _table("A storing hook on each layer", note, rows)
 
 
 def _cold_starts(results: Results) -> str:
@@ -143,12 +200,12 @@ def _verdicts(results: Results) -> str:
         + (f" ({verdict.detail})" if verdict.detail else "")
         for verdict in targets.judge(results)
     ]
-    note = f"A workload at {targets.NEAR_PEAK:.0%} of the FMA peak has met its ratio."
+    note = f"An inference workload at {targets.NEAR_PEAK:.0%} of the FMA peak has met its ratio."
     return "\n".join(["## Targets", "", note, "", *lines])
 
 
 def _profiles(results: Results) -> Iterator[str]:
-    for race in results.races:
+    for race in results.races + results.steps:
         for peer, each in race.peers.items():
             if each.profile:
                 yield f"## {race.title}, {peer}\n\n```\n{each.profile.rstrip()}\n```"
@@ -157,7 +214,7 @@ def _profiles(results: Results) -> Iterator[str]:
 def _failures(results: Results) -> str:
     lines = [
         f"- {race.title}, {PEERS[peer].title}: {each.failure}"
-        for race in results.races
+        for race in results.races + results.steps
         for peer, each in race.peers.items()
         if each.failure
     ]
@@ -166,4 +223,6 @@ def _failures(results: Results) -> str:
         for start in results.cold_starts
         if start.failure
     ]
+    if results.hooks and results.hooks.failure:
+        lines.append(f"- {results.hooks.title}, hooks: {results.hooks.failure}")
     return "\n".join(["## Failures", "", *lines]) if lines else ""

@@ -77,11 +77,27 @@ class ColdStart:
 
 
 @dataclass
+class HookCost:
+    """Seconds of pairs of neighbouring calls, one without hooks and one with them."""
+
+    title: str
+    failure: str | None = None
+    plain: list[float] = field(default_factory=list)
+    hooked: list[float] = field(default_factory=list)
+
+    @property
+    def extras(self) -> list[float]:
+        """How much longer the hooked call took in each pair, as a fraction."""
+        return [b / a - 1 for a, b in zip(self.plain, self.hooked, strict=True)]
+
+
+@dataclass
 class Results:
     machine: str
     threads: int
     versions: dict[str, str]
-    peers: list[str]
     peak: Peak
-    races: list[Race]
-    cold_starts: list[ColdStart]
+    races: list[Race] = field(default_factory=list)  # of inference
+    cold_starts: list[ColdStart] = field(default_factory=list)
+    steps: list[Race] = field(default_factory=list)
+    hooks: HookCost | None = None

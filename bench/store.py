@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench import workloads
+from bench import steps, workloads
 
 
 @dataclass(frozen=True)
 class Example:
     input: Tensor
-    expected: Tensor
-    flops: int
+    expected: Any  # the output, or a step's loss and gradients
+    flops: int = 0  # not counted for a step
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Store:
     def of(cls, workload: workloads.Workload, cache: Path) -> "Store":
         """The workload's folder in `cache`; a change to what its files come from renames it."""
         source = Path(workloads.__file__).read_text()
+        if isinstance(workload, steps.Step):
+            source += Path(steps.__file__).read_text()
         makers = [version(package) for package in ("torch", "torchvision", "transformers")]
         digest = hashlib.sha256(repr((source, makers)).encode()).hexdigest()[:8]
         return cls(cache.resolve() / f"{workload.name}-{digest}")
@@ -40,8 +42,13 @@ class Store:
         """Save the model and its example unless they are there. Returns the FLOPs of a call."""
         if not (self.folder / "example.pt").exists():
             model, x = workload.build()
-            with torch.no_grad():
-                example = {"input": x, "expected": model(x), "flops": count_flops(model, x)}
+            if isinstance(workload, steps.Step):
+                loss = steps.take_step(model, lambda: model(x))
+                example = {"input": x, "expected": (loss, steps.gradients_of(model))}
+                model.zero_grad()
+            else:
+                with torch.no_grad():
+                    example = {"input": x, "expected": model(x), "flops": count_flops(model, x)}
             with self._writing("model.pt") as path:
                 torch.save(model, path)
             with self._writing("example.pt") as path:

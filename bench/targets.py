@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
-from bench.results import Race, Results
+from bench.peers import PEERS
+from bench.results import HookCost, Race, Results
+from bench.steps import STEPS
 from bench.workloads import WORKLOADS
 
 ORT = ("ort", "ort_fused")  # the faster of the two counts
 NEAR_PEAK = 0.85  # a workload at this share of the FMA peak has met its ratio
 MEAN_SPEEDUP = 1.2
+HOOK_COST = 0.05
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,45 @@ class Check:
 
 
 def judge(results: Results) -> Iterator[Verdict]:
+    if results.races:
+        yield from _judge_inference(results)
+    for race in results.steps:
+        yield from _judge_step(race)
+    if results.hooks:
+        yield _judge_hooks(results.hooks)
+
+
+def _judge_step(race: Race) -> Iterator[Verdict]:
+    step, ours = STEPS[race.name], race.peers.get("live")
+    rivals = " and ".join(PEERS[rival].title for rival in step.rivals)
+    speed = f"{race.title}: a step is at least {step.speedup:g} times as fast as {rivals}"
+    memory = f"{race.title}: a step takes no more memory than eager's"
+    unknown = (False, "it failed") if ours and ours.failure else (None, "")
+
+    speedup = race.speedup("live", *step.rivals)
+    if speedup and (speedup < step.speedup or all(map(race.seconds, step.rivals))):
+        yield Verdict(speed, speedup >= step.speedup, f"{speedup:.2f}")
+    else:
+        yield Verdict(speed, *unknown)
+
+    if not step.bounds_memory:
+        return
+    if ours and race.speedup("live", "eager"):
+        share = ours.peak_bytes / race.peers["eager"].peak_bytes
+        yield Verdict(memory, share <= 1, f"{share:.0%} of it")
+    else:
+        yield Verdict(memory, *unknown)
+
+
+def _judge_hooks(cost: HookCost) -> Verdict:
+    target = f"{cost.title}: a storing hook on each layer costs under {HOOK_COST:.0%}"
+    if cost.failure:
+        return Verdict(target, False, "it failed")
+    extra = median(cost.extras)
+    return Verdict(target, extra < HOOK_COST, f"{extra:+.1%}")
+
+
+def _judge_inference(results: Results) -> Iterator[Verdict]:
     races = results.races
     transformers = [(race, race.rows) for race in races if race.rows]
     yield _every(

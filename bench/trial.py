@@ -1,14 +1,22 @@
 """One peer on one workload, as its worker sees it: compile, take turns at being timed, verify."""
 
+import ctypes
 import importlib
+import re
 import resource
 import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
-from bench.peers import Peer, Setting
+from bench.peers import Eager, Peer, Setting
+from bench.steps import gradients_of, take_step
 
 TOLERANCE = 1e-4  # of the largest magnitude in eager's output
+SMALL_GRADIENT = 1e-4  # of the longest; one that is 0 but for rounding counts as this long
 SAMPLE_SECONDS = 0.002  # quicker calls are timed in loops this long
 WARM_UP_SECONDS = 0.02
 TURN_SECONDS = 0.2
@@ -24,8 +32,39 @@ def checked_error(actual: Tensor, expected: Tensor) -> float:
     return error
 
 
+def checked_gradient_error(
+    actual: Sequence[Tensor | None], expected: Sequence[Tensor], tolerance: float
+) -> float:
+    """The largest distance of a gradient from eager's, over its length. Raises if too large."""
+    floor = SMALL_GRADIENT * max(float(gradient.norm()) for gradient in expected)
+    worst = 0.0
+    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        if ours is None:
+            raise ValueError(f"parameter {index} has no gradient, unlike eager's")
+        error = float((ours - theirs).norm()) / max(float(theirs.norm()), floor)
+        if not error <= tolerance:
+            raise ValueError(f"gradient {index} differs from eager's by {error:.1e} of its length")
+        worst = max(worst, error)
+    return worst
+
+
 def peak_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def allocated_bytes(*, peak: bool = False) -> int:
+    """The resident size, less libraries' code, of which each peer touches its own share."""
+    status = Path("/proc/self/status").read_text()
+    sizes = dict(re.findall(r"^(\w+):\s*(\d+) kB$", status, re.MULTILINE))
+    return (int(sizes["VmHWM" if peak else "VmRSS"]) - int(sizes["RssFile"])) * 1024
+
+
+def forget_peak() -> None:
+    """Give freed memory back to the system, and restart the peak resident size from there."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):  # only glibc keeps much
+        libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def wait_until_idle(window: float = 0.02, limit: float = 2.0) -> None:
@@ -47,10 +86,10 @@ class Trial:
         """Returns the seconds that the compile and the first call took together."""
         importlib.import_module(self.peer.package)
         self.example = self.setting.store.example()
-        self.baseline = peak_resident_bytes()
+        self.baseline = self._baseline()
         self.runner = self.peer.runner(self.setting)
         start = time.perf_counter()
-        self.call = self.runner.compile(self.example.input)
+        self.call = self._compile()
         self._time(1)
         seconds = time.perf_counter() - start
         self.verify()
@@ -76,6 +115,12 @@ class Trial:
     def profile(self) -> str:
         return self.runner.profile()
 
+    def _baseline(self) -> int:
+        return peak_resident_bytes()
+
+    def _compile(self) -> Callable[[], Any]:
+        return self.runner.compile(self.example.input)
+
     def _sample(self, loop: int, seconds: float) -> list[float]:
         end = time.perf_counter() + seconds
         samples = [self._time(loop)]
@@ -92,3 +137,34 @@ class Trial:
         self.result = result
         self.calls += loop
         return seconds / loop
+
+
+class StepTrial(Trial):
+    """A call is a forward and a backward pass. Memory is the peak of the steady ones."""
+
+    def __init__(self, peer: Peer, setting: Setting, tolerance: float) -> None:
+        super().__init__(peer, setting)
+        self.tolerance = tolerance
+
+    def compile(self) -> float:
+        seconds = super().compile()
+        forget_peak()
+        return seconds
+
+    def verify(self) -> float:
+        self.runner.check(self.calls)
+        loss, gradients = self.example.expected
+        checked_error(self.result, loss)
+        return checked_gradient_error(gradients_of(self.model), gradients, self.tolerance)
+
+    def peak_bytes(self) -> int:
+        return allocated_bytes(peak=True) - self.baseline
+
+    def _baseline(self) -> int:
+        forget_peak()
+        return allocated_bytes()
+
+    def _compile(self) -> Callable[[], Any]:
+        assert isinstance(self.runner, Eager)
+        self.model = self.runner.model
+        return partial(take_step, self.model, super()._compile())

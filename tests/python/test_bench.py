@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from bench import report, targets
-from bench.results import ColdStart, Measurement, Peak, Race, Results
-from bench.trial import checked_error
+from bench.results import ColdStart, HookCost, Measurement, Peak, Race, Results
+from bench.trial import allocated_bytes, checked_error, checked_gradient_error, forget_peak
 from bench.workloads import WORKLOADS
 
 PASSING = {"eager": 4.0, "inductor": 3.0, "ort": 2.6, "ort_fused": 2.5, "live": 2.1, "frozen": 2.0}
@@ -27,7 +27,7 @@ def results(**changes):
         }
         races.append(Race(name, workload.title, workload.rows, 100, peers))
     start = ColdStart("BERT", "live", first_seconds=changes.get("first", 0.49), eager_seconds=0.2)
-    return Results("a CPU", 2, {}, list(PASSING), Peak(100, "AVX2"), races, [start])
+    return Results("a CPU", 2, {}, Peak(100, "AVX2"), races, [start])
 
 
 @pytest.mark.parametrize(
@@ -52,6 +52,47 @@ def test_each_target_is_met_missed_or_unknown_as_the_times_say(changes, exceptio
     assert dict(zip(VERDICTS, verdicts, strict=True)) == dict.fromkeys(VERDICTS, True) | exceptions
 
 
+def measured(seconds, megabytes=100):
+    if seconds is None:
+        return Measurement(failure="it crashed")
+    return Measurement(rounds=[seconds], peak_bytes=megabytes << 20)
+
+
+@pytest.mark.parametrize(
+    ("name", "peers", "expected"),
+    [
+        ("minilm_step", {"eager": [4], "inductor": [2.7], "live": [2]}, [True, True]),
+        ("minilm_step", {"eager": [4], "inductor": [2.5], "live": [2]}, [False, True]),
+        ("minilm_step", {"eager": [2.5], "inductor": [4], "live": [2, 101]}, [False, False]),
+        ("resnet18_step", {"eager": [4], "inductor": [None], "live": [2]}, [None, True]),
+        ("resnet18_step", {"eager": [2.5], "live": [2]}, [False, True]),
+        ("resnet18_step", {"eager": [4], "inductor": [4], "live": [None]}, [False, False]),
+        ("resnet18_step", {"eager": [4], "inductor": [4]}, [None, None]),
+        ("physics_step", {"eager": [4], "live": [2, 101]}, [True]),
+        ("physics_step", {"eager": [3.9], "live": [2]}, [False]),
+    ],
+)
+def test_a_step_is_held_to_its_fastest_rival_and_to_eagers_memory(name, peers, expected):
+    race = Race(name, name, None, 0, {peer: measured(*each) for peer, each in peers.items()})
+    run = Results("a CPU", 2, {}, Peak(100, "AVX2"), steps=[race])
+    assert [verdict.met for verdict in targets.judge(run)] == expected
+    assert report.markdown(run, brief=False).count("MISSED") == expected.count(False)
+
+
+@pytest.mark.parametrize(
+    ("cost", "met"),
+    [
+        (HookCost("BERT", plain=[1, 2, 4], hooked=[1.04, 3, 4.1]), True),
+        (HookCost("BERT", plain=[1, 2, 4], hooked=[1.06, 1, 4.4]), False),
+        (HookCost("BERT", failure="it crashed"), False),
+    ],
+)
+def test_hooks_are_judged_by_the_median_pair_of_calls(cost, met):
+    run = Results("a CPU", 2, {}, Peak(100, "AVX2"), hooks=cost)
+    assert [verdict.met for verdict in targets.judge(run)] == [met]
+    assert ("MISSED" not in report.markdown(run, brief=False)) == met
+
+
 def test_a_ratio_is_taken_within_each_round():
     peers = {"ort": Measurement(rounds=[2, 2, 6]), "live": Measurement(rounds=[1, 3, 3])}
     assert Race("mlp", "MLP", None, 1, peers).speedup("live", "ort") == 2
@@ -66,6 +107,22 @@ def test_report_gives_the_cause_of_a_failure():
 def test_output_unlike_eagers_is_refused(wrong):
     with pytest.raises(ValueError, match="eager's"):
         checked_error(torch.tensor(wrong), torch.tensor([10.0, 1.0]))
+
+
+@pytest.mark.parametrize("wrong", [None, torch.tensor([0.10002]), torch.tensor([float("nan")])])
+def test_each_gradient_is_held_to_its_own_length(wrong):
+    large, small, noise = torch.tensor([[10.0], [0.1], [1e-9]])
+    assert checked_gradient_error([large, small, -noise], [large, small, noise], 1e-4) < 1e-4
+    with pytest.raises(ValueError, match="eager's"):
+        checked_gradient_error([large, wrong], [large, small], 1e-4)
+
+
+def test_peak_memory_counts_what_was_freed_since_the_restart_and_nothing_before():
+    torch.ones(200 << 20, dtype=torch.uint8)
+    forget_peak()
+    before = allocated_bytes()
+    torch.ones(100 << 20, dtype=torch.uint8)
+    assert (allocated_bytes(peak=True) - before) >> 20 == pytest.approx(100, abs=10)
 
 
 def test_benchmark_runs_a_workload_from_the_command_line(tmp_path, pytestconfig):
