@@ -2,6 +2,7 @@
 #include "extension.h"
 
 #include "cpu/cpu.h"
+#include "passes/grad/grad.h"
 
 static PyObject *graph_wrap(graph *g, PyObject *root) {
     graph_object *self = (graph_object *)PyType_GenericAlloc(graph_type, 0);
@@ -205,6 +206,41 @@ static PyObject *graph_object_compile(graph_object *self, PyObject *args) {
     return code == RUSH_OK ? program_wrap(p) : raise_status(code);
 }
 
+/* A tuple with a description of each value, or None for NULL. */
+static PyObject *describe_all(graph *g, const value *values, int count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (int i = 0; tuple && i < count; i++) {
+        PyObject *item = values[i] ? describe(g, values[i]) : Py_NewRef(Py_None);
+        if (!item || PyTuple_SetItem(tuple, i, item) < 0)
+            Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+static PyObject *graph_object_gradients(graph_object *self, PyObject *args) {
+    PyObject *output_ids, *seed_ids, *input_ids;
+    if (!PyArg_ParseTuple(args, "OOO", &output_ids, &seed_ids, &input_ids))
+        return NULL;
+    graph *g = self->graph;
+    int output_count, seed_count, input_count;
+    value *outputs = values_from_tuple(g, output_ids, &output_count);
+    value *seeds = outputs ? values_from_tuple(g, seed_ids, &seed_count) : NULL;
+    value *inputs = seeds ? values_from_tuple(g, input_ids, &input_count) : NULL;
+    PyObject *result = NULL;
+    if (inputs) {
+        value *gradients = inputs;
+        status code =
+            seed_count == output_count
+                ? graph_gradients(g, outputs, seeds, output_count, inputs, input_count, gradients)
+                : fail(RUSH_INVALID, "gradients: each output needs one seed");
+        result = code == RUSH_OK ? describe_all(g, gradients, input_count) : raise_status(code);
+    }
+    memory_free(outputs);
+    memory_free(seeds);
+    memory_free(inputs);
+    return result;
+}
+
 static PyObject *dim_result(graph_object *self, dim d) {
     return succeeded(self->graph) ? PyLong_FromLongLong(d) : NULL;
 }
@@ -254,6 +290,7 @@ static PyMethodDef methods[] = {
     {"set_origin", (PyCFunction)graph_object_set_origin, METH_VARARGS, NULL},
     {"region", (PyCFunction)graph_object_region, METH_NOARGS, NULL},
     {"compile", (PyCFunction)graph_object_compile, METH_VARARGS, NULL},
+    {"gradients", (PyCFunction)graph_object_gradients, METH_VARARGS, NULL},
     {"symbol", (PyCFunction)graph_object_symbol, METH_VARARGS, NULL},
     {"apply", (PyCFunction)graph_object_apply, METH_VARARGS, NULL},
     {"hint", (PyCFunction)graph_object_hint, METH_VARARGS, NULL},

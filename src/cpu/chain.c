@@ -270,7 +270,7 @@ static term add_node(translation *t, value n, term *const *operands) {
     opcode op = n->is.op;
     int count = n->is.operand_count;
     dtype in = operands[op == OP_WHERE]->dtype;
-    if (op == OP_CAST || op == OP_COPY)
+    if (op == OP_CAST || op == OP_COPY || op == OP_DETACH)
         return add_cast(t, operands[0], n->type.dtype);
     if (op == OP_NOT && in == RUSH_BOOL)
         return compare_with_zero(t, OP_EQ, operands[0]);

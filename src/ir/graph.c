@@ -116,6 +116,10 @@ void graph_set_origin(graph *g, const char *origin) {
     family->origin = origin ? family->last_origin : NULL;
 }
 
+const char *graph_origin(const graph *g) {
+    return g->builder->family->origin;
+}
+
 void graph_require(graph *g, dim condition) {
     if (graph_failed(g))
         return;

@@ -79,6 +79,7 @@ value graph_fail(graph *g, status code, const char *format, ...) PRINTF_LIKE(3, 
 
 /* The source line, copied, that new nodes and errors carry. */
 void graph_set_origin(graph *g, const char *origin);
+const char *graph_origin(const graph *g);
 
 /* Makes the condition a guard. It is an error if the hints or the earlier guards make it false. */
 void graph_require(graph *g, dim condition);

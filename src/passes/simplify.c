@@ -188,6 +188,8 @@ static value simplify_attention(rewriter *r, value n, value *x) {
 
 static value simplify_node(rewriter *r, value n) {
     value *x = rewriter_operands(r, n);
+    if (n->is.op == OP_DETACH && !n->order)
+        return x[0];
     if (node_is_elementwise(n))
         return simplify_elementwise(r, n, x);
     if (op_table[n->is.op].family == FAMILY_VIEW)

@@ -69,6 +69,13 @@ class Graph:
             self, self.native.emit(operator, ids, dims(attributes), first, second, *natives)
         )
 
+    def gradients(
+        self, outputs: Sequence[Value], seeds: Sequence[Value], inputs: Sequence[Value]
+    ) -> list[Value | None]:
+        """Append the gradient of each input, given each output's; None where none arrives."""
+        ids = (tuple(value.id for value in values) for values in (outputs, seeds, inputs))
+        return [Value(self, node) if node else None for node in self.native.gradients(*ids)]
+
     def scalar(self, number: Number, dtype: torch.dtype) -> Value:
         if isinstance(number, Size):
             return self.iota(1, number).reshape(()).cast(dtype)
@@ -127,6 +134,10 @@ class Value:
 
     def cast(self, dtype: torch.dtype) -> Value:
         return self if dtype == self.dtype else self.emit("cast", at=(dtype_code(dtype),))
+
+    def detach(self, onto: Value | None = None) -> Value:
+        """The same values, whose gradient goes to `onto`, of the same type, or else nowhere."""
+        return self.emit("detach") if onto is None else self.emit("detach", onto)
 
     def widen(self) -> Value:
         return self.cast(widened(self.dtype))

@@ -28,6 +28,11 @@ bool rule_cast(rule *r) {
     return true;
 }
 
+bool rule_detach(rule *r) {
+    return same_type(r, operand_type(r, 0), operand_type(r, r->is->operand_count - 1)) ||
+           reject(r, "the types differ");
+}
+
 bool rule_where(rule *r) {
     return need_exact_dtype(r, 0, RUSH_BOOL, "the condition") && need_dtype(r, 1, 2) &&
            broadcast_with(r, 1, 0) && broadcast_with(r, 2, 0);

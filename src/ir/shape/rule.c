@@ -17,6 +17,7 @@ static const shape_rule by_operator[OP_COUNT] = {
     [OP_CONSTANT] = {rule_made_elsewhere, 0, 0, 0},
     [OP_IOTA] = {rule_iota, 3, 0, 0},
     [OP_CAST] = {rule_cast, 1, 0, 0},
+    [OP_DETACH] = {rule_detach, 0, 0, 0},
     [OP_WHERE] = {rule_where, 0, 0, 0},
     [OP_ARGMAX] = {rule_arg_reduce, 1, 0, 0},
     [OP_ARGMIN] = {rule_arg_reduce, 1, 0, 0},

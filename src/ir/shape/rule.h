@@ -100,6 +100,7 @@ bool rule_made_elsewhere(rule *r);
 bool rule_iota(rule *r);
 bool rule_elementwise(rule *r);
 bool rule_cast(rule *r);
+bool rule_detach(rule *r);
 bool rule_where(rule *r);
 bool rule_reduce(rule *r);
 bool rule_arg_reduce(rule *r);
