@@ -26,6 +26,9 @@ class Step(Workload):
 
     def build(self) -> tuple[nn.Module, Tensor]:
         model, x = super().build()
+        for layer in model.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.momentum = 0.1  # the default, which make_lifelike has changed
         return model.train(), x
 
 
@@ -77,7 +80,7 @@ class Burgers(nn.Module):
         self.register_buffer("edge", torch.stack([t, x], dim=1))
         self.register_buffer("edge_values", -torch.sin(math.pi * x))
 
-    def forward(self, points: Tensor) -> Tensor:
+    def forward(self, points: Tensor) -> Any:
         points = points.detach().requires_grad_()
         u = self.net(points)[:, 0]
         u_t, u_x = torch.autograd.grad(u.sum(), points, create_graph=True)[0].unbind(1)
