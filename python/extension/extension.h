@@ -33,6 +33,9 @@ PyObject *tensor_create(const layout *l, tensor *t);
 /* The bytes from a tensor's first element to the end of its last. Strides are not negative. */
 size_t tensor_extent(const tensor *t);
 
+/* The module's `overlaps`. */
+PyObject *tensors_overlap(PyObject *module, PyObject *args);
+
 typedef struct {
     PyObject_HEAD
     graph *graph;
@@ -53,19 +56,21 @@ typedef struct {
     PyObject **registers;
     tensor *tensors;
     int64_t *symbols;
+    PyObject **seen; /* an open-addressed set of the objects that must be distinct */
+    size_t seen_mask;
     int register_count, tensor_count, symbol_count;
 } match_object;
 
-/* With every register NULL and every symbol UNBOUND. */
-match_object *match_create(PyObject *guards, const sizes *s, int register_count, int tensor_count);
+/* With every register NULL and every symbol UNBOUND. `seen_capacity` is a power of two. */
+match_object *match_create(PyObject *guards, const sizes *s, int register_count, int tensor_count,
+                           size_t seen_capacity);
 
 /* Takes ownership of `p`. */
 PyObject *program_wrap(program *p);
 const sizes *program_object_sizes(PyObject *self);
 
-/* Program.run, Program.runs and Guards.match. */
-PyObject *program_object_call(PyObject *self, match_object *match, int threads, PyObject *host,
-                              PyObject *profile_rows);
+/* Program.run on the first tensors of a match, Program.runs and Guards.match. */
+PyObject *program_object_call(PyObject *self, match_object *match, int threads);
 long long program_object_runs(PyObject *self);
 PyObject *guards_match(PyObject *object, PyObject *args, PyObject *kwargs);
 

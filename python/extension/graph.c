@@ -272,6 +272,20 @@ static PyObject *graph_object_hint(graph_object *self, PyObject *args) {
     return PyLong_FromLongLong(hint);
 }
 
+static PyObject *graph_object_hints(graph_object *self, PyObject *Py_UNUSED(args)) {
+    const sizes *table = self->graph->sizes;
+    int count = sizes_symbol_count(table);
+    PyObject *bytes = PyByteArray_FromStringAndSize(NULL, count * (Py_ssize_t)sizeof(int64_t));
+    for (int i = 0; bytes && i < count; i++)
+        ((int64_t *)PyByteArray_AsString(bytes))[i] = sizes_symbol(table, i)->hint;
+    return bytes;
+}
+
+static PyObject *graph_object_sequel(graph_object *self, PyObject *Py_UNUSED(args)) {
+    graph *g = graph_create(self->graph->sizes);
+    return g ? graph_wrap(g, NULL) : raise_status(RUSH_NO_MEMORY);
+}
+
 static PyObject *graph_object_decide(graph_object *self, PyObject *args) {
     long long condition;
     if (!PyArg_ParseTuple(args, "L", &condition))
@@ -294,6 +308,8 @@ static PyMethodDef methods[] = {
     {"symbol", (PyCFunction)graph_object_symbol, METH_VARARGS, NULL},
     {"apply", (PyCFunction)graph_object_apply, METH_VARARGS, NULL},
     {"hint", (PyCFunction)graph_object_hint, METH_VARARGS, NULL},
+    {"hints", (PyCFunction)graph_object_hints, METH_NOARGS, NULL},
+    {"sequel", (PyCFunction)graph_object_sequel, METH_NOARGS, NULL},
     {"decide", (PyCFunction)graph_object_decide, METH_VARARGS, NULL},
     {0},
 };

@@ -1,29 +1,26 @@
 /* Guards: a list of checks that decides whether a recording holds for a call.
  *
- * Register 0 holds the positional arguments and register 1 the keywords. A load reads one register
- * and fills the next free one; a test reads one. The first check that fails or raises ends the
- * list. guards.py writes these lists and documents each check. */
+ * A load reads one register and fills the next free one; a test reads one. The first check that
+ * fails or raises ends the list. Each check belongs to a leg of the call, and is made again before
+ * later legs until it lapses. guards.py writes these lists and documents each check. */
 #include "extension.h"
 
 #include <math.h>
 
 typedef struct check check;
 
-/* The state of one pass over the checks. */
-typedef struct checking {
-    match_object *match;
-    PyObject **seen; /* an open-addressed set of the objects that must be distinct */
-    size_t seen_mask;
-} checking;
+enum { REGISTER_ARGS, REGISTER_KWARGS, REGISTER_GIVEN, FIRST_FREE_REGISTER };
 
 /* A load returns a new reference, or NULL to fail. */
 typedef PyObject *load_fn(check *c, PyObject *subject);
-typedef bool test_fn(check *c, PyObject *subject, checking *state);
+typedef bool test_fn(check *c, PyObject *subject, match_object *match);
 
 struct check {
     load_fn *load;
     test_fn *test;
-    int subject;
+    int subject, target; /* registers */
+    int leg, until;      /* its own leg, and the first in which it is no longer made */
+    int fleeting;        /* it tells nothing of a leg that is already over */
     Py_ssize_t number;
     PyObject *object;    /* borrowed from the guards' description */
     Py_ssize_t position; /* where in a dict the latest call found what it wanted */
@@ -96,19 +93,19 @@ static bool equal(PyObject *a, PyObject *b) {
     return PyObject_RichCompareBool(a, b, Py_EQ) == 1;
 }
 
-static bool test_is(check *c, PyObject *subject, checking *Py_UNUSED(state)) {
+static bool test_is(check *c, PyObject *subject, match_object *Py_UNUSED(match)) {
     return subject == c->object;
 }
 
-static bool test_equal(check *c, PyObject *subject, checking *Py_UNUSED(state)) {
+static bool test_equal(check *c, PyObject *subject, match_object *Py_UNUSED(match)) {
     return equal(subject, c->object);
 }
 
-static bool test_type(check *c, PyObject *subject, checking *Py_UNUSED(state)) {
+static bool test_type(check *c, PyObject *subject, match_object *Py_UNUSED(match)) {
     return (PyObject *)Py_TYPE(subject) == c->object;
 }
 
-static bool test_length(check *c, PyObject *subject, checking *Py_UNUSED(state)) {
+static bool test_length(check *c, PyObject *subject, match_object *Py_UNUSED(match)) {
     if ((PyObject *)Py_TYPE(subject) != c->object)
         return false;
     if (PyDict_Check(subject))
@@ -116,7 +113,7 @@ static bool test_length(check *c, PyObject *subject, checking *Py_UNUSED(state))
     return (PyTuple_Check(subject) ? PyTuple_Size(subject) : PyList_Size(subject)) == c->number;
 }
 
-static bool test_keys(check *c, PyObject *subject, checking *Py_UNUSED(state)) {
+static bool test_keys(check *c, PyObject *subject, match_object *Py_UNUSED(match)) {
     PyObject *key;
     Py_ssize_t next = 0;
     for (Py_ssize_t i = 0; PyDict_Next(subject, &next, &key, NULL); i++) {
@@ -129,7 +126,7 @@ static bool test_keys(check *c, PyObject *subject, checking *Py_UNUSED(state)) {
 
 /* The object is [names, allowed, last key]. A dict grows only at its end, so one whose size and
  * last entry are as they were when it last passed has gained no key. */
-static bool test_lacks(check *c, PyObject *subject, checking *Py_UNUSED(state)) {
+static bool test_lacks(check *c, PyObject *subject, match_object *Py_UNUSED(match)) {
     PyObject *key, *last = Py_None;
     Py_ssize_t next = c->position, at = 0;
     if (PyDict_Size(subject) == c->number && PyDict_Next(subject, &next, &key, NULL) &&
@@ -148,14 +145,23 @@ static bool test_lacks(check *c, PyObject *subject, checking *Py_UNUSED(state)) 
     return PyList_SetItem(c->object, 2, Py_NewRef(last)) == 0;
 }
 
-static bool test_same(check *c, PyObject *subject, checking *state) {
-    return subject == state->match->registers[c->number];
+static bool test_empty(check *c, PyObject *subject, match_object *Py_UNUSED(match)) {
+    for (Py_ssize_t i = 0; i < PyTuple_Size(c->object); i++) {
+        PyObject *item = PyDict_GetItemWithError(subject, PyTuple_GetItem(c->object, i));
+        if (!item || PyDict_Size(item) != 0)
+            return false;
+    }
+    return true;
 }
 
-static bool test_distinct(check *Py_UNUSED(c), PyObject *subject, checking *state) {
+static bool test_same(check *c, PyObject *subject, match_object *match) {
+    return subject == match->registers[c->number];
+}
+
+static bool test_distinct(check *Py_UNUSED(c), PyObject *subject, match_object *match) {
     size_t slot = (size_t)(((uint64_t)(uintptr_t)subject * 0x9e3779b97f4a7c15U) >> 32);
     for (;; slot++) {
-        PyObject **entry = &state->seen[slot & state->seen_mask];
+        PyObject **entry = &match->seen[slot & match->seen_mask];
         if (*entry == subject)
             return false;
         if (!*entry) {
@@ -165,8 +171,8 @@ static bool test_distinct(check *Py_UNUSED(c), PyObject *subject, checking *stat
     }
 }
 
-static bool test_tensor(check *c, PyObject *subject, checking *state) {
-    tensor *t = &state->match->tensors[c->number];
+static bool test_tensor(check *c, PyObject *subject, match_object *match) {
+    tensor *t = &match->tensors[c->number];
     return tensor_borrow(subject, t) && t->layout.dtype == PyLong_AsLong(c->object);
 }
 
@@ -183,18 +189,18 @@ static bool size_matches(const match_object *match, dim d, int64_t actual) {
     return size_evaluate(match->sizes, d, match->symbols, &expected) && expected == actual;
 }
 
-static bool test_shape(check *c, PyObject *Py_UNUSED(subject), checking *state) {
-    const layout *l = &state->match->tensors[c->number].layout;
+static bool test_shape(check *c, PyObject *Py_UNUSED(subject), match_object *match) {
+    const layout *l = &match->tensors[c->number].layout;
     if (2 * l->rank != c->dim_count)
         return false;
     bool empty = false;
     for (int axis = 0; axis < l->rank; axis++) {
-        if (!size_matches(state->match, c->dims[axis], l->shape[axis]))
+        if (!size_matches(match, c->dims[axis], l->shape[axis]))
             return false;
         empty |= l->shape[axis] == 0;
     }
     for (int axis = 0; axis < l->rank; axis++) {
-        bool matches = size_matches(state->match, c->dims[l->rank + axis], l->strides[axis]);
+        bool matches = size_matches(match, c->dims[l->rank + axis], l->strides[axis]);
         if (!matches && l->shape[axis] > 1 && !empty)
             return false;
     }
@@ -202,9 +208,8 @@ static bool test_shape(check *c, PyObject *Py_UNUSED(subject), checking *state) 
 }
 
 /* A condition on run-time symbols cannot be evaluated yet, and is left to the program. */
-static bool test_holds(check *c, PyObject *Py_UNUSED(subject), checking *state) {
+static bool test_holds(check *c, PyObject *Py_UNUSED(subject), match_object *match) {
     int64_t holds;
-    const match_object *match = state->match;
     if (size_evaluate(match->sizes, c->number, match->symbols, &holds))
         return holds;
     return !size_is_bound(match->sizes, c->number, match->symbols);
@@ -224,12 +229,14 @@ static const struct {
     {"attribute", load_attribute, NULL}, {"same", NULL, test_same},
     {"constant", load_constant, NULL},   {"call", load_call, NULL},
     {"probe", load_probe, NULL},         {"holds", NULL, test_holds},
+    {"empty", NULL, test_empty},
 };
 
-/* Reads (kind, subject, number, object). */
+/* Reads (kind, subject, number, object, leg, until, fleeting). */
 static bool check_from_tuple(PyObject *tuple, check *c) {
     const char *name;
-    if (!PyArg_ParseTuple(tuple, "sinO", &name, &c->subject, &c->number, &c->object))
+    if (!PyArg_ParseTuple(tuple, "sinOiip", &name, &c->subject, &c->number, &c->object, &c->leg,
+                          &c->until, &c->fleeting))
         return false;
     for (size_t i = 0; i < sizeof kinds / sizeof *kinds; i++) {
         if (strcmp(name, kinds[i].name) != 0)
@@ -247,13 +254,13 @@ static bool read_checks(guards_object *self) {
     if (!self->checks)
         return raise_status(RUSH_NO_MEMORY);
     self->check_count = count;
-    self->register_count = 2;
+    self->register_count = FIRST_FREE_REGISTER;
     size_t distinct = 0;
     for (int i = 0; i < count; i++) {
         check *c = &self->checks[i];
         if (!check_from_tuple(PyTuple_GetItem(self->description, i), c))
             return false;
-        self->register_count += c->load != NULL;
+        c->target = c->load ? self->register_count++ : -1;
         self->tensor_count += c->test == test_tensor;
         distinct += c->test == test_distinct;
     }
@@ -292,55 +299,85 @@ static void guards_dealloc(guards_object *self) {
     object_free((PyObject *)self);
 }
 
-/* The index of the first check that fails, or their count. */
-static int first_failure(guards_object *self, checking *state) {
-    PyObject **registers = state->match->registers;
-    PyObject **next = registers + 2;
-    for (int i = 0; i < self->check_count; i++) {
-        check *c = &self->checks[i];
-        PyObject *subject = registers[c->subject];
-        if (c->load ? !(*next++ = c->load(c, subject)) : !c->test(c, subject, state))
-            return i;
+static bool passes(check *c, match_object *match) {
+    PyObject **registers = match->registers;
+    if (!c->load)
+        return c->test(c, registers[c->subject], match);
+    PyObject *found = c->load(c, registers[c->subject]), *earlier = registers[c->target];
+    if (!found)
+        return false;
+    if (!earlier) {
+        registers[c->target] = found;
+        return true;
     }
-    return self->check_count;
+    /* What a function computes is new each time, and is judged by the tests that follow. */
+    bool is_computed = c->load == load_call || c->load == load_probe;
+    if (is_computed)
+        registers[c->target] = found;
+    Py_DECREF(is_computed ? earlier : found);
+    return is_computed || found == earlier;
+}
+
+/* None if the checks before a leg pass, or else the index of the first that does not. */
+static PyObject *check_leg(guards_object *self, match_object *match, int leg, bool is_over) {
+    for (int i = 0; i < self->check_count && self->checks[i].leg <= leg; i++) {
+        check *c = &self->checks[i];
+        bool is_first_load = c->load && c->leg == leg;
+        if (c->until <= leg || (is_over && c->fleeting && !is_first_load) || passes(c, match))
+            continue;
+        if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception))
+            PyErr_Clear();
+        return PyErr_Occurred() ? NULL : PyLong_FromLong(i);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *start(guards_object *self, PyObject *args, PyObject *kwargs, bool is_over) {
+    const sizes *s = self->program == Py_None ? NULL : program_object_sizes(self->program);
+    match_object *match = match_create((PyObject *)self, s, self->register_count,
+                                       self->tensor_count, self->seen_capacity);
+    if (!match)
+        return NULL;
+    match->registers[REGISTER_ARGS] = Py_NewRef(args);
+    match->registers[REGISTER_KWARGS] = Py_NewRef(kwargs);
+    PyObject *failed = check_leg(self, match, 0, is_over);
+    bool passed = failed == Py_None;
+    Py_XDECREF(passed ? failed : (PyObject *)match);
+    return passed ? (PyObject *)match : failed;
 }
 
 PyObject *guards_match(PyObject *object, PyObject *args, PyObject *kwargs) {
-    guards_object *self = (guards_object *)object;
-    const sizes *s = self->program == Py_None ? NULL : program_object_sizes(self->program);
-    checking state = {
-        .match = match_create((PyObject *)self, s, self->register_count, self->tensor_count),
-        .seen_mask = self->seen_capacity - 1,
-    };
-    if (!state.match)
-        return NULL;
-    state.seen = PyMem_Calloc(self->seen_capacity, sizeof(PyObject *));
-    if (!state.seen) {
-        Py_DECREF(state.match);
-        return PyErr_NoMemory();
-    }
-    state.match->registers[0] = Py_NewRef(args);
-    state.match->registers[1] = Py_NewRef(kwargs);
-    int failed = first_failure(self, &state);
-    PyMem_Free(state.seen);
-    if (failed == self->check_count)
-        return (PyObject *)state.match;
+    return start((guards_object *)object, args, kwargs, false);
+}
 
-    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception))
-        PyErr_Clear();
-    Py_DECREF(state.match);
-    return PyErr_Occurred() ? NULL : PyLong_FromLong(failed);
+static PyObject *guards_resume(guards_object *self, PyObject *args) {
+    match_object *match;
+    PyObject *given, *symbols;
+    int leg, is_over;
+    if (!PyArg_ParseTuple(args, "O!iOYp", match_type, &match, &leg, &given, &symbols, &is_over))
+        return NULL;
+    size_t bytes = (size_t)match->symbol_count * sizeof(int64_t);
+    if (match->guards != (PyObject *)self || (size_t)PyByteArray_Size(symbols) < bytes)
+        return raise_status(fail(RUSH_INVALID, "the match or the symbols are of other guards"));
+    Py_XDECREF(match->registers[REGISTER_GIVEN]);
+    match->registers[REGISTER_GIVEN] = Py_NewRef(given);
+    memcpy(match->symbols, PyByteArray_AsString(symbols), bytes);
+    PyObject *failed = check_leg(self, match, leg, is_over);
+    memcpy(PyByteArray_AsString(symbols), match->symbols, bytes);
+    return failed;
 }
 
 static PyObject *guards_match_method(PyObject *self, PyObject *args) {
     PyObject *positional, *keywords;
-    if (!PyArg_UnpackTuple(args, "match", 2, 2, &positional, &keywords))
+    int is_over = false;
+    if (!PyArg_ParseTuple(args, "OO|p", &positional, &keywords, &is_over))
         return NULL;
-    return guards_match(self, positional, keywords);
+    return start((guards_object *)self, positional, keywords, is_over);
 }
 
 static PyMethodDef methods[] = {
     {"match", guards_match_method, METH_VARARGS, NULL},
+    {"resume", (PyCFunction)guards_resume, METH_VARARGS, NULL},
     {0},
 };
 

@@ -1,14 +1,15 @@
 /* Match: what the guards found in one call, for its program to run on and its outputs to cite. */
 #include "extension.h"
 
-match_object *match_create(PyObject *guards, const sizes *s, int register_count, int tensor_count) {
+match_object *match_create(PyObject *guards, const sizes *s, int register_count, int tensor_count,
+                           size_t seen_capacity) {
     match_object *self = (match_object *)PyType_GenericAlloc(match_type, 0);
     if (!self)
         return NULL;
     int symbol_count = s ? sizes_symbol_count(s) : 0;
     size_t tensor_bytes = (size_t)tensor_count * sizeof(tensor);
     size_t symbol_bytes = (size_t)symbol_count * sizeof(int64_t);
-    size_t register_bytes = (size_t)register_count * sizeof(PyObject *);
+    size_t register_bytes = ((size_t)register_count + seen_capacity) * sizeof(PyObject *);
     char *block = PyMem_Malloc(tensor_bytes + symbol_bytes + register_bytes);
     if (!block) {
         Py_DECREF(self);
@@ -19,6 +20,8 @@ match_object *match_create(PyObject *guards, const sizes *s, int register_count,
     self->tensors = (tensor *)block;
     self->symbols = (int64_t *)(block + tensor_bytes);
     self->registers = memset(block + tensor_bytes + symbol_bytes, 0, register_bytes);
+    self->seen = self->registers + register_count;
+    self->seen_mask = seen_capacity - 1;
     self->register_count = register_count;
     self->tensor_count = tensor_count;
     self->symbol_count = symbol_count;
@@ -42,39 +45,25 @@ static PyObject *match_item(match_object *self, Py_ssize_t index) {
     return NULL;
 }
 
-static PyObject *match_size(match_object *self, PyObject *args) {
-    long long d;
-    int64_t result;
-    if (!PyArg_ParseTuple(args, "L", &d))
-        return NULL;
-    if (!self->sizes || !size_evaluate(self->sizes, d, self->symbols, &result))
-        return raise_status(fail(RUSH_INVALID, "the size has no value in this call"));
-    return PyLong_FromLongLong(result);
+static PyObject *match_take(match_object *self, PyObject *registers) {
+    Py_ssize_t count = PyTuple_Size(registers);
+    PyObject *list = count < 0 ? NULL : PyList_New(count);
+    for (Py_ssize_t i = 0; list && i < count; i++) {
+        PyObject *item = match_item(self, PyLong_AsSsize_t(PyTuple_GetItem(registers, i)));
+        if (!item || PyList_SetItem(list, i, item) < 0)
+            Py_CLEAR(list);
+    }
+    return list;
 }
 
-static bool share_memory(const tensor *a, const tensor *b) {
-    uintptr_t a_start = (uintptr_t)a->data, a_end = a_start + tensor_extent(a);
-    uintptr_t b_start = (uintptr_t)b->data, b_end = b_start + tensor_extent(b);
-    return a_start < a_end && b_start < b_end && a_start < b_end && b_start < a_end;
-}
-
-static PyObject *match_overlaps(match_object *self, PyObject *slots) {
-    int count;
-    int64_t *written = ints_from_tuple(slots, &count);
-    if (!written)
-        return NULL;
-    bool overlaps = false;
-    for (int i = 0; i < count; i++)
-        for (int other = 0; other < self->tensor_count; other++)
-            overlaps |= other != written[i] &&
-                        share_memory(&self->tensors[written[i]], &self->tensors[other]);
-    memory_free(written);
-    return PyBool_FromLong(overlaps);
+static PyObject *match_symbols(match_object *self, PyObject *Py_UNUSED(args)) {
+    return PyByteArray_FromStringAndSize((const char *)self->symbols,
+                                         self->symbol_count * (Py_ssize_t)sizeof(int64_t));
 }
 
 static PyMethodDef methods[] = {
-    {"size", (PyCFunction)match_size, METH_VARARGS, NULL},
-    {"overlaps", (PyCFunction)match_overlaps, METH_O, NULL},
+    {"take", (PyCFunction)match_take, METH_O, NULL},
+    {"symbols", (PyCFunction)match_symbols, METH_NOARGS, NULL},
     {0},
 };
 

@@ -77,6 +77,7 @@ static PyObject *module_bytes_in_use(PyObject *Py_UNUSED(module), PyObject *Py_U
 static PyMethodDef methods[] = {
     {"connect", module_connect, METH_VARARGS, NULL},
     {"backend_name", module_backend_name, METH_NOARGS, NULL},
+    {"overlaps", tensors_overlap, METH_VARARGS, NULL},
     {"bytes_in_use", module_bytes_in_use, METH_NOARGS, NULL},
     {0},
 };

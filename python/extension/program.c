@@ -81,7 +81,8 @@ static status call_host(void *context, value n, const tensor *operands, tensor *
 }
 
 /* The list of outputs, or the id of the guard that failed. */
-static PyObject *run(program *p, call *c, PyObject *host) {
+static PyObject *run(program_object *self, call *c, PyObject *host) {
+    program *p = self->program;
     caller who = {.outputs = PyList_New(program_graph(p)->output_count), .host = host};
     if (!who.outputs)
         return NULL;
@@ -94,6 +95,7 @@ static PyObject *run(program *p, call *c, PyObject *host) {
     status code = program_run(p, c);
     PyEval_RestoreThread(who.thread);
     Py_XDECREF(who.host_results);
+    self->runs += code == RUSH_OK;
     if (code == RUSH_OK)
         return who.outputs;
     Py_DECREF(who.outputs);
@@ -113,63 +115,69 @@ static bool append_profile(PyObject *list, const profile *timed) {
     return true;
 }
 
-PyObject *program_object_call(PyObject *self, match_object *match, int threads, PyObject *host,
-                              PyObject *profile_rows) {
+PyObject *program_object_call(PyObject *self, match_object *match, int threads) {
     program_object *compiled = (program_object *)self;
     const graph *g = program_graph(compiled->program);
     if (match->tensor_count < g->input_count || match->symbol_count < sizes_symbol_count(g->sizes))
         return raise_status(fail(RUSH_INVALID, "the match is of another program's guards"));
-
-    profile timed = {0};
-    call c = {.inputs = match->tensors,
-              .symbols = match->symbols,
-              .threads = threads,
-              .profile = profile_rows ? &timed : NULL};
-    PyObject *result = run(compiled->program, &c, host);
-    compiled->runs += result && PyList_Check(result);
-    if (profile_rows) {
-        if (result && !append_profile(profile_rows, &timed))
-            Py_CLEAR(result);
-        profile_free(&timed);
-    }
-    return result;
+    call c = {.inputs = match->tensors, .symbols = match->symbols, .threads = threads};
+    return run(compiled, &c, Py_None);
 }
 
 long long program_object_runs(PyObject *self) {
     return ((program_object *)self)->runs;
 }
 
-static PyObject *program_object_run(PyObject *self, PyObject *args) {
-    match_object *match;
-    int threads;
-    PyObject *host, *rows;
-    if (!PyArg_ParseTuple(args, "O!iOO", match_type, &match, &threads, &host, &rows))
+/* The values in a bytearray of symbols, which grows if the table has more. */
+static int64_t *symbols_for(const sizes *table, PyObject *bytes) {
+    Py_ssize_t had = PyByteArray_Size(bytes) / (Py_ssize_t)sizeof(int64_t);
+    Py_ssize_t wanted = sizes_symbol_count(table);
+    if (had < wanted && PyByteArray_Resize(bytes, wanted * (Py_ssize_t)sizeof(int64_t)) < 0)
         return NULL;
-    return program_object_call(self, match, threads, host, rows == Py_None ? NULL : rows);
+    int64_t *symbols = (int64_t *)PyByteArray_AsString(bytes);
+    for (Py_ssize_t i = had; i < wanted; i++)
+        symbols[i] = UNBOUND;
+    return symbols;
+}
+
+static PyObject *program_object_run(program_object *self, PyObject *args) {
+    PyObject *inputs, *symbols, *host, *rows;
+    profile timed = {0};
+    call c = {0};
+    if (!PyArg_ParseTuple(args, "OYiOO", &inputs, &symbols, &c.threads, &host, &rows))
+        return NULL;
+    const graph *g = program_graph(self->program);
+    tensor *tensors = PyMem_Malloc((size_t)g->input_count * sizeof(tensor));
+    if (!tensors)
+        return PyErr_NoMemory();
+    c.inputs = tensors;
+    c.symbols = symbols_for(g->sizes, symbols);
+    c.profile = rows == Py_None ? NULL : &timed;
+    PyObject *result = NULL;
+    if (c.symbols && borrow_list(inputs, tensors, g->input_count))
+        result = run(self, &c, host);
+    if (result && c.profile && !append_profile(rows, &timed))
+        Py_CLEAR(result);
+    profile_free(&timed);
+    PyMem_Free(tensors);
+    return result;
+}
+
+static PyObject *program_object_size(program_object *self, PyObject *args) {
+    long long d;
+    PyObject *bytes;
+    if (!PyArg_ParseTuple(args, "LY", &d, &bytes))
+        return NULL;
+    const sizes *table = program_graph(self->program)->sizes;
+    const int64_t *symbols = symbols_for(table, bytes);
+    int64_t result;
+    if (symbols && !size_evaluate(table, d, symbols, &result))
+        return raise_status(fail(RUSH_INVALID, "the size has no value in this call"));
+    return symbols ? PyLong_FromLongLong(result) : NULL;
 }
 
 static PyObject *program_object_run_count(PyObject *self, PyObject *Py_UNUSED(args)) {
     return PyLong_FromLongLong(program_object_runs(self));
-}
-
-static PyObject *program_object_evaluate(program_object *self, PyObject *args) {
-    PyObject *inputs;
-    call c = {0};
-    if (!PyArg_ParseTuple(args, "Oi", &inputs, &c.threads))
-        return NULL;
-    const graph *g = program_graph(self->program);
-    match_object *match = match_create(NULL, g->sizes, 0, g->input_count);
-    if (!match)
-        return NULL;
-    for (int i = 0; i < match->symbol_count; i++)
-        match->symbols[i] = sizes_symbol(g->sizes, i)->hint;
-    c.inputs = match->tensors;
-    c.symbols = match->symbols;
-    PyObject *result = NULL;
-    if (borrow_list(inputs, match->tensors, g->input_count))
-        result = run(self->program, &c, Py_None);
-    Py_DECREF(match);
-    return result;
 }
 
 static PyObject *string_from_text(status code, text *t) {
@@ -213,7 +221,7 @@ const sizes *program_object_sizes(PyObject *self) {
 static PyMethodDef methods[] = {
     {"run", (PyCFunction)program_object_run, METH_VARARGS, NULL},
     {"runs", program_object_run_count, METH_NOARGS, NULL},
-    {"evaluate", (PyCFunction)program_object_evaluate, METH_VARARGS, NULL},
+    {"size", (PyCFunction)program_object_size, METH_VARARGS, NULL},
     {"size_to_text", (PyCFunction)program_object_size_to_text, METH_VARARGS, NULL},
     {"size_guards", (PyCFunction)program_object_size_guards, METH_NOARGS, NULL},
     {"plan_count", (PyCFunction)program_object_plan_count, METH_NOARGS, NULL},

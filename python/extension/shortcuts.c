@@ -121,8 +121,7 @@ static PyObject *try_run(const shortcut_object *self, PyObject *args, PyObject *
     PyObject *threads = match && match != Py_None ? PyObject_CallNoArgs(self->thread_count) : NULL;
     PyObject *outputs = NULL, *result = NULL;
     if (threads)
-        outputs = program_object_call(compiled, (match_object *)match, (int)PyLong_AsLong(threads),
-                                      Py_None, NULL);
+        outputs = program_object_call(compiled, (match_object *)match, (int)PyLong_AsLong(threads));
     if (outputs && PyList_Check(outputs) && count_run(self))
         result = Py_XNewRef(PyList_GetItem(outputs, 0));
     Py_XDECREF(outputs);

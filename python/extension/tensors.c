@@ -111,3 +111,42 @@ size_t tensor_extent(const tensor *t) {
         last += (t->layout.shape[axis] - 1) * t->layout.strides[axis];
     return (size_t)(last + 1) * dtype_size(t->layout.dtype);
 }
+
+/* The addresses from a tensor's first byte to just past its last. */
+typedef struct span {
+    uintptr_t start, end;
+} span;
+
+static bool spans_of(PyObject *list, span *spans) {
+    for (Py_ssize_t i = 0; i < PyList_Size(list); i++) {
+        tensor t;
+        if (!tensor_borrow(PyList_GetItem(list, i), &t))
+            return false;
+        spans[i] = (span){(uintptr_t)t.data, (uintptr_t)t.data + tensor_extent(&t)};
+    }
+    return true;
+}
+
+static bool spans_meet(span a, span b) {
+    return a.start < a.end && b.start < b.end && a.start < b.end && b.start < a.end;
+}
+
+PyObject *tensors_overlap(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *list, *chosen;
+    int count;
+    if (!PyArg_ParseTuple(args, "O!O", &PyList_Type, &list, &chosen))
+        return NULL;
+    int64_t *places = ints_from_tuple(chosen, &count);
+    if (!places)
+        return NULL;
+    Py_ssize_t length = PyList_Size(list);
+    span *spans = memory_new((size_t)length, sizeof *spans);
+    bool known = spans ? spans_of(list, spans) : raise_status(RUSH_NO_MEMORY) != NULL;
+    bool overlaps = false;
+    for (int i = 0; known && i < count; i++)
+        for (Py_ssize_t other = 0; other < length; other++)
+            overlaps |= other != places[i] && spans_meet(spans[places[i]], spans[other]);
+    memory_free(spans);
+    memory_free(places);
+    return known ? PyBool_FromLong(overlaps) : NULL;
+}

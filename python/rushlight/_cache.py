@@ -80,7 +80,7 @@ class Cache:
 
     def _run(self, entry: Entry, match: _native.Match, call: _Call) -> Any:
         written = entry.recording.written
-        if written and match.overlaps(written):
+        if written and _native.overlaps(match.take(entry.recording.registers), written):
             return self._eager("it writes to a tensor that shares memory with another", call)
         result = entry.run(match, call)
         if type(result) is Failure:

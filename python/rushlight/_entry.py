@@ -64,12 +64,15 @@ class Entry:
     def run(self, match: _native.Match, journal: Journal) -> Any:
         """The function's result, once its effects are made, or else a Halfway or a Failure."""
         recording = self.recording
+        symbols = match.symbols()
+        frame = Frame(match, lambda dim: recording.program.size(dim, symbols))
+        tensors = match.take(recording.registers[: recording.input_count])
         host = None
         if recording.hosts:
-            host = functools.partial(run_host, recording.hosts, match, journal)
+            host = functools.partial(run_host, recording.hosts, frame, journal)
         rows: list[ProfileRow] | None = None if self.calls < self._next_timed else []
         try:
-            outputs = recording.program.run(match, get_num_threads(), host, rows)
+            outputs = recording.program.run(tensors, symbols, get_num_threads(), host, rows)
         except MemoryError:
             raise
         except Exception as error:  # noqa: BLE001 - the caller decides what it means
@@ -81,7 +84,7 @@ class Entry:
         counts["runs"] += 1
         if recording.result is None:
             return outputs[0]
-        frame = Frame(match, outputs)
+        frame.outputs = outputs
         for effect in recording.effects:
             effect(frame)
         return recording.result(frame)

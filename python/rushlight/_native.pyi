@@ -26,6 +26,9 @@ def connect(
     """Say how tensors are read and made, and which exception each status raises."""
 
 def backend_name() -> str: ...
+def overlaps(tensors: list[torch.Tensor], places: _Ints, /) -> bool:
+    """Tell whether a tensor at one of these places may share memory with another of the list."""
+
 def bytes_in_use() -> int:
     """Count the bytes that constants, packed weights and workspaces hold in this process."""
 
@@ -66,6 +69,10 @@ class Graph:
     def symbol(self, hint: int, least: int, at_run_time: bool, /) -> int: ...
     def apply(self, size_op: int, a: int, b: int, /) -> int: ...
     def hint(self, dim: int, /) -> int: ...
+    def hints(self) -> bytearray:
+        """Give each symbol's hint, in the form that `Program.run` takes."""
+    def sequel(self) -> Graph:
+        """Start an empty graph over the same sizes."""
     def decide(self, condition: int, /) -> bool:
         """Test a condition at the hints, and keep the answer as a guard."""
 
@@ -73,7 +80,8 @@ class Graph:
 class Program:
     def run(
         self,
-        match: Match,
+        inputs: list[torch.Tensor],
+        symbols: bytearray,
         threads: int,
         host: Callable[[int, list[torch.Tensor]], list[torch.Tensor] | None] | None,
         profile: list[tuple[str, str | None, int, float, float]] | None,
@@ -81,11 +89,12 @@ class Program:
     ) -> list[torch.Tensor] | int:
         """Return the outputs, or the id of a guard that failed: -1 for one on sizes.
 
+        `symbols` holds an int64 for each symbol, -1 if it is unbound, and gets those that the run
+        binds. It grows if it is too short.
         `host` gets a host node's id and operands; returning None fails as a guard on sizes does.
         `profile` gets each kernel's label, origin, calls, seconds and floating-point operations.
         """
-    def evaluate(self, inputs: list[torch.Tensor], threads: int, /) -> list[torch.Tensor]:
-        """Run a program that has no effects, with every symbol at its hint."""
+    def size(self, dim: int, symbols: bytearray, /) -> int: ...
     def size_to_text(self, dim: int, /) -> str: ...
     def size_guards(self) -> list[int]: ...
     def runs(self) -> int:
@@ -94,18 +103,24 @@ class Program:
 
 @final
 class Guards:
-    def __new__(
-        cls, checks: tuple[tuple[str, int, int, object], ...], program: Program = ..., /
-    ) -> Guards: ...
-    def match(self, args: tuple[object, ...], kwargs: dict[str, object], /) -> Match | int:
-        """Return what the checks found, or the index of the first that failed."""
+    def __new__(cls, checks: tuple[tuple[Any, ...], ...], program: Program = ..., /) -> Guards: ...
+    def match(
+        self, args: tuple[object, ...], kwargs: dict[str, object], is_over: bool = ..., /
+    ) -> Match | int:
+        """Return what the first leg's checks found, or the index of the first that failed.
+
+        If the leg has already run, fleeting checks are passed over.
+        """
+    def resume(
+        self, match: Match, leg: int, given: object, symbols: bytearray, is_over: bool, /
+    ) -> int | None:
+        """Make the checks of a later leg, and return the index of the first that fails, if any."""
 
 @final
 class Match:
-    def __getitem__(self, register: int, /) -> object: ...
-    def size(self, dim: int, /) -> int: ...
-    def overlaps(self, slots: _Ints, /) -> bool:
-        """Tell whether any of these tensors may share memory with another of the match."""
+    def __getitem__(self, register: int, /) -> Any: ...
+    def take(self, registers: _Ints, /) -> list[Any]: ...
+    def symbols(self) -> bytearray: ...
 
 @final
 class Gate:

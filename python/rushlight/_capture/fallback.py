@@ -145,7 +145,7 @@ class Fallback:
             and not (given.written or given.snapshot)
             and not any(traced is target for target in self._written)
         ):
-            return self._lookup(operator.itemgetter(given.source.register), given.tensor)
+            return self._lookup(lambda frame, r=given.source.register: frame.match[r], given.tensor)
         value, packing = packed(traced)
         self._values.append(value)
         return Operand(len(self._values) - 1, packing)

@@ -76,7 +76,7 @@ class Checks:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args = Source(0, "args", args, is_argument=True)
         self.kwargs = Source(1, "kwargs", kwargs, is_argument=True)
-        self._registers = 2
+        self._registers = 3
         self._checks: list[tuple[str, int, int, object]] = []
         self._paths: list[str] = []
 
@@ -111,11 +111,11 @@ class Checks:
     def finish(self, program: _native.Program | None) -> Guards:
         checks, paths = self._checks, self._paths
         if program is None:
-            return Guards(_native.Guards(tuple(checks)), checks, paths)
+            return Guards(_native.Guards(tuple((*c, 0, 1, False) for c in checks)), checks, paths)
         for condition in program.size_guards():
             checks.append(("holds", 0, condition, None))
             paths.append(program.size_to_text(condition))
-        return Guards(_native.Guards(tuple(checks), program), checks, paths)
+        return Guards(_native.Guards(tuple((*c, 0, 1, False) for c in checks), program), checks, paths)
 
 
 class Guards:

@@ -52,6 +52,8 @@ class Recording:
     result: Build | None  # None if it is the program's only output
     effects: Sequence[Build]
     written: tuple[int, ...]  # the slots of the tensors that it writes to
+    registers: tuple[int, ...]
+    input_count: int
     guard_origins: Sequence[str]
     signature: str
     # The function kept one of its tensors somewhere unseen, which a replay would not do again.
@@ -211,6 +213,8 @@ class _Attempt:
             result=None if template.is_first_output else build,
             effects=template.effects,
             written=tuple(slot for slot, found in enumerate(slots) if found.written),
+            registers=tuple(found.source.register for found in slots),
+            input_count=sum(found.node is not None for found in slots),
             guard_origins=tape.guard_origins,
             signature=", ".join(found.describe(program) for found in arguments),
         )

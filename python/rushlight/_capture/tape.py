@@ -56,7 +56,10 @@ class Tape(Graph):
             wanted = dict.fromkeys(value.id for value in (*values, *live))
             missing = tuple(key for key in wanted if key not in known)
             program = self.native.compile(tuple(known), missing, False)
-            results = program.evaluate(list(known.values()), torch.get_num_threads())
+            results = program.run(
+                list(known.values()), self.native.hints(), torch.get_num_threads(), None, None
+            )
+            assert isinstance(results, list)
             known.update(zip(missing, results, strict=True))
             self._computed = {key: known[key] for key in wanted}
         return [known[value.id] for value in values]

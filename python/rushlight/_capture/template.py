@@ -29,11 +29,12 @@ _UNCHANGING = (type, types.ModuleType, types.FunctionType, types.BuiltinFunction
 class Frame:
     """One call's materials."""
 
-    __slots__ = ("made", "match", "outputs")
+    __slots__ = ("made", "match", "outputs", "size")
 
-    def __init__(self, match: _native.Match, outputs: list[torch.Tensor]) -> None:
+    def __init__(self, match: _native.Match, size: Callable[[int], int]) -> None:
         self.match = match
-        self.outputs = outputs
+        self.size = size
+        self.outputs: list[torch.Tensor] = []
         self.made: dict[int, Any] = {}  # so that an object which appears twice is made once
 
 
@@ -103,7 +104,7 @@ class Template:
             number = from_torch(value)
             if isinstance(number, Size):
                 dim = number.dim
-                return lambda frame: frame.match.size(dim)
+                return lambda frame: frame.size(dim)
             return _constant(float(number) if isinstance(number, Real) else number)
         if isinstance(value, tuple):
             items = [self._describe(item) for item in value]
@@ -254,7 +255,7 @@ def _view_of(
 ) -> Build:
     def build(frame: Frame) -> torch.Tensor:
         tensor: torch.Tensor = base(frame)
-        size = frame.match.size
+        size = frame.size
         start = tensor.storage_offset() + size(offset[0])
         return tensor.detach().as_strided(list(map(size, shape)), list(map(size, strides)), start)
 
