@@ -173,6 +173,16 @@ RUSH_API rush_status rush_graph_output(rush_graph *g, rush_value v);
 /* The source line that messages about later nodes end with, or NULL for none. */
 RUSH_API rush_status rush_graph_set_origin(rush_graph *g, const char *origin);
 
+/* Adds the nodes that compute the gradient of sum(outputs[i] * seeds[i]) with respect to each of
+ * `inputs`, which may be any values. A seed has its output's type. results[i] has the type of
+ * inputs[i], or is NULL if no gradient reaches it: none passes through a host node, a "detach" or a
+ * value that is not float. The results can be differentiated in turn. A failure may leave nodes
+ * that nothing uses. */
+RUSH_API rush_status rush_graph_gradients(rush_graph *g, const rush_value *outputs,
+                                          const rush_value *seeds, size_t output_count,
+                                          const rush_value *inputs, size_t input_count,
+                                          rush_value *results);
+
 /* ---- Describing ---- */
 
 RUSH_API rush_status rush_value_spec(rush_value v, rush_spec *result);

@@ -2,6 +2,7 @@
 #include "api/arguments.h"
 #include "ir/builder.h"
 #include "ir/shape/rule.h"
+#include "passes/grad/grad.h"
 
 #include <string.h>
 
@@ -119,13 +120,13 @@ rush_status rush_graph_constant(rush_graph *g, const rush_tensor *elements, rush
 }
 
 /* Handles have another type than values, so an array of them is copied rather than cast. */
-static status import_values(rush_graph *g, const rush_value *given, size_t count,
-                            const value **result) {
-    TRY(check_list((const void *)given, count, "operands"));
+static status import_values(rush_graph *g, const rush_value *given, size_t count, const char *role,
+                            value **result) {
+    TRY(check_list((const void *)given, count, "values"));
     value *values = (value *)graph_alloc(graph_of(g), count, sizeof(value));
     for (size_t i = 0; values && i < count; i++) {
         if (!given[i])
-            return fail(RUSH_INVALID, "operand %zu is NULL", i);
+            return fail(RUSH_INVALID, "%s %zu is NULL", role, i);
         values[i] = (value)given[i];
     }
     *result = values;
@@ -160,7 +161,9 @@ rush_status rush_graph_emit(rush_graph *g, const rush_operation *what, rush_valu
     NEED(result);
     operation imported = {.operand_count = (int)what->operand_count};
     TRY(import_operation(what, &imported));
-    TRY(import_values(g, what->operands, what->operand_count, &imported.operands));
+    value *operands = NULL;
+    TRY(import_values(g, what->operands, what->operand_count, "operand", &operands));
+    imported.operands = operands;
     return give_value(g, graph_emit(graph_of(g), &imported), result);
 }
 
@@ -178,8 +181,8 @@ rush_status rush_graph_host(rush_graph *g, int64_t id, const rush_value *operand
                             rush_value *result) {
     NEED(g);
     NEED(result);
-    const value *values = NULL;
-    TRY(import_values(g, operands, operand_count, &values));
+    value *values = NULL;
+    TRY(import_values(g, operands, operand_count, "operand", &values));
     TRY(check_list(specs, spec_count, "specs"));
     type *types = graph_alloc(graph_of(g), spec_count, sizeof *types);
     for (size_t i = 0; types && i < spec_count; i++)
@@ -199,6 +202,23 @@ rush_status rush_graph_set_origin(rush_graph *g, const char *origin) {
     NEED(g);
     graph_set_origin(graph_of(g), origin);
     return graph_take_error(graph_of(g));
+}
+
+rush_status rush_graph_gradients(rush_graph *g, const rush_value *outputs, const rush_value *seeds,
+                                 size_t output_count, const rush_value *inputs, size_t input_count,
+                                 rush_value *results) {
+    NEED(g);
+    value *ys = NULL;
+    value *dys = NULL;
+    value *xs = NULL;
+    TRY(import_values(g, outputs, output_count, "output", &ys));
+    TRY(import_values(g, seeds, output_count, "seed", &dys));
+    TRY(import_values(g, inputs, input_count, "input", &xs));
+    TRY(check_list((const void *)results, input_count, "results"));
+    TRY(graph_gradients(graph_of(g), ys, dys, (int)output_count, xs, (int)input_count, xs));
+    for (size_t i = 0; i < input_count; i++)
+        results[i] = (rush_value)xs[i];
+    return RUSH_OK;
 }
 
 rush_status rush_value_spec(rush_value v, rush_spec *result) {

@@ -1,11 +1,10 @@
-/* Following run-time symbols through a graph: each is bound once, and read only afterwards. */
+/* Following run-time symbols through a graph: each is read only where it has one value. */
 #include "ir/builder.h"
 
 typedef struct scope {
     sizes *sizes;
     bool *visible; /* by symbol: it has a value at this point */
     int *bound;    /* the symbols that nodes have bound so far, in order */
-    bool *ever_bound;
     int bound_count;
     bool adopts; /* a symbol read without a value is made one that the caller gives */
 } scope;
@@ -41,20 +40,17 @@ static status read_sizes(scope *sc, const graph *g, value n, const dim *list, in
 }
 
 /* Binds `d` if it is a lone symbol that has no value yet. */
-static status offer(scope *sc, const graph *g, value n, dim d) {
+static void offer(scope *sc, dim d) {
     int index = size_symbol_index(sc->sizes, d);
     if (index < 0 || sc->visible[index])
-        return RUSH_OK;
-    if (sc->ever_bound[index])
-        return reject_symbol(g, n, index, "is bound a second time by");
-    sc->visible[index] = sc->ever_bound[index] = true;
+        return;
+    sc->visible[index] = true;
     sc->bound[sc->bound_count++] = index;
-    return RUSH_OK;
 }
 
 static status follow_graph(scope *sc, const graph *g);
 
-/* What a region binds has no value outside it. */
+/* What a region binds has no value outside it, so the region's gradient may bind it again. */
 static status follow_region(scope *sc, const graph *region) {
     int outer_count = sc->bound_count;
     TRY(follow_graph(sc, region));
@@ -68,15 +64,15 @@ static status follow_bindings(scope *sc, const graph *g, value n) {
         int index = size_symbol_index(sc->sizes, n->is.attrs[0]);
         if (sc->visible[index])
             return reject_symbol(g, n, index, "is bound a second time by");
-        return offer(sc, g, n, n->is.attrs[0]);
+        offer(sc, n->is.attrs[0]);
     }
     if (n->is.op == OP_WHILE) {
         TRY(read_size(sc, g, n, n->is.attrs[WHILE_LIMIT]));
-        return offer(sc, g, n, n->is.attrs[WHILE_TRIPS]);
+        offer(sc, n->is.attrs[WHILE_TRIPS]);
     }
     for (int i = 0; n->is.op == OP_HOST && i < n->result_count; i++) {
         for (int axis = 0; axis < n->results[i].rank; axis++)
-            TRY(offer(sc, g, n, n->results[i].shape[axis]));
+            offer(sc, n->results[i].shape[axis]);
     }
     return RUSH_OK;
 }
@@ -100,17 +96,15 @@ static status follow(const graph *g, bool adopts) {
     scope sc = {.sizes = g->sizes,
                 .visible = memory_new(count, sizeof(bool)),
                 .bound = memory_new(count, sizeof(int)),
-                .ever_bound = memory_new(count, sizeof(bool)),
                 .adopts = adopts};
     status code = RUSH_NO_MEMORY;
-    if (sc.visible && sc.bound && sc.ever_bound) {
+    if (sc.visible && sc.bound) {
         for (size_t i = 0; i < count; i++)
             sc.visible[i] = !sizes_symbol(g->sizes, (int)i)->at_run_time;
         code = follow_graph(&sc, g);
     }
     memory_free(sc.visible);
     memory_free(sc.bound);
-    memory_free(sc.ever_bound);
     return code;
 }
 

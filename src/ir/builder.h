@@ -40,7 +40,7 @@ bool graph_check_tensor(graph *g, const char *user, value v);
 /* Checks a type that a caller gave, and makes it the graph's own. */
 bool graph_keep_type(graph *g, const char *user, type *t);
 
-/* That each run-time symbol is bound once, and read only where it has a value. */
+/* That each run-time symbol is bound only where it has no value, and read only where it has one. */
 status graph_check_bindings(const graph *g);
 
 /* Makes each run-time symbol that is read without a value one that is given before the run. */

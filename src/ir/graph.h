@@ -127,6 +127,9 @@ static inline bool node_is_elementwise(value n) {
 /* False for a tuple, and for a node with no result. */
 bool value_is_tensor(value v);
 
+/* The run-time symbol that a bind or while node may bind, or else 0. */
+dim node_bound_size(const sizes *s, value v);
+
 /* Whether `v` is an effect, holds one in a region, or may bind a symbol. */
 bool node_has_effect(const graph *g, value v);
 
@@ -146,7 +149,7 @@ value fused_anchor(value fused);
 status graph_extract(const graph *g, const value *inputs, int input_count, const value *outputs,
                      int output_count, bool keep_effects, graph **result);
 
-/* Checks all that the builder does, and that run-time symbols are bound once and before use. */
+/* Checks all that the builder does, and that run-time symbols are bound before use. */
 status graph_verify(const graph *g);
 
 /* The text form. What is printed parses back to the same graph, constants included, unless

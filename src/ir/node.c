@@ -28,22 +28,32 @@ value fused_anchor(value fused) {
     return NULL;
 }
 
-bool node_has_effect(const graph *g, value v) {
-    if (op_has(v->is.op, OP_EFFECT))
-        return true;
-    if (v->is.op == OP_WHILE) {
-        int trips = size_symbol_index(g->sizes, v->is.attrs[WHILE_TRIPS]);
-        if (trips >= 0 && sizes_symbol(g->sizes, trips)->at_run_time)
-            return true;
-    }
+/* What a region binds has no value outside it, so only guards and host nodes count here. */
+static bool holds_effect(value v) {
     for (int r = 0; r < REGIONS_MAX && v->is.regions[r]; r++) {
         const graph *region = v->is.regions[r];
         for (int i = 0; i < region->node_count; i++) {
-            if (node_has_effect(region, region->nodes[i]))
+            value n = region->nodes[i];
+            if (n->is.op == OP_GUARD || n->is.op == OP_HOST || holds_effect(n))
                 return true;
         }
     }
     return false;
+}
+
+dim node_bound_size(const sizes *s, value v) {
+    dim d = 0;
+    if (v->is.op == OP_BIND)
+        d = v->is.attrs[0];
+    /* A loop reads its limit first, so it cannot be what binds that. */
+    if (v->is.op == OP_WHILE && v->is.attrs[WHILE_TRIPS] != v->is.attrs[WHILE_LIMIT])
+        d = v->is.attrs[WHILE_TRIPS];
+    int index = size_symbol_index(s, d);
+    return index >= 0 && sizes_symbol(s, index)->at_run_time ? d : 0;
+}
+
+bool node_has_effect(const graph *g, value v) {
+    return op_has(v->is.op, OP_EFFECT) || node_bound_size(g->sizes, v) != 0 || holds_effect(v);
 }
 
 void size_describe(const sizes *s, dim d, text *out) {

@@ -100,11 +100,19 @@ static status run_host(execution *e, const stage *s, value n) {
     return RUSH_OK;
 }
 
+/* Forgets the symbols that a region has bound. */
+static void unbind_down_to(execution *e, int count) {
+    while (e->bound_count > count)
+        e->call->symbols[e->bound[--e->bound_count]] = UNBOUND;
+}
+
 static status run_if(execution *e, const stage *s, value n) {
     const routine *branch = s->regions[is_true(e, s->routine, n->is.operands[0]) ? 0 : 1];
     for (int i = 1; i < n->is.operand_count; i++)
         share(e, s->routine, n->is.operands[i], input_slot(e, branch, i - 1));
+    int bound_outside = e->bound_count;
     TRY(run_routine(e, branch));
+    unbind_down_to(e, bound_outside);
     for (int i = 0; i < n->result_count; i++)
         share(e, branch, branch->graph->outputs[i], &result_slots(e, s)[i]);
     release_outputs(e, branch);
@@ -215,9 +223,8 @@ static status run_while(execution *e, const stage *s, value n) {
     int bound_outside = e->bound_count;
     bool go = is_true(e, l.outside, n->is.operands[0]);
     while (go && (l.limit < 0 || l.trips < l.limit)) {
-        while (e->bound_count > bound_outside)
-            symbols[e->bound[--e->bound_count]] = UNBOUND;
         TRY(iterate(e, &l, &go));
+        unbind_down_to(e, bound_outside);
     }
     for (int i = l.carried; i < n->result_count; i++)
         l.results[i].tensor.layout.shape[0] = l.trips;

@@ -231,6 +231,47 @@ static void host_functions_and_regions_are_reachable(void **state) {
     rush_program_destroy(p);
 }
 
+/* Outputs the first and second derivatives of x^3, and has an input that is not used. */
+static rush_status build_derivatives(rush_graph *g) {
+    rush_value inputs[2] = {NULL};
+    rush_value gradients[2] = {NULL};
+    rush_value one = NULL;
+    rush_value y = NULL;
+    for (int i = 0; i < 2; i++)
+        TRY(rush_graph_input(g, &(rush_spec){NULL, RUSH_F64, SCALAR}, &inputs[i]));
+    TRY(rush_graph_constant(g, &(rush_tensor){&(double){1}, RUSH_F64, SCALAR, NULL}, &one));
+    TRY(emit(g, "mul", inputs[0], inputs[0], &y));
+    TRY(emit(g, "mul", y, inputs[0], &y));
+    for (int order = 1; order <= 2; order++) {
+        TRY(rush_graph_gradients(g, &y, &one, 1, inputs, 2, gradients));
+        assert_null(gradients[1]);
+        y = gradients[0];
+        TRY(rush_graph_output(g, y));
+    }
+    return RUSH_OK;
+}
+
+static void gradients_of_any_order_are_reachable(void **state) {
+    (void)state;
+    rush_graph *g = NULL;
+    rush_program *p = NULL;
+    rush_outputs *outputs = NULL;
+    rush_value none = NULL;
+    assert_ok(rush_graph_create(&g));
+    assert_fails(rush_graph_gradients(g, &none, &none, 1, NULL, 0, NULL), RUSH_INVALID,
+                 "output 0 is NULL");
+    assert_ok(build_derivatives(g));
+    assert_ok(rush_compile(g, NULL, &p));
+    rush_graph_destroy(g);
+
+    rush_tensor five = {&(double){5}, RUSH_F64, SCALAR, NULL};
+    assert_ok(rush_run(p, (rush_tensor[]){five, five}, 2, NULL, &outputs));
+    assert_true(*(const double *)rush_outputs_get(outputs, 0)->data == 75);
+    assert_true(*(const double *)rush_outputs_get(outputs, 1)->data == 30);
+    rush_outputs_destroy(outputs);
+    rush_program_destroy(p);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_built_graph_runs_or_reports_no_memory),
@@ -240,6 +281,7 @@ int main(void) {
         cmocka_unit_test(options_of_other_versions_are_understood),
         cmocka_unit_test(wrong_calls_leave_the_graph_usable),
         cmocka_unit_test(host_functions_and_regions_are_reachable),
+        cmocka_unit_test(gradients_of_any_order_are_reachable),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -207,3 +207,30 @@ value emit_scatter(graph *g, value x, value indices, value updates, int axis, sc
 value emit_result(graph *g, value tuple, int index) {
     return emit_node(g, OP_RESULT, &tuple, 1, (dim[]){index}, 1);
 }
+
+counted_loop loop_begin(graph *g, dim trips, int capacity) {
+    counted_loop loop = {.outside = g, .body = graph_region(g), .trips = trips};
+    loop.iteration = graph_input(loop.body, (type){RUSH_I64, 0, NULL}, NULL);
+    graph_output(loop.body, graph_integer(loop.body, RUSH_BOOL, 1));
+    loop.operands = (value *)graph_alloc(g, 1 + (size_t)capacity, sizeof(value));
+    if (loop.operands)
+        loop.operands[loop.operand_count++] = graph_integer(g, RUSH_BOOL, 1);
+    return loop;
+}
+
+value loop_carry(counted_loop *loop, value first) {
+    loop->carried_count++;
+    return loop_pass(loop, first);
+}
+
+value loop_pass(counted_loop *loop, value fixed) {
+    if (loop->operands)
+        loop->operands[loop->operand_count++] = fixed;
+    return graph_input(loop->body, fixed->type, NULL);
+}
+
+value loop_end(const counted_loop *loop) {
+    const dim attrs[] = {loop->carried_count, loop->trips, loop->trips};
+    operation what = {OP_WHILE, loop->operand_count, 3, loop->operands, attrs, {0}, {loop->body}};
+    return graph_emit(loop->outside, &what);
+}

@@ -128,4 +128,23 @@ value emit_scatter(graph *g, value x, value indices, value updates, int axis, sc
 /* One result of a tuple. */
 value emit_result(graph *g, value tuple, int index);
 
+/* A `while` of a known count of trips, under construction. Its maker adds the body's outputs: the
+ * next carried values, then any to stack. */
+typedef struct counted_loop {
+    graph *outside, *body;
+    value iteration;
+    dim trips;
+    value *operands;
+    int operand_count, carried_count;
+} counted_loop;
+
+/* `capacity` is the most values that will be carried or passed. */
+counted_loop loop_begin(graph *g, dim trips, int capacity);
+
+/* Each gives the body's input for a value from outside. The carried ones come first. */
+value loop_carry(counted_loop *loop, value first);
+value loop_pass(counted_loop *loop, value fixed);
+
+value loop_end(const counted_loop *loop);
+
 #endif

@@ -8,6 +8,7 @@
 typedef struct adjoint {
     bool varies;  /* it is one of the inputs, or a gradient can pass from it to one */
     bool reached; /* by some gradient */
+    bool is_leaf;
     value sum;
     slice_gradient *slices;            /* not yet in the sum */
     value *result_gradients, *results; /* of a tuple */
@@ -102,7 +103,7 @@ static void step_back(walk *w, value n) {
     graph_set_origin(g, n->origin);
     if (a->slices)
         a->sum = emit_accumulate(g, a->sum, emit_slice_gradients(g, n->type, a->slices));
-    if (graph_failed(g) || !some_operand_wants(w, n))
+    if (graph_failed(g) || a->is_leaf || !some_operand_wants(w, n))
         return;
     if (n->is.op == OP_RESULT)
         pass_to_tuple(w, n, a->sum);
@@ -112,10 +113,13 @@ static void step_back(walk *w, value n) {
         apply_rule(w, n, a);
 }
 
-static void find_what_varies(walk *w, const value *inputs, int input_count) {
+static void find_what_varies(walk *w, const gradient_request *request) {
     const graph *g = w->graph;
-    for (int i = 0; i < input_count; i++)
-        w->adjoints[inputs[i]->id].varies = dtype_is_float(inputs[i]->type.dtype);
+    for (int i = 0; i < request->input_count; i++) {
+        adjoint *a = &w->adjoints[request->inputs[i]->id];
+        a->varies = dtype_is_float(request->inputs[i]->type.dtype);
+        a->is_leaf = request->inputs_are_leaves;
+    }
     for (int id = 0; id < g->node_count && !graph_failed(g); id++) {
         value n = g->nodes[id];
         adjoint *a = &w->adjoints[id];
@@ -128,6 +132,27 @@ static void find_what_varies(walk *w, const value *inputs, int input_count) {
             *first = *first ? *first : n;
         }
     }
+}
+
+void emit_gradients(graph *g, const gradient_request *request, value *gradients) {
+    const char *callers_origin = graph_origin(g);
+    int forward_count = g->node_count;
+    walk w = {.graph = g};
+    w.adjoints = walk_alloc(&w, forward_count, sizeof *w.adjoints);
+    if (!w.adjoints)
+        return;
+    if (!graph_failed(g))
+        find_what_varies(&w, request);
+    for (int i = 0; i < request->output_count && !graph_failed(g); i++)
+        if (w.adjoints[request->outputs[i]->id].varies)
+            add_gradient(&w, request->outputs[i], request->seeds[i]);
+    for (int id = forward_count - 1; id >= 0 && !graph_failed(g); id--)
+        if (w.adjoints[id].reached)
+            step_back(&w, g->nodes[id]);
+    graph_set_origin(g, callers_origin);
+    for (int i = 0; i < request->input_count && !graph_failed(g); i++)
+        gradients[i] = w.adjoints[request->inputs[i]->id].sum;
+    arena_free(&w.scratch);
 }
 
 static void check_tensors(graph *g, const char *role, const value *values, int count) {
@@ -159,22 +184,7 @@ status graph_gradients(graph *g, const value *outputs, const value *seeds, int o
     for (int i = 0; i < output_count && !graph_failed(g); i++)
         check_seed(g, i, seeds[i]->type, outputs[i]->type);
     TRY(graph_take_error(g));
-
-    const char *callers_origin = graph_origin(g);
-    int forward_count = g->node_count;
-    walk w = {.graph = g};
-    w.adjoints = walk_alloc(&w, forward_count, sizeof *w.adjoints);
-    if (w.adjoints)
-        find_what_varies(&w, inputs, input_count);
-    for (int i = 0; i < output_count && !graph_failed(g); i++)
-        if (w.adjoints[outputs[i]->id].varies)
-            add_gradient(&w, outputs[i], seeds[i]);
-    for (int id = forward_count - 1; id >= 0 && !graph_failed(g); id--)
-        if (w.adjoints[id].reached)
-            step_back(&w, g->nodes[id]);
-    graph_set_origin(g, callers_origin);
-    for (int i = 0; i < input_count && !graph_failed(g); i++)
-        gradients[i] = w.adjoints[inputs[i]->id].sum;
-    arena_free(&w.scratch);
+    gradient_request request = {outputs, seeds, output_count, inputs, input_count, false};
+    emit_gradients(g, &request, gradients);
     return graph_take_error(g);
 }

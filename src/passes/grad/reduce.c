@@ -65,20 +65,15 @@ static value cumprod_gradient_by_loop(graph *g, const pullback *p, int axis) {
     if (graph_failed(g))
         return x;
     type row = {x->type.dtype, x->type.rank - 1, x->type.shape + 1};
-    const value operands[] = {graph_integer(g, RUSH_BOOL, 1), emit_zeros(g, row), x, dy};
 
-    graph *body = graph_region(g);
-    value i = graph_input(body, (type){RUSH_I64, 0, NULL}, NULL);
-    value later = graph_input(body, row, NULL);
-    value factor = emit_take(body, graph_input(body, x->type, NULL), i, 0);
-    value s = emit_add(body, emit_take(body, graph_input(body, dy->type, NULL), i, 0), later);
-    graph_output(body, graph_integer(body, RUSH_BOOL, 1));
-    graph_output(body, emit_mul(body, factor, s));
+    counted_loop loop = loop_begin(g, x->type.shape[0], 3);
+    graph *body = loop.body;
+    value later = loop_carry(&loop, emit_zeros(g, row));
+    value s = emit_add(body, emit_take(body, loop_pass(&loop, dy), loop.iteration, 0), later);
+    graph_output(body, emit_mul(body, emit_take(body, loop_pass(&loop, x), loop.iteration, 0), s));
     graph_output(body, s);
 
-    const dim attrs[] = {1, x->type.shape[0], x->type.shape[0]};
-    value loop = graph_emit(g, &(operation){OP_WHILE, 4, 3, operands, attrs, {0}, {body}});
-    value sums = emit_transpose(g, emit_flip(g, emit_result(g, loop, 1), 0), 0, axis);
+    value sums = emit_transpose(g, emit_flip(g, emit_result(g, loop_end(&loop), 1), 0), 0, axis);
     return emit_mul(g, emit_shift(g, p->y, axis), sums);
 }
 

@@ -40,6 +40,17 @@ gradient_fn grad_none;
 /* Whether a gradient of `n` can pass to that operand. */
 bool gradient_passes(value n, int operand);
 
+typedef struct gradient_request {
+    const value *outputs, *seeds;
+    int output_count;
+    const value *inputs;
+    int input_count;
+    bool inputs_are_leaves; /* no gradient passes through an input to what it was computed from */
+} gradient_request;
+
+/* graph_gradients on arguments that are known to be right. An error stays in the builder. */
+void emit_gradients(graph *g, const gradient_request *request, value *gradients);
+
 /* elementwise.c */
 gradient_fn grad_identity, grad_detach, grad_step, grad_neg, grad_abs, grad_sqrt, grad_exp,
     grad_expm1, grad_log, grad_log1p, grad_sin, grad_cos, grad_tanh, grad_erf, grad_sigmoid,
@@ -52,6 +63,9 @@ gradient_fn grad_sum, grad_prod, grad_extreme, grad_cumsum, grad_cumprod;
 /* movement.c */
 gradient_fn grad_reshape, grad_permute, grad_concat, grad_pad, grad_update, grad_take, grad_gather,
     grad_scatter;
+
+/* regions.c and loop.c */
+gradient_fn grad_fused, grad_if, grad_while;
 
 /* The gradient of `x`, given that of take(x, indices; axis). */
 value emit_take_gradient(graph *g, type x, value indices, int axis, value dy);

@@ -83,7 +83,10 @@ static const gradient_rule rules[OP_COUNT] = {
     [OP_GUARD] = {.apply = grad_none},
     [OP_BIND] = {.apply = grad_none},
     [OP_HOST] = {.apply = grad_none},
+    [OP_IF] = {.apply = grad_if},
+    [OP_WHILE] = {.apply = grad_while},
     [OP_RESULT] = {.deferred = true},
+    [OP_FUSED] = {.apply = grad_fused},
 };
 
 gradient_rule gradient_rule_for(opcode op) {

@@ -1,0 +1,288 @@
+/* The gradient of `while`: a second loop that undoes the iterations from the last to the first.
+ *
+ * Each step computes again what it needs from that iteration's carried values. Those come from the
+ * forward loop if it stacks them, and otherwise from a repeat of it that does.
+ *
+ * Operand i, the body's input i and, if it is carried, the body's output i go together. */
+#include "passes/grad/regions.h"
+
+typedef struct reversal {
+    graph *graph;
+    const pullback *p;
+    const graph *body;
+    int first_fixed, operand_count;
+    dim trips;
+
+    bool *seeded; /* by output of the body */
+    derivative step;
+    value *histories; /* by operand: a stack of what it was as each iteration began */
+} reversal;
+
+static void *new_list(const reversal *v, int count, size_t size) {
+    return graph_alloc(v->graph, (size_t)count, size);
+}
+
+/* The gradient of the loop's result that this output of the body becomes. */
+static value output_gradient(const reversal *v, int output) {
+    return v->p->result_gradients[output - 1];
+}
+
+static value step_gradient(const reversal *v, int operand) {
+    return v->step.gradients[v->body->inputs[operand]->id];
+}
+
+/* Seeds each carried value that a gradient reaches, after however many iterations. */
+static void find_seeded_outputs(reversal *v, bool *reached) {
+    const graph *body = v->body;
+    for (int i = 1; i < body->output_count; i++)
+        v->seeded[i] = output_gradient(v, i) != NULL;
+    for (bool grew = true; grew;) {
+        for (int i = 1; i < body->output_count; i++)
+            reached[body->outputs[i]->id] |= v->seeded[i];
+        for (int id = body->node_count - 1; id >= 0; id--) {
+            value n = body->nodes[id];
+            for (int i = 0; reached[id] && i < n->is.operand_count; i++)
+                reached[n->is.operands[i]->id] |= gradient_passes(n, i);
+        }
+        grew = false;
+        for (int i = 1; i < v->first_fixed; i++) {
+            grew |= reached[body->inputs[i]->id] && !v->seeded[i];
+            v->seeded[i] |= reached[body->inputs[i]->id];
+        }
+    }
+}
+
+/* If `n` takes one row of a fixed operand that wants a gradient, that operand; otherwise 0. The
+ * rows' gradients are stacked and put in place afterwards, since adding each to the whole operand's
+ * would take time quadratic in the count of trips. */
+static int source_of_row(const reversal *v, value n) {
+    if (n->is.op != OP_TAKE || n->is.operands[1]->type.rank != 0)
+        return 0;
+    for (int i = v->first_fixed; i < v->operand_count; i++)
+        if (v->body->inputs[i] == n->is.operands[0])
+            return v->p->wanted[i] ? i : 0;
+    return 0;
+}
+
+static bool is_row_with_gradient(const reversal *v, value n) {
+    return n->is.op == OP_TAKE && v->step.gradients[n->id];
+}
+
+static value row_index_in_step(const reversal *v, value row) {
+    return v->step.replay.from->nodes[row->is.operands[1]->id];
+}
+
+static void differentiate_step(reversal *v) {
+    const graph *body = v->body;
+    bool *reached = new_list(v, body->node_count, sizeof(bool));
+    bool *chosen = new_list(v, body->node_count, sizeof(bool));
+    if (graph_failed(v->graph))
+        return;
+    find_seeded_outputs(v, reached);
+    for (int id = 0; id < body->node_count; id++)
+        chosen[id] = source_of_row(v, body->nodes[id]) > 0;
+    for (int i = 1; i < v->operand_count; i++)
+        chosen[body->inputs[i]->id] = i < v->first_fixed ? v->seeded[i] : v->p->wanted[i];
+    v->step = differentiate_region(v->graph, body, v->seeded, chosen);
+    if (graph_failed(v->graph))
+        return;
+    for (int id = 0; id < body->node_count; id++)
+        if (is_row_with_gradient(v, body->nodes[id]))
+            replay_want(&v->step.replay, row_index_in_step(v, body->nodes[id]));
+    replay_complete(v->graph, &v->step.replay);
+}
+
+/* The carried values of each iteration. */
+
+static value history_in_results(const reversal *v, int carried) {
+    const graph *body = v->body;
+    for (int i = v->first_fixed; i < body->output_count; i++) {
+        value stack = v->p->results[i - 1];
+        if (stack && body->outputs[i] == body->inputs[carried])
+            return stack;
+        if (stack && body->outputs[i] == body->outputs[carried]) {
+            value first = emit_unsqueeze(v->graph, v->p->x[carried], 0);
+            return emit_concat(v->graph, (value[]){first, stack}, 2, 0);
+        }
+    }
+    return NULL;
+}
+
+static bool lacks_history(const reversal *v, int carried) {
+    return replay_needs_input(&v->step.replay, carried) && !v->histories[carried];
+}
+
+/* The part of the body on which the missing histories depend. */
+static replay plan_repeat(const reversal *v) {
+    const graph *body = v->body;
+    replay r = replay_of(v->graph, body);
+    for (int i = 1; i < v->first_fixed; i++)
+        if (lacks_history(v, i))
+            replay_want(&r, body->inputs[i]);
+    for (bool grew = true; grew && !graph_failed(v->graph);) {
+        replay_complete(v->graph, &r);
+        grew = false;
+        for (int i = 1; i < v->first_fixed; i++) {
+            if (replay_needs_input(&r, i) && !r.needed[body->outputs[i]->id]) {
+                replay_want(&r, body->outputs[i]);
+                grew = true;
+            }
+        }
+    }
+    return r;
+}
+
+static void repeat_for_histories(reversal *v) {
+    replay r = plan_repeat(v);
+    counted_loop loop = loop_begin(v->graph, v->trips, v->operand_count);
+    if (graph_failed(v->graph))
+        return;
+    replay_give_input(&r, 0, loop.iteration);
+    for (int i = 1; i < v->operand_count; i++) {
+        if (replay_needs_input(&r, i)) {
+            value x = v->p->x[i];
+            replay_give_input(&r, i,
+                              i < v->first_fixed ? loop_carry(&loop, x) : loop_pass(&loop, x));
+        }
+    }
+    replay_into(loop.body, &r);
+    for (int i = 1; i < v->first_fixed; i++)
+        if (replay_needs_input(&r, i))
+            graph_output(loop.body, replayed(&r, v->body->outputs[i]));
+    for (int i = 1; i < v->first_fixed; i++)
+        if (lacks_history(v, i))
+            graph_output(loop.body, replayed(&r, v->body->inputs[i]));
+    value repeat = loop_end(&loop);
+    for (int i = 1, result = loop.carried_count; i < v->first_fixed; i++)
+        if (lacks_history(v, i))
+            v->histories[i] = emit_result(v->graph, repeat, result++);
+}
+
+static void find_histories(reversal *v) {
+    bool complete = true;
+    for (int i = 1; i < v->first_fixed; i++) {
+        if (lacks_history(v, i))
+            v->histories[i] = history_in_results(v, i);
+        complete = complete && !lacks_history(v, i);
+    }
+    if (!complete)
+        repeat_for_histories(v);
+}
+
+/* The reverse loop. It carries the gradient of each seeded carried value and the sum so far for
+ * each fixed operand, and stacks each row's gradient and index. */
+
+static bool carries_gradient(const reversal *v, int operand) {
+    return operand < v->first_fixed ? v->seeded[operand] : step_gradient(v, operand) != NULL;
+}
+
+static void start_gradients(const reversal *v, counted_loop *loop, value *carried) {
+    for (int i = 1; i < v->operand_count; i++) {
+        if (!carries_gradient(v, i))
+            continue;
+        value last = i < v->first_fixed ? output_gradient(v, i) : NULL;
+        carried[i] = loop_carry(loop, last ? last : emit_zeros(v->graph, v->p->x[i]->type));
+    }
+}
+
+static void give_step_inputs(reversal *v, counted_loop *loop, const value *carried) {
+    graph *body = loop->body;
+    replay *r = &v->step.replay;
+    value last = emit_size(v->graph, RUSH_I64, size_sub(body, v->trips, 1));
+    value time = emit_sub(body, loop_pass(loop, last), loop->iteration);
+    replay_give_input(r, 0, time);
+    for (int i = 1; i < v->operand_count; i++) {
+        if (!replay_needs_input(r, i))
+            continue;
+        value passed = loop_pass(loop, i < v->first_fixed ? v->histories[i] : v->p->x[i]);
+        replay_give_input(r, i, i < v->first_fixed ? emit_take(body, passed, time, 0) : passed);
+    }
+    for (int i = 1; i < v->body->output_count; i++) {
+        int seed = v->operand_count + i;
+        if (i < v->first_fixed)
+            replay_give_input(r, seed, carried[i]);
+        else if (replay_needs_input(r, seed))
+            replay_give_input(r, seed,
+                              emit_take(body, loop_pass(loop, output_gradient(v, i)), time, 0));
+    }
+}
+
+static void give_step_outputs(const reversal *v, graph *body, const value *carried) {
+    const replay *r = &v->step.replay;
+    for (int i = 1; i < v->operand_count; i++) {
+        if (!carries_gradient(v, i))
+            continue;
+        value dx = replayed(r, step_gradient(v, i));
+        if (i >= v->first_fixed)
+            dx = emit_accumulate(body, carried[i], dx);
+        graph_output(body, dx ? dx : emit_zeros(body, carried[i]->type));
+    }
+    for (int id = 0; id < v->body->node_count; id++) {
+        value n = v->body->nodes[id];
+        if (is_row_with_gradient(v, n)) {
+            graph_output(body, replayed(r, v->step.gradients[id]));
+            graph_output(body, replayed(r, row_index_in_step(v, n)));
+        }
+    }
+}
+
+static value place_rows(const reversal *v, value row, value gradients, value indices) {
+    graph *g = v->graph;
+    type whole = row->is.operands[0]->type;
+    int axis = (int)row->is.attrs[0];
+    dim axes[RANK_MAX];
+    for (int i = 0; i < whole.rank; i++)
+        axes[i] = i == axis ? 0 : i + (i < axis);
+    value rows = emit_permute(g, gradients, axes);
+    if (row->is.operands[1] == v->body->inputs[0] &&
+        size_equal(g->sizes, whole.shape[axis], v->trips))
+        return emit_flip(g, rows, axis);
+    return emit_take_gradient(g, whole, indices, axis, rows);
+}
+
+static void read_gradients(const reversal *v, value loop) {
+    graph *g = v->graph;
+    value *dx = v->p->dx;
+    int result = 0;
+    for (int i = 1; i < v->operand_count; i++)
+        if (carries_gradient(v, i))
+            dx[i] = emit_result(g, loop, result++);
+    for (int id = 0; id < v->body->node_count; id++) {
+        value n = v->body->nodes[id];
+        if (!is_row_with_gradient(v, n))
+            continue;
+        value gradients = emit_result(g, loop, result++);
+        value indices = emit_result(g, loop, result++);
+        int source = source_of_row(v, n);
+        dx[source] = emit_accumulate(g, dx[source], place_rows(v, n, gradients, indices));
+    }
+}
+
+static void run_backwards(reversal *v) {
+    value *carried = (value *)new_list(v, v->operand_count, sizeof(value));
+    counted_loop loop =
+        loop_begin(v->graph, v->trips, 2 * v->operand_count + v->body->output_count);
+    if (graph_failed(v->graph))
+        return;
+    start_gradients(v, &loop, carried);
+    give_step_inputs(v, &loop, carried);
+    replay_into(loop.body, &v->step.replay);
+    give_step_outputs(v, loop.body, carried);
+    read_gradients(v, loop_end(&loop));
+}
+
+void grad_while(graph *g, const pullback *p) {
+    reversal v = {.graph = g,
+                  .p = p,
+                  .body = p->is->regions[0],
+                  .first_fixed = 1 + (int)p->is->attrs[WHILE_CARRIED],
+                  .operand_count = p->is->operand_count,
+                  .trips = p->is->attrs[WHILE_TRIPS]};
+    v.seeded = new_list(&v, v.body->output_count, sizeof(bool));
+    v.histories = (value *)new_list(&v, v.first_fixed, sizeof(value));
+    differentiate_step(&v);
+    if (graph_failed(g))
+        return;
+    find_histories(&v);
+    run_backwards(&v);
+}
