@@ -1,23 +1,23 @@
 /* Attention in blocks. A task takes some queries of one head through the keys a block at a time,
  * keeping for each query a running softmax, so that the scores never leave the cache. */
-#include "cpu/dense.h"
+#include "cpu/attention.h"
 
+#include "cpu/dense.h"
 #include "cpu/wide.h"
 
 #include <math.h>
 #include <string.h>
 
-/* The most queries that share one packing of the keys and values, and the most keys in a block. */
-enum { BLOCK_QUERIES = 264, BLOCK_KEYS = 256 };
+/* The most queries that share one packing of the keys and values. */
+enum { BLOCK_QUERIES = 264 };
 
 /* The queries whose scores exist at one time. */
 enum { STRIP_QUERIES = 12 };
 
 typedef struct attention {
-    view q, k, v, mask, y; /* with adjacent elements along the last axis */
-    bool masked, causal;
+    attention_operands in;
+    view y;
     bool packs; /* whether enough queries read the keys and values to repay packing them */
-    float scale;
     int64_t block_keys, query_blocks, blocks, tasks;
     int64_t scores_stride, sums_stride;
     int64_t values_at, scores_at, sums_at, states_at; /* floats into local memory, after the keys */
@@ -26,7 +26,8 @@ typedef struct attention {
 /* Some queries of one head, and the block of keys that they have come to. */
 typedef struct head {
     const float *q, *k, *v;
-    const char *mask;
+    const void *mask;
+    const uint8_t *kept;
     int64_t first, queries;
     int64_t first_key, keys;
     float *y, *local;
@@ -37,24 +38,20 @@ typedef struct fetching {
     lookahead stretches[2];
 } fetching;
 
-static void *head_data(const worker *w, const view *v, int64_t image, int64_t index) {
-    int64_t at = image * v->layout.strides[0] + index * v->layout.strides[1];
-    return (char *)view_data(w, v) + at * (int64_t)dtype_size(v->layout.dtype);
-}
-
 static head find_head(const attention *a, const worker *w, int64_t block) {
     const int64_t *shape = a->y.layout.shape;
     const int64_t image = block / a->query_blocks / shape[1];
     const int64_t index = block / a->query_blocks % shape[1];
-    const int64_t group = index / (shape[1] / a->k.layout.shape[1]);
+    const int64_t group = index / (shape[1] / a->in.k.layout.shape[1]);
     const int64_t strips = piece_count(shape[2], STRIP_QUERIES);
     const int64_t part = block % a->query_blocks;
     const int64_t first = share_start(strips, a->query_blocks, part) * STRIP_QUERIES;
     const int64_t end = share_start(strips, a->query_blocks, part + 1) * STRIP_QUERIES;
-    return (head){.q = head_data(w, &a->q, image, index),
-                  .k = head_data(w, &a->k, image, group),
-                  .v = head_data(w, &a->v, image, group),
-                  .mask = a->masked ? head_data(w, &a->mask, image, index) : NULL,
+    return (head){.q = head_data(w, &a->in.q, image, index),
+                  .k = head_data(w, &a->in.k, image, group),
+                  .v = head_data(w, &a->in.v, image, group),
+                  .mask = a->in.masked ? head_data(w, &a->in.mask, image, index) : NULL,
+                  .kept = a->in.drops ? head_data(w, &a->in.kept, image, index) : NULL,
                   .first = first,
                   .queries = smaller_of(shape[2], end) - first,
                   .y = head_data(w, &a->y, image, index),
@@ -63,10 +60,11 @@ static head find_head(const attention *a, const worker *w, int64_t block) {
 
 /* Moves to the head's next block of keys, which has none after the last. */
 static void next_keys(const attention *a, head *h) {
-    const int64_t keys = a->k.layout.shape[2];
+    const int64_t keys = a->in.k.layout.shape[2];
     h->first_key += h->keys;
-    h->keys = smaller_of(
-        a->block_keys, (a->causal ? smaller_of(keys, h->first + h->queries) : keys) - h->first_key);
+    h->keys =
+        smaller_of(a->block_keys,
+                   (a->in.causal ? smaller_of(keys, h->first + h->queries) : keys) - h->first_key);
 }
 
 /* Some rows of a head, paced to arrive within `tiles` tiles of that depth. */
@@ -82,12 +80,12 @@ static lookahead *still_to_fetch(fetching *f) {
 }
 
 static bool packs_values(const attention *a, const dense_kernels *k) {
-    return a->packs || a->v.layout.shape[3] % k->lanes != 0;
+    return a->packs || a->in.v.layout.shape[3] % k->lanes != 0;
 }
 
 static void pack_block(const attention *a, const dense_kernels *k, const head *h) {
-    const layout *keys = &a->k.layout;
-    const layout *values = &a->v.layout;
+    const layout *keys = &a->in.k.layout;
+    const layout *values = &a->in.v.layout;
     if (a->packs) {
         const strided_matrix transposed = {h->k + h->first_key * keys->strides[2], keys->shape[3],
                                            h->keys, 1, keys->strides[2]};
@@ -103,12 +101,12 @@ static void pack_block(const attention *a, const dense_kernels *k, const head *h
 
 static void score(const attention *a, const dense_kernels *k, const head *h, int64_t query,
                   int64_t rows, int64_t keys, lookahead *ahead) {
-    const int64_t depth = a->q.layout.shape[3];
+    const int64_t depth = a->in.q.layout.shape[3];
     block_product call = {.rows = rows,
                           .columns = keys,
                           .depth = depth,
-                          .a = h->q + query * a->q.layout.strides[2],
-                          .a_stride = a->q.layout.strides[2],
+                          .a = h->q + query * a->in.q.layout.strides[2],
+                          .a_stride = a->in.q.layout.strides[2],
                           .c = h->local + a->scores_at,
                           .c_stride = a->scores_stride,
                           .ahead = ahead};
@@ -119,7 +117,7 @@ static void score(const attention *a, const dense_kernels *k, const head *h, int
         call.panel_stride = depth * k->tile_columns;
         k->multiply(&call);
     } else {
-        call.b_stride = a->k.layout.strides[2];
+        call.b_stride = a->in.k.layout.strides[2];
         call.b = h->k + h->first_key * call.b_stride;
         k->dot(&call);
     }
@@ -129,22 +127,14 @@ static void score(const attention *a, const dense_kernels *k, const head *h, int
 static void weigh(const attention *a, const dense_kernels *k, const head *h, int64_t query,
                   float *scores, int64_t keys) {
     const int64_t seen =
-        a->causal ? larger_of(0, smaller_of(keys, query + 1 - h->first_key)) : keys;
-    float scale = 1;
-    if (a->masked) {
-        const int64_t at = query * a->mask.layout.strides[2] + h->first_key;
-        if (a->mask.layout.dtype == RUSH_BOOL)
-            k->keep_mask(scores, seen, a->scale, (const uint8_t *)h->mask + at);
-        else
-            k->add_mask(scores, seen, a->scale, (const float *)h->mask + at);
-    } else if (a->scale > 0) {
-        scale = a->scale;
-    } else {
-        k->scale(scores, scores, seen, a->scale);
-    }
+        a->in.causal ? larger_of(0, smaller_of(keys, query + 1 - h->first_key)) : keys;
+    const float scale = mask_scores(
+        &a->in, k, h->mask, query * a->in.mask.layout.strides[2] + h->first_key, scores, seen);
     softmax_state *states = (softmax_state *)(h->local + a->states_at);
     float *sums = h->local + a->sums_at + (query - h->first) * a->sums_stride;
     k->softmax_step(&states[query - h->first], scores, seen, scale, sums, a->sums_stride);
+    if (a->in.drops)
+        k->drop(scores, seen, h->kept + query * a->in.kept.layout.strides[2] + h->first_key);
     if (seen < keys)
         memset(scores + seen, 0, (size_t)(keys - seen) * sizeof(float));
 }
@@ -162,10 +152,10 @@ static void sum_values(const attention *a, const dense_kernels *k, const head *h
                           .ahead = ahead};
     if (packs_values(a, k)) {
         call.b = h->local + a->values_at;
-        call.b_stride = panel_width(k, a->v.layout.shape[3]);
+        call.b_stride = panel_width(k, a->in.v.layout.shape[3]);
         call.panel_stride = h->keys * call.b_stride;
     } else {
-        call.b_stride = a->v.layout.strides[2];
+        call.b_stride = a->in.v.layout.strides[2];
         call.b = h->v + h->first_key * call.b_stride;
         call.panel_stride = k->tile_columns;
     }
@@ -179,17 +169,17 @@ static void attend_to_block(const attention *a, const dense_kernels *k, const he
     fetching while_scoring = {0};
     fetching while_summing = {0};
     if (a->packs) {
-        const int64_t keys = a->causal ? piece_count(h->keys, 2) : h->keys;
-        const int64_t depth = a->q.layout.shape[3];
+        const int64_t keys = a->in.causal ? piece_count(h->keys, 2) : h->keys;
+        const int64_t depth = a->in.q.layout.shape[3];
         int64_t tiles = tile_count(k, h->queries, keys) / 2;
         while_scoring.stretches[0] =
-            rows_ahead(next->k, &a->k.layout, next->first_key, next->keys, tiles, depth);
+            rows_ahead(next->k, &a->in.k.layout, next->first_key, next->keys, tiles, depth);
         if (next->first_key == 0)
             while_scoring.stretches[1] =
-                rows_ahead(next->q, &a->q.layout, next->first, next->queries, tiles, depth);
+                rows_ahead(next->q, &a->in.q.layout, next->first, next->queries, tiles, depth);
         tiles = tile_count(k, h->queries, a->sums_stride) / 2;
         while_summing.stretches[0] =
-            rows_ahead(next->v, &a->v.layout, next->first_key, next->keys, tiles, keys);
+            rows_ahead(next->v, &a->in.v.layout, next->first_key, next->keys, tiles, keys);
         if (next->first_key == 0)
             while_summing.stretches[1] =
                 rows_ahead(h->y, &a->y.layout, h->first, h->queries, tiles, keys);
@@ -199,7 +189,8 @@ static void attend_to_block(const attention *a, const dense_kernels *k, const he
     const int64_t end = h->first + h->queries;
     for (int64_t query = h->first; query < end; query += STRIP_QUERIES) {
         const int64_t rows = smaller_of(STRIP_QUERIES, end - query);
-        const int64_t keys = a->causal ? smaller_of(h->keys, query + rows - h->first_key) : h->keys;
+        const int64_t keys =
+            a->in.causal ? smaller_of(h->keys, query + rows - h->first_key) : h->keys;
         if (keys <= 0)
             continue;
         score(a, k, h, query, rows, keys, still_to_fetch(&while_scoring));
@@ -247,7 +238,7 @@ static bool has_rows(const layout *l, dtype t) {
     return l->dtype == t && (l->shape[l->rank - 1] == 1 || l->strides[l->rank - 1] == 1);
 }
 
-static view plan_rows(planning *p, const view *v) {
+view plan_rows(planning *p, const view *v) {
     return has_rows(&v->layout, RUSH_F32) ? *v : plan_dense(p, v, RUSH_F32, NULL);
 }
 
@@ -266,6 +257,26 @@ static view plan_mask(planning *p, const view *given, const int64_t *shape) {
     return mask;
 }
 
+attention_operands plan_attention_operands(planning *p, int first) {
+    const step *s = p->step;
+    const view *given = s->operands + first;
+    const int count = s->node->is.operand_count - first;
+    attention_operands in = {.masked = count > ATTENTION_MASK,
+                             .drops = count > ATTENTION_KEPT,
+                             .causal = s->attrs[ATTENTION_CAUSAL] != 0,
+                             .scale = (float)s->node->is.reals[0]};
+    in.q = plan_rows(p, &given[ATTENTION_QUERY]);
+    in.k = plan_rows(p, &given[ATTENTION_KEY]);
+    in.v = plan_rows(p, &given[ATTENTION_VALUE]);
+    const int64_t *shape = in.q.layout.shape;
+    const int64_t scores[4] = {shape[0], shape[1], shape[2], in.k.layout.shape[2]};
+    if (in.masked)
+        in.mask = plan_mask(p, &given[ATTENTION_MASK], scores);
+    if (in.drops)
+        in.kept = plan_mask(p, &given[ATTENTION_KEPT], scores);
+    return in;
+}
+
 /* With one query for each head, the heads that share keys become the queries of one head. */
 static void fold_heads(view *v, int64_t groups) {
     layout *l = &v->layout;
@@ -278,10 +289,10 @@ static void fold_heads(view *v, int64_t groups) {
 static void choose_blocks(const planning *p, attention *a) {
     const int64_t *shape = a->y.layout.shape;
     const int64_t heads = shape[0] * shape[1];
-    const int64_t keys = larger_of(1, a->k.layout.shape[2]);
+    const int64_t keys = larger_of(1, a->in.k.layout.shape[2]);
     const int64_t strips = piece_count(shape[2], STRIP_QUERIES);
     const double strip_cycles = (double)smaller_of(shape[2] + 2, STRIP_QUERIES) * (double)keys *
-                                (double)(a->q.layout.shape[3] + shape[3] + 32) /
+                                (double)(a->in.q.layout.shape[3] + shape[3] + 32) /
                                 (double)(2 * p->kernels->dense->lanes);
     const int64_t wanted = plan_task_count(p, heads * strips, strip_cycles);
     a->query_blocks = piece_count(shape[2], BLOCK_QUERIES);
@@ -297,10 +308,10 @@ static void choose_blocks(const planning *p, attention *a) {
 /* Returns the bytes that a task needs. */
 static size_t lay_out_local(const dense_kernels *k, attention *a) {
     const int64_t queries = smaller_of(BLOCK_QUERIES, a->y.layout.shape[2]);
-    const int64_t width = a->v.layout.shape[3];
+    const int64_t width = a->in.v.layout.shape[3];
     a->scores_stride = round_up(a->block_keys, LINE_FLOATS) + LINE_FLOATS;
     a->sums_stride = round_up(width, k->lanes);
-    a->values_at = round_up(a->q.layout.shape[3] * a->block_keys, LINE_FLOATS);
+    a->values_at = round_up(a->in.q.layout.shape[3] * a->block_keys, LINE_FLOATS);
     a->scores_at = a->values_at + round_up(packed_floats(k, a->block_keys, width), LINE_FLOATS);
     a->sums_at = a->scores_at + STRIP_QUERIES * a->scores_stride;
     a->states_at = a->sums_at + queries * a->sums_stride;
@@ -313,26 +324,19 @@ void plan_attention(planning *p) {
         plan_wide_attention(p);
         return;
     }
-    attention a = {.masked = s->node->is.operand_count > 3,
-                   .causal = s->attrs[0] != 0,
-                   .scale = (float)s->node->is.reals[0]};
-    a.q = plan_rows(p, &s->operands[0]);
-    a.k = plan_rows(p, &s->operands[1]);
-    a.v = plan_rows(p, &s->operands[2]);
+    attention a = {.in = plan_attention_operands(p, 0)};
     const int64_t *shape = s->result.layout.shape;
-    if (a.masked) {
-        const int64_t scores[4] = {shape[0], shape[1], shape[2], a.k.layout.shape[2]};
-        a.mask = plan_mask(p, &s->operands[3], scores);
-    }
     const bool direct = has_rows(&s->result.layout, RUSH_F32);
     const view y = direct ? s->result : plan_result(p, RUSH_F32, NULL);
     a.y = y;
-    if (shape[2] == 1 && !a.causal) {
-        const int64_t groups = a.k.layout.shape[1];
-        fold_heads(&a.q, groups);
+    if (shape[2] == 1 && !a.in.causal) {
+        const int64_t groups = a.in.k.layout.shape[1];
+        fold_heads(&a.in.q, groups);
         fold_heads(&a.y, groups);
-        if (a.masked)
-            fold_heads(&a.mask, groups);
+        if (a.in.masked)
+            fold_heads(&a.in.mask, groups);
+        if (a.in.drops)
+            fold_heads(&a.in.kept, groups);
     }
     a.packs = a.y.layout.shape[2] > p->kernels->dense->tile_rows;
     choose_blocks(p, &a);

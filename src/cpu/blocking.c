@@ -64,11 +64,6 @@ static void choose_pieces(const dense_kernels *k, const product *p, blocking *s)
     s->looks_ahead = large && (p->rows > k->tile_rows || !p->packed);
 }
 
-/* Whether so many equal blocks keep the threads busy for at least four fifths of the time. */
-static bool is_balanced(int64_t blocks, int64_t threads) {
-    return 5 * blocks >= 4 * round_up(blocks, threads);
-}
-
 /* Cuts the blocks further, towards `wanted` in all. Columns come first, since each cut across the
  * rows has the whole right operand read, and perhaps packed, once more. */
 static void divide_blocks(const dense_kernels *k, const product *p, blocking *s, int64_t wanted,

@@ -158,6 +158,14 @@ typedef struct dense_kernels {
     void (*add_mask)(float *scores, int64_t count, float scale, const float *mask);
     void (*keep_mask)(float *scores, int64_t count, float scale, const uint8_t *mask);
 
+    /* Multiplies by 0 where `kept` is false. */
+    void (*drop)(float *weights, int64_t count, const uint8_t *kept);
+
+    /* Makes the weights a softmax, by multiplying them by `share`, and turns the gradient of that
+     * into `scale` times the gradient of its scores. Both rows have room for whole vectors. */
+    void (*score_gradient)(float *weights, float *gradient, int64_t count, float share,
+                           float scale);
+
     /* to = from * factor */
     void (*scale)(float *to, const float *from, int64_t count, float factor);
 

@@ -71,6 +71,17 @@ typedef struct norm_job {
     double epsilon;
 } norm_job;
 
+/* The gradient of dense rows through `op`, one of those four. `from` is the result of a softmax,
+ * and the operand of a norm. */
+typedef struct norm_grad_job {
+    opcode op;
+    float *dx;
+    float *sums; /* NULL, or two rows to add to: the weight's gradient and the bias's */
+    const float *dy, *from, *weight;
+    int64_t rows, length;
+    double epsilon;
+} norm_grad_job;
+
 /* Per-column statistics or coefficients of a dense matrix, for group norm. */
 typedef struct column_moments {
     float *center;        /* close to the mean */
@@ -103,6 +114,7 @@ struct kernel_table {
     void (*find_in_window)(const window_job *job);
 
     void (*normalize)(const norm_job *job);
+    void (*normalize_grad)(const norm_grad_job *job);
     /* Normalizes all the job's rows as one group, with a weight and a bias for each row. */
     void (*normalize_group)(const norm_job *job);
     void (*measure_columns)(const float *x, int64_t rows, int64_t columns, column_moments result);

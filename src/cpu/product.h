@@ -9,6 +9,11 @@
 /* Blocks are tasks of their own, for an idle thread to take, until there are this many. */
 enum { TASKS_PER_THREAD_MAX = 32 };
 
+/* Whether so many equal blocks keep the threads busy for at least four fifths of the time. */
+static inline bool is_balanced(int64_t blocks, int64_t threads) {
+    return 5 * blocks >= 4 * round_up(blocks, threads);
+}
+
 /* Three nested axes, the outermost first, that together make one index. */
 typedef struct nest {
     int64_t shape[3], strides[3];

@@ -22,6 +22,22 @@ static inline double real_floor_div(double a, double b) {
     return quotient - whole > 0.5 ? whole + 1 : whole;
 }
 
+/* The derivative of x * sigmoid(u), where u's own derivative is `rate`. */
+static inline double real_gated_slope(double x, double u, double rate) {
+    double gate = 1 / (1 + exp(-u));
+    return gate * (1 + x * rate / (1 + exp(u)));
+}
+
+static inline double real_gelu_slope(double x) {
+    return 0.5 * (erfc(-x * M_SQRT1_2) + x * M_SQRT1_2 * M_2_SQRTPI * exp(-0.5 * x * x));
+}
+
+static inline double real_gelu_tanh_slope(double x) {
+    const double linear = M_SQRT2 * M_2_SQRTPI;
+    const double square = 0.044715 * x * x;
+    return real_gated_slope(x, linear * x * (1 + square), linear * (1 + 3 * square));
+}
+
 ALWAYS_INLINE double real_apply(opcode op, double a, double b) {
     switch (op) {
     case OP_NEG: return -a;
@@ -43,6 +59,9 @@ ALWAYS_INLINE double real_apply(opcode op, double a, double b) {
     case OP_SILU: return a / (1 + exp(-a));
     case OP_GELU: return 0.5 * a * erfc(-a * M_SQRT1_2);
     case OP_GELU_TANH: return a / (1 + exp(-M_SQRT2 * M_2_SQRTPI * (a + 0.044715 * a * a * a)));
+    case OP_SILU_SLOPE: return real_gated_slope(a, a, 1);
+    case OP_GELU_SLOPE: return real_gelu_slope(a);
+    case OP_GELU_TANH_SLOPE: return real_gelu_tanh_slope(a);
     case OP_ADD: return a + b;
     case OP_SUB: return a - b;
     case OP_MUL: return a * b;

@@ -31,6 +31,9 @@ static planner_fn *const operator_planners[OP_COUNT] = {
     [OP_SCATTER] = plan_scatter,
     [OP_NONZERO] = plan_nonzero,
     [OP_GROUP_NORM] = plan_group_norm,
+    [OP_SOFTMAX_GRAD] = plan_softmax_grad,
+    [OP_NORM_GRAD] = plan_norm_grad,
+    [OP_ATTENTION_GRAD] = plan_attention_grad,
     [OP_GUARD] = plan_guard,
     [OP_FUSED] = plan_elementwise,
 };

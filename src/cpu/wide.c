@@ -118,18 +118,30 @@ void plan_wide_conv(planning *p, const conv_shape *shape, bool transposed) {
 }
 
 typedef struct wide_attention {
-    view q, k, v, mask, y; /* dense, but for the mask; the keys are [B, G, D, S] in memory */
-    bool masked, causal;
+    view q, k, v, y; /* dense; the keys are [B, G, D, S] in memory */
+    view mask, kept;
+    bool masked, drops, causal;
     double scale;
     int64_t rows, tasks;
 } wide_attention;
 
+/* Where a row of the scores starts in a mask. */
+static int64_t row_start(const layout *l, int64_t row) {
+    return row / l->shape[2] / l->shape[1] * l->strides[0] +
+           row / l->shape[2] % l->shape[1] * l->strides[1] + row % l->shape[2] * l->strides[2];
+}
+
+static void drop_weights(const wide_attention *a, const worker *w, int64_t row, double *weights,
+                         int64_t count) {
+    const uint8_t *kept = (const uint8_t *)view_data(w, &a->kept) + row_start(&a->kept.layout, row);
+    for (int64_t s = 0; s < count; s++)
+        weights[s] *= kept[s * a->kept.layout.strides[3]] != 0;
+}
+
 static void add_mask(const wide_attention *a, const worker *w, int64_t row, double *scores,
                      int64_t count) {
     const layout *l = &a->mask.layout;
-    const int64_t first = row / l->shape[2] / l->shape[1] * l->strides[0] +
-                          row / l->shape[2] % l->shape[1] * l->strides[1] +
-                          row % l->shape[2] * l->strides[2];
+    const int64_t first = row_start(l, row);
     const void *mask = view_data(w, &a->mask);
     for (int64_t s = 0; s < count; s++) {
         int64_t at = first + s * l->strides[3];
@@ -170,6 +182,8 @@ static void attend_row(const wide_attention *a, const worker *w, int64_t row) {
         scores[s] = exp(scores[s] - (largest == -INFINITY ? 0 : largest));
         sum += scores[s];
     }
+    if (a->drops)
+        drop_weights(a, w, row, scores, count);
     w->kernels->dense->add_real_rows(
         y, scores, (const double *)view_data(w, &a->v) + group * values[2] * values[3], values[3],
         count, values[3]);
@@ -187,7 +201,8 @@ static void wide_attention_task(const void *params, int64_t task, const worker *
 void plan_wide_attention(planning *p) {
     static const uint8_t keys_innermost[4] = {0, 1, 3, 2};
     const step *s = p->step;
-    wide_attention a = {.masked = s->node->is.operand_count > 3,
+    wide_attention a = {.masked = s->node->is.operand_count > ATTENTION_MASK,
+                        .drops = s->node->is.operand_count > ATTENTION_KEPT,
                         .causal = s->attrs[0] != 0,
                         .scale = s->node->is.reals[0]};
     a.q = plan_dense(p, &s->operands[0], RUSH_F64, NULL);
@@ -196,10 +211,11 @@ void plan_wide_attention(planning *p) {
     a.y = plan_result(p, RUSH_F64, NULL);
     const int64_t *q = a.q.layout.shape;
     const int64_t *v = a.v.layout.shape;
-    if (a.masked) {
-        const int64_t scores[4] = {q[0], q[1], q[2], v[2]};
-        a.mask = s->operands[3];
-        a.mask.layout = layout_broadcast(&a.mask.layout, 4, scores);
+    const int64_t scores[4] = {q[0], q[1], q[2], v[2]};
+    for (int i = ATTENTION_MASK; i < s->node->is.operand_count; i++) {
+        view *spread = i == ATTENTION_MASK ? &a.mask : &a.kept;
+        *spread = s->operands[i];
+        spread->layout = layout_broadcast(&spread->layout, 4, scores);
     }
     a.rows = q[0] * q[1] * q[2];
     a.tasks = plan_task_count(p, a.rows, (double)v[2] * (double)(q[3] + v[3] + 40));

@@ -177,12 +177,11 @@ static value simplify_attention(rewriter *r, value n, value *x) {
         }
     }
     int count = n->is.operand_count;
-    if (count == 4) {
-        double mask = 0;
-        x[3] = unexpanded(x[3]);
-        if (value_as_real(x[3], &mask) && mask == (x[3]->type.dtype == RUSH_BOOL))
-            count = 3;
-    }
+    for (int i = ATTENTION_MASK; i < count; i++)
+        x[i] = unexpanded(x[i]);
+    double mask = 0;
+    if (count == 4 && value_as_real(x[3], &mask) && mask == (x[3]->type.dtype == RUSH_BOOL))
+        count = 3;
     return emit_like(r, n, x, count, n->is.attrs);
 }
 

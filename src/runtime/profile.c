@@ -33,6 +33,9 @@ static double count_flops(const sizing *at, value n) {
     case OP_CONV_TRANSPOSE: return 2 * count_from(at, x[0], 0) * count_from(at, x[1], 1);
     case OP_ATTENTION:
         return 2 * (count_from(at, x[0], 0) + count_from(at, n, 0)) * (double)size_of(at, x[1], 2);
+    case OP_ATTENTION_GRAD:
+        return (4 * count_from(at, x[0], 0) + 6 * count_from(at, x[1], 0)) *
+               (double)size_of(at, x[2], 2);
     default: return 0;
     }
 }

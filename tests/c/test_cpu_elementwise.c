@@ -15,6 +15,11 @@ static double shifted(double a, double count, int direction, dtype t) {
     return direction < 0 ? exact : remainder(exact, 0x1p64);
 }
 
+static double gelu_tanh_slope(double x) {
+    double curve = tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x));
+    return (1 + curve + x * (1 - curve * curve) * sqrt(2 / M_PI) * (1 + 0.134145 * x * x)) / 2;
+}
+
 static double reference(opcode op, dtype t, double a, double b, double c) {
     switch (op) {
     case OP_NEG: return -a;
@@ -37,6 +42,9 @@ static double reference(opcode op, dtype t, double a, double b, double c) {
     case OP_SILU: return a * (1 / (1 + exp(-a)));
     case OP_GELU: return a / 2 * (1 + erf(a / sqrt(2)));
     case OP_GELU_TANH: return a / 2 * (1 + tanh(sqrt(2 / M_PI) * (a + 0.044715 * a * a * a)));
+    case OP_SILU_SLOPE: return (1 + tanh(a / 2)) / 2 + a / (2 + 2 * cosh(a));
+    case OP_GELU_SLOPE: return (1 + erf(a / sqrt(2))) / 2 + a * exp(-a * a / 2) / sqrt(2 * M_PI);
+    case OP_GELU_TANH_SLOPE: return gelu_tanh_slope(a);
     case OP_ADD: return a + b;
     case OP_SUB: return a - b;
     case OP_MUL: return a * b;
@@ -87,7 +95,7 @@ static void check_operator(opcode op, sample *operands) {
         expected.values[at] = held_as(t, reference(op, t, x[0], x[1], x[2]));
     }
     if (op_has(op, OP_COSTLY) && dtype_is_float(t)) {
-        bool cancels = op == OP_GELU || op == OP_GELU_TANH;
+        bool cancels = op >= OP_GELU && op <= OP_GELU_TANH_SLOPE;
         expected.relative = (dtype_size(t) == 2 ? 1 : 4) * dtype_epsilon(t);
         expected.absolute = cancels ? dtype_epsilon(t) * (t == RUSH_F64 ? 4 : 1) : 1e-36;
     }
@@ -185,7 +193,7 @@ static void functions_are_accurate_over_the_whole_range_of_floats(void **state) 
     (void)state;
     enum { STEPS = 24, LOWEST = -149, HIGHEST = 127 };
     rng r = {5};
-    for (opcode op = OP_SQRT; op <= OP_GELU_TANH; op++) {
+    for (opcode op = OP_SQRT; op <= OP_GELU_TANH_SLOPE; op++) {
         sample x = sample_zeros(RUSH_F32, SHAPE(HIGHEST - LOWEST + 1, STEPS), PLACE_DENSE);
         for (int64_t i = 0; i < sample_count(&x); i++)
             sample_set(&x, i,

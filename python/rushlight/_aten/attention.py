@@ -7,11 +7,10 @@ from collections.abc import Sequence
 
 import torch
 
-from rushlight._aten.copies import repeat_interleave
 from rushlight._aten.factories import all_of, item
 from rushlight._aten.matmul import linear
-from rushlight._aten.norms import layer_norm, safe_softmax
-from rushlight._aten.random import drop
+from rushlight._aten.norms import layer_norm
+from rushlight._aten.random import draw_kept, kept_scale
 from rushlight._aten.table import Rows, require, same_dtype
 from rushlight._capture.strides import Order
 from rushlight._capture.tape import Tape
@@ -39,28 +38,6 @@ def _as_four_axes(x: Value, batch: Sequence[Int]) -> Value:
     return x.expand((*batch, *x.shape[-3:])).reshape((product(batch), *x.shape[-3:]))
 
 
-def _spelt_out(
-    tape: Tape,
-    q: Value,
-    k: Value,
-    v: Value,
-    mask: Value | None,
-    chance: float,
-    *,
-    causal: bool,
-    scale: float,
-) -> Value:
-    """Attention with dropout, which needs the scores."""
-    scores = q.matmul(k.transpose()) * scale
-    if causal:
-        mask = tape.positions(scores.shape, scores.rank - 1) <= tape.positions(
-            scores.shape, scores.rank - 2
-        )
-    if mask is not None:
-        scores = mask.where(scores, -math.inf) if mask.dtype == torch.bool else scores + mask
-    return drop(tape, safe_softmax(scores, -1), chance).matmul(v)
-
-
 @rows("scaled_dot_product_attention", takes_tape=True, order=_like_query)
 def attention(
     tape: Tape,
@@ -85,12 +62,6 @@ def attention(
         mask = mask.cast(q.dtype)
     if scale is None:
         scale = 1 / math.sqrt(q.shape[-1])
-    if dropout:
-        if enable_gqa:
-            k, v = (repeat_interleave(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-        return _spelt_out(tape, q, k, v, mask, dropout, causal=causal, scale=scale).cast(
-            query.dtype
-        )
 
     matrix_axes = 3 if enable_gqa else 2
     outer = broadcast_shape([x.shape[:-matrix_axes] for x in (q, k, v)])
@@ -100,7 +71,14 @@ def attention(
     if mask is not None:
         mask = mask.expand((*q.shape[:-1], k.shape[-2]))
         operands.append(_as_four_axes(mask, batch))
-    return tape.emit("attention", operands, (causal,), (scale,)).reshape(shape).cast(query.dtype)
+    if dropout:
+        if mask is None:
+            operands.append(tape.scalar(True, torch.bool))
+        operands.append(draw_kept(tape, (*operands[0].shape[:-1], k.shape[-2]), 1 - dropout))
+    result = tape.emit("attention", operands, (causal,), (scale,))
+    if dropout:
+        result = result * kept_scale(dropout)
+    return result.reshape(shape).cast(query.dtype)
 
 
 def _heads(x: Value, count: int) -> Value:

@@ -35,9 +35,25 @@ def _scatter(x: Value, index: Value, updates: Value, axis: int, mode: str) -> Va
 
 
 @rows("embedding")
-def embedding(weight: Value, index: Value, *_for_gradients: object) -> Value:
+def embedding(
+    weight: Value,
+    index: Value,
+    padding: Int = -1,
+    by_frequency: bool = False,
+    _sparse: bool = False,
+) -> Value:
+    """The options bear on the gradient alone, which goes through `shared` and not the result."""
     require(weight.rank == 2)
-    return weight.emit("take", _positions(index), at=(0,))
+    index = _positions(index)
+    shared = result = weight.emit("take", index, at=(0,))
+    if by_frequency:
+        ones = weight.graph.full(_flat(index).shape, 1, torch.int64)
+        zeros = weight.graph.full(weight.shape[:1], 0, torch.int64)
+        counts = _scatter(zeros, _flat(index), ones, 0, "add").emit("take", index, at=(0,))
+        shared = shared / counts.unsqueeze(-1).cast(weight.dtype)
+    if padding >= 0:
+        shared = index.unsqueeze(-1).equals(padding).where(0, shared)
+    return result if shared is result else result.detach(onto=shared)
 
 
 @rows("index_select")
@@ -261,25 +277,3 @@ def one_hot(x: Value, classes: int = -1) -> Value:
     require(classes > 0, "the number of classes depends on the values")
     require(x.dtype == torch.int64)
     return scatter(x.graph.full((*x.shape, classes), 0, x.dtype), -1, x.unsqueeze(-1), 1)
-
-
-@rows("nll_loss_forward nll_loss2d_forward")
-def nll_loss(
-    x: Value, target: Value, weight: Value | None, reduction: int, ignored: Int
-) -> tuple[Value, Value]:
-    same_dtype(x, weight)
-    require(x.dtype.is_floating_point and target.dtype == torch.int64 and target.rank == x.rank - 1)
-    axis = min(1, x.rank - 1)
-    counted = target.map("ne", ignored)
-    classes = counted.where(target, 0)
-    losses = -x.emit("gather", classes.unsqueeze(axis), at=(axis,)).squeeze(axis).widen()
-    if weight is None:
-        weights = counted.cast(losses.dtype)
-    else:
-        require(weight.shape == (x.shape[axis],))
-        weights = counted.where(weight.emit("take", classes, at=(0,)).widen(), 0)
-    losses = counted.where(losses * weights, 0)
-    if reduction == 0 and x.rank > 1:
-        return losses.cast(x.dtype), x.like(0)
-    total, count = (_flat(value).reduce("sum", [0]).reshape(()) for value in (losses, weights))
-    return (total / count if reduction == 1 else total).cast(x.dtype), count.cast(x.dtype)

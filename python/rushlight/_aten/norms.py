@@ -34,9 +34,9 @@ rows.add("log_softmax.int _log_softmax", _softmax("log_softmax"))
 
 @rows("_safe_softmax")
 def safe_softmax(x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
-    """Zeros where every entry is masked."""
+    """Zeros where every entry is masked, and no gradient from there, which would be NaN."""
     masked = along_last(x, dim, lambda line: line.equals(-float("inf")).reduce("amin", [-1]))
-    return masked.where(0, _softmax("softmax")(x, dim, dtype))
+    return masked.where(0, _softmax("softmax")(x.detach(onto=masked.where(0, x)), dim, dtype))
 
 
 def _parameter(x: Value, given: Value | None, shape: Sequence[Int], default: int) -> Value:

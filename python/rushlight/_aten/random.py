@@ -75,7 +75,7 @@ def normal(
     return _normal(tape, x.shape, x.dtype) * std + mean
 
 
-def _keep(tape: Tape, shape: Sequence[Int], chance: float) -> Value:
+def draw_kept(tape: Tape, shape: Sequence[Int], chance: float) -> Value:
     require(0 <= chance <= 1)
     return tape.random("uniform", shape, torch.float32) < chance
 
@@ -83,14 +83,19 @@ def _keep(tape: Tape, shape: Sequence[Int], chance: float) -> Value:
 @rows("bernoulli.p bernoulli.float", takes_tape=True, order=like_first)
 def bernoulli(tape: Tape, x: Value, chance: float = 0.5, *, generator: object = None) -> Value:
     _no_generator(generator)
-    return _keep(tape, x.shape, chance).cast(x.dtype)
+    return draw_kept(tape, x.shape, chance).cast(x.dtype)
+
+
+def kept_scale(chance: float) -> float:
+    """What dropout multiplies by where it does not drop."""
+    return 1 / (1 - chance) if chance < 1 else 0
 
 
 def drop(tape: Tape, x: Value, chance: float, shape: Sequence[Int] | None = None) -> Value:
     """Dropout, with one draw for each element of `shape`."""
     require(x.dtype.is_floating_point)
-    scale = 1 / (1 - chance) if chance < 1 else 0
-    return x * (_keep(tape, x.shape if shape is None else shape, 1 - chance).cast(x.dtype) * scale)
+    kept = draw_kept(tape, x.shape if shape is None else shape, 1 - chance)
+    return x * (kept.cast(x.dtype) * kept_scale(chance))
 
 
 def _dropout(*, whole_channels: bool) -> Callable[..., Traced | Value]:

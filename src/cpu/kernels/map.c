@@ -162,6 +162,9 @@ static bool map(const tile_job *job) {
     case OP_SILU: return map_unary(job, vec_silu);
     case OP_GELU: return map_gelu(job);
     case OP_GELU_TANH: return map_unary(job, vec_gelu_tanh);
+    case OP_SILU_SLOPE: return map_unary(job, vec_silu_slope);
+    case OP_GELU_SLOPE: return map_unary(job, vec_gelu_slope);
+    case OP_GELU_TANH_SLOPE: return map_unary(job, vec_gelu_tanh_slope);
     case OP_ADD: return map_binary(job, vec_add);
     case OP_SUB: return map_binary(job, vec_sub);
     case OP_MUL: return map_binary(job, vec_mul);

@@ -1,4 +1,4 @@
-/* What attention does to a row of scores between its two matmuls. */
+/* What attention does to a row of scores between its matmuls. */
 #include "cpu/kernels/tiles.h"
 #include "cpu/kernels/vec_math.h"
 
@@ -22,6 +22,36 @@ void KERNEL(dense_keep_mask)(float *scores, int64_t count, float scale, const ui
     }
     for (; i < count; i++)
         scores[i] = scores[i] * scale + (mask[i] ? 0.0F : -INFINITY);
+}
+
+void KERNEL(dense_drop)(float *weights, int64_t count, const uint8_t *kept) {
+    int64_t i = 0;
+    for (; i + VEC_LANES <= count; i += VEC_LANES) {
+        vec factor = vec_min_fast(vec_load_bytes(kept + i), vec_broadcast(1.0F));
+        vec_store(weights + i, vec_load(weights + i) * factor);
+    }
+    for (; i < count; i++)
+        weights[i] *= (float)(kept[i] != 0);
+}
+
+void KERNEL(dense_score_gradient)(float *weights, float *gradient, int64_t count, float share,
+                                  float scale) {
+    vec even = vec_zero();
+    vec odd = even;
+    int64_t i = 0;
+    for (; i + 2 * VEC_LANES <= count; i += 2 * VEC_LANES) {
+        even = vec_fma(vec_load(weights + i), vec_load(gradient + i), even);
+        odd = vec_fma(vec_load(weights + i + VEC_LANES), vec_load(gradient + i + VEC_LANES), odd);
+    }
+    for (; i < count; i += VEC_LANES)
+        even = vec_fma(vec_load_up_to(weights + i, count - i),
+                       vec_load_up_to(gradient + i, count - i), even);
+    const float mean = vec_sum(even + odd) * share;
+    for (i = 0; i < count; i += VEC_LANES) {
+        vec weight = vec_load(weights + i) * share;
+        vec_store(weights + i, weight);
+        vec_store(gradient + i, (vec_load(gradient + i) - mean) * (weight * scale));
+    }
 }
 
 /* Passes over NaN, which reaches the result through its own weight. */

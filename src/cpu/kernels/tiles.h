@@ -107,6 +107,9 @@ void KERNEL(dense_softmax_step)(softmax_state *state, float *scores, int64_t cou
                                 float *sums, int64_t width);
 void KERNEL(dense_add_mask)(float *scores, int64_t count, float scale, const float *mask);
 void KERNEL(dense_keep_mask)(float *scores, int64_t count, float scale, const uint8_t *mask);
+void KERNEL(dense_drop)(float *weights, int64_t count, const uint8_t *kept);
+void KERNEL(dense_score_gradient)(float *weights, float *gradient, int64_t count, float share,
+                                  float scale);
 void KERNEL(dense_scale)(float *to, const float *from, int64_t count, float factor);
 add_rows_fn KERNEL(dense_add_real_rows), KERNEL(dense_add_integer_rows);
 

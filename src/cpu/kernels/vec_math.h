@@ -200,6 +200,17 @@ ALWAYS_INLINE vec vec_silu(vec x) {
     return x / sigmoid_divisor(x);
 }
 
+/* The slope at x of an activation, from that at -|x|, where nothing cancels. */
+ALWAYS_INLINE vec mirrored_slope(vec x, vec left) {
+    return vec_select(vec_less(x, vec_zero()), left, 1.0F - left);
+}
+
+ALWAYS_INLINE vec vec_silu_slope(vec x) {
+    vec a = vec_abs(x);
+    vec gate = vec_sigmoid(-a);
+    return mirrored_slope(x, vec_fnma(a * gate, 1.0F - gate, gate));
+}
+
 /* log2 of the normal distribution's tail beyond |x|, up to 6. Past that it only goes on falling. */
 ALWAYS_INLINE vec normal_log_tail(vec x) {
     static const float fit[] = {-1.0F,           -1.1511079F,    -0.4591836F,
@@ -219,12 +230,40 @@ ALWAYS_INLINE vec vec_gelu(vec x) {
     return gelu_from_log_tail(x, normal_log_tail(x));
 }
 
+/* At -a, the slope is the density there times (Mills's ratio - a). */
+ALWAYS_INLINE vec vec_gelu_slope(vec x) {
+    /* The normal distribution's tail beyond a, over e^(-a^2 / 2), up to where that becomes 0. */
+    static const float fit[] = {0.5F,          -0.39893836F,   0.24993105F,   -0.1325627F,
+                                0.061244562F,  -0.024410328F,  0.0080028F,    -0.002000362F,
+                                0.0003460001F, -3.604217e-05F, 1.6783474e-06F};
+    vec a = vec_abs(x);
+    vec bounded = vec_min_fast(vec_broadcast(13.3F), a);
+    vec ratio =
+        vec_fnma(a, vec_broadcast((float)(0.5 * M_SQRT1_2 * M_2_SQRTPI)), POLYNOMIAL(bounded, fit));
+    return mirrored_slope(x, ratio * vec_exp2_nonpositive(a * (a * (-0.5F * LOG2_E))));
+}
+
 /* (1 + tanh u) / 2 is 1 / (1 + e^-2u), with u = sqrt(2 / pi) (x + 0.044715 x^3). */
+#define GELU_LINEAR (M_SQRT2 * M_2_SQRTPI)
+#define GELU_CUBIC (GELU_LINEAR * 0.044715)
+
+ALWAYS_INLINE vec gelu_tanh_divisor(vec x) {
+    vec slope = vec_fma(x * x, vec_broadcast((float)(-GELU_CUBIC * M_LOG2E)),
+                        vec_broadcast((float)(-GELU_LINEAR * M_LOG2E)));
+    return 1.0F + exp2_bounded(vec_clamp(x * slope, -40.0F, 128.0F));
+}
+
 ALWAYS_INLINE vec vec_gelu_tanh(vec x) {
-    const double linear = -2.0 * M_SQRT1_2 * M_2_SQRTPI * M_LOG2E;
-    vec slope =
-        vec_fma(x * x, vec_broadcast((float)(linear * 0.044715)), vec_broadcast((float)linear));
-    return x / (1.0F + exp2_bounded(vec_clamp(x * slope, -40.0F, 128.0F)));
+    return x / gelu_tanh_divisor(x);
+}
+
+ALWAYS_INLINE vec vec_gelu_tanh_slope(vec x) {
+    vec a = vec_abs(x);
+    vec gate = 1.0F / gelu_tanh_divisor(-a);
+    /* The bound, past which the gate is 0, keeps the rate finite. */
+    vec rate = vec_fma(vec_min_fast(vec_broadcast(400.0F), a * a),
+                       vec_broadcast((float)(3 * GELU_CUBIC)), vec_broadcast((float)GELU_LINEAR));
+    return mirrored_slope(x, vec_fnma(a * gate * (1.0F - gate), rate, gate));
 }
 
 #endif

@@ -1,4 +1,4 @@
-/* Shape rules of matmul, convolution, pooling, the norms and attention. */
+/* Shape rules of matmul, convolution, pooling and the norms. */
 #include "ir/shape/rule.h"
 
 #include <math.h>
@@ -174,40 +174,23 @@ bool rule_group_norm(rule *r) {
            reject(r, "%D groups do not divide %D channels", r->attrs[0], r->shape[CHANNELS]);
 }
 
-enum { QUERY, KEY, VALUE, MASK };
-enum { BATCH, HEADS, POSITIONS, FEATURES, ATTENTION_RANK };
-
-static bool need_match(rule *r, int first, int second, int axis, const char *what) {
-    return same(r, operand_size(r, first, axis), operand_size(r, second, axis)) ||
-           reject(r, "operands %d and %d differ in their %s", first, second, what);
+/* The first operand is the gradient of something that has the second's type. */
+static bool need_gradient_of_operand(rule *r) {
+    return same_type(r, operand_type(r, 0), operand_type(r, 1)) ||
+           reject(r, "the gradient must be %T", operand_type(r, 1));
 }
 
-static bool need_mask(rule *r) {
-    const type *mask = operand_type(r, MASK);
-    if (mask->dtype != RUSH_BOOL && mask->dtype != r->dtype)
-        return reject(r, "the mask must be bool or %s", dtype_name(r->dtype));
-    dim scores[ATTENTION_RANK] = {r->shape[BATCH], r->shape[HEADS], r->shape[POSITIONS],
-                                  operand_size(r, KEY, POSITIONS)};
-    return broadcasts_to(r, mask, ATTENTION_RANK, scores) ||
-           reject(r, "the mask does not broadcast to %T",
-                  &(type){mask->dtype, ATTENTION_RANK, scores});
+bool rule_softmax_grad(rule *r) {
+    return need_dtype(r, 0, 1) && need_rank(r, 0, 1, RANK_MAX) && need_gradient_of_operand(r) &&
+           need_number(r, 0, 0, 1, "the log flag");
 }
 
-bool rule_attention(rule *r) {
-    for (int i = QUERY; i <= VALUE; i++) {
-        if (!need_rank(r, i, ATTENTION_RANK, ATTENTION_RANK))
-            return false;
-    }
-    if (!need_dtype(r, QUERY, VALUE) || !need_number(r, 0, 0, 1, "the causal flag") ||
-        !need_match(r, QUERY, KEY, BATCH, "batch") || !need_match(r, KEY, VALUE, BATCH, "batch") ||
-        !need_match(r, QUERY, KEY, FEATURES, "features") ||
-        !need_match(r, KEY, VALUE, HEADS, "heads") ||
-        !need_match(r, KEY, VALUE, POSITIONS, "positions"))
+bool rule_norm_grad(rule *r) {
+    if (!need_dtype(r, 0, 2) || !need_rank(r, 1, 2, 2) || !need_gradient_of_operand(r) ||
+        !need_number(r, NORM_GRAD_CENTERED, 0, 1, "the centered flag") ||
+        !need_number(r, NORM_GRAD_PARAMETERS, 0, 1, "the parameters flag"))
         return false;
-    dim heads = operand_size(r, QUERY, HEADS);
-    dim groups = operand_size(r, KEY, HEADS);
-    if (heads != groups && !(at_most(r, 1, groups) && divides(r, groups, heads)))
-        return reject(r, "%D key heads do not divide %D query heads", groups, heads);
-    r->shape[FEATURES] = operand_size(r, VALUE, FEATURES);
-    return r->is->operand_count == MASK || need_mask(r);
+    const type weight = {r->dtype, 1, &r->shape[1]};
+    r->shape[0] = plus(r, r->shape[0], 2 * r->attrs[NORM_GRAD_PARAMETERS]);
+    return same_type(r, operand_type(r, 2), &weight) || reject(r, "the weight must be %T", &weight);
 }

@@ -130,7 +130,11 @@ bool rule_adaptive_pool(rule *r);
 bool rule_resize(rule *r);
 bool rule_last_axis_norm(rule *r);
 bool rule_group_norm(rule *r);
+bool rule_softmax_grad(rule *r);
+bool rule_norm_grad(rule *r);
+
 bool rule_attention(rule *r);
+bool rule_attention_grad(rule *r);
 
 bool rule_guard(rule *r);
 bool rule_bind(rule *r);

@@ -77,34 +77,44 @@ void grad_sigmoid(graph *g, const pullback *p) {
     p->dx[0] = emit_mul(g, p->dy, emit_mul(g, emit_complement(g, p->y), p->y));
 }
 
-/* y = x s with s = sigmoid(x), so y' = s (1 + x (1 - s)). */
-void grad_silu(graph *g, const pullback *p) {
-    value x = p->x[0];
-    value s = emit_unary(g, OP_SIGMOID, x);
-    value slope = emit_mul(g, s, emit_offset(g, emit_mul(g, x, emit_complement(g, s)), 1));
-    p->dx[0] = emit_mul(g, p->dy, slope);
+void grad_activation(graph *g, const pullback *p) {
+    static const opcode slopes[OP_COUNT] = {
+        [OP_SILU] = OP_SILU_SLOPE, [OP_GELU] = OP_GELU_SLOPE, [OP_GELU_TANH] = OP_GELU_TANH_SLOPE};
+    p->dx[0] = emit_mul(g, p->dy, emit_unary(g, slopes[p->is->op], p->x[0]));
 }
 
-/* y = x cdf(x), so y' = cdf(x) + x pdf(x). */
-void grad_gelu(graph *g, const pullback *p) {
+/* (x cdf(x))'' = (2 - x^2) pdf(x). */
+void grad_gelu_slope(graph *g, const pullback *p) {
     value x = p->x[0];
-    value error = emit_unary(g, OP_ERF, emit_scale(g, x, M_SQRT1_2));
-    value cdf = emit_scale(g, emit_offset(g, error, 1), 0.5);
     value pdf = emit_bell(g, x, 0.5 * M_2_SQRTPI * M_SQRT1_2, 0.5);
-    p->dx[0] = emit_mul(g, p->dy, emit_add(g, cdf, emit_mul(g, x, pdf)));
+    p->dx[0] =
+        emit_mul(g, p->dy, emit_mul(g, pdf, emit_sub(g, emit_number(g, x, 2), emit_square(g, x))));
 }
 
-/* y = x s with s = sigmoid(u) and u = a x + b x^3, so y' = s (1 + x u' (1 - s)). */
-void grad_gelu_tanh(graph *g, const pullback *p) {
+/* With s = sigmoid(u), (x s)'' = s (1 - s) (base + x u'^2 (1 - 2 s)), where base = 2 u' + x u''. */
+static value emit_gated_curvature(graph *g, value u, value base, value stretched_x) {
+    value s = emit_unary(g, OP_SIGMOID, u);
+    value rest = emit_complement(g, s);
+    value bend = emit_add(g, base, emit_mul(g, stretched_x, emit_sub(g, rest, s)));
+    return emit_mul(g, emit_mul(g, s, rest), bend);
+}
+
+void grad_silu_slope(graph *g, const pullback *p) {
+    value x = p->x[0];
+    p->dx[0] = emit_mul(g, p->dy, emit_gated_curvature(g, x, emit_number(g, x, 2), x));
+}
+
+/* u = a x + b x^3 */
+void grad_gelu_tanh_slope(graph *g, const pullback *p) {
     const double a = M_SQRT2 * M_2_SQRTPI;
     const double b = 0.044715 * a;
     value x = p->x[0];
     value square = emit_square(g, x);
     value u = emit_mul(g, x, emit_offset(g, emit_scale(g, square, b), a));
     value du = emit_offset(g, emit_scale(g, square, 3 * b), a);
-    value s = emit_unary(g, OP_SIGMOID, u);
-    value rise = emit_mul(g, emit_mul(g, x, emit_complement(g, s)), du);
-    p->dx[0] = emit_mul(g, p->dy, emit_mul(g, s, emit_offset(g, rise, 1)));
+    value base = emit_offset(g, emit_scale(g, square, 12 * b), 2 * a);
+    value curvature = emit_gated_curvature(g, u, base, emit_mul(g, x, emit_square(g, du)));
+    p->dx[0] = emit_mul(g, p->dy, curvature);
 }
 
 void grad_add(graph *g, const pullback *p) {

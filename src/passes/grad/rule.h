@@ -54,11 +54,18 @@ void emit_gradients(graph *g, const gradient_request *request, value *gradients)
 /* elementwise.c */
 gradient_fn grad_identity, grad_detach, grad_step, grad_neg, grad_abs, grad_sqrt, grad_exp,
     grad_expm1, grad_log, grad_log1p, grad_sin, grad_cos, grad_tanh, grad_erf, grad_sigmoid,
-    grad_silu, grad_gelu, grad_gelu_tanh, grad_add, grad_sub, grad_mul, grad_div, grad_rem,
-    grad_mod, grad_pow, grad_atan2, grad_min, grad_max, grad_where;
+    grad_activation, grad_silu_slope, grad_gelu_slope, grad_gelu_tanh_slope, grad_add, grad_sub,
+    grad_mul, grad_div, grad_rem, grad_mod, grad_pow, grad_atan2, grad_min, grad_max, grad_where;
 
 /* reduce.c */
 gradient_fn grad_sum, grad_prod, grad_extreme, grad_cumsum, grad_cumprod;
+
+/* matmul.c, softmax.c, norms.c and attention.c */
+gradient_fn grad_matmul, grad_softmax, grad_log_softmax, grad_softmax_grad, grad_row_norm,
+    grad_group_norm, grad_norm_grad, grad_attention, grad_attention_grad;
+
+/* The gradient of x, given that of y = softmax(x) or log_softmax(x). Both are f32 or f64. */
+value emit_softmax_gradient(graph *g, value dy, value y, bool of_log);
 
 /* movement.c */
 gradient_fn grad_reshape, grad_permute, grad_concat, grad_pad, grad_update, grad_take, grad_gather,
