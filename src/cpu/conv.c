@@ -8,6 +8,32 @@
 
 const uint8_t CHANNELS_LAST[4] = {0, 2, 3, 1};
 
+static int64_t common_divisor(int64_t a, int64_t b) {
+    while (b != 0) {
+        const int64_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
+}
+
+conv_phase transposed_phase(const conv_axis *a, int64_t phase) {
+    const int64_t divisor = common_divisor(a->stride, a->dilation);
+    const int64_t period = a->stride / divisor;
+    /* The last tap that falls on the phase reads the first input. */
+    int64_t tap = a->window - 1;
+    while (tap >= 0 && (phase + a->before - tap * a->dilation) % a->stride != 0)
+        tap--;
+    return (conv_phase){.plain = {.input = a->input,
+                                  .output = piece_count(a->output - phase, a->stride),
+                                  .window = piece_count(tap + 1, period),
+                                  .stride = 1,
+                                  .dilation = a->dilation / divisor,
+                                  .before = (tap * a->dilation - phase - a->before) / a->stride},
+                        .first_tap = tap,
+                        .tap_step = -period};
+}
+
 layout grouped_weights(const layout *weights, int64_t groups) {
     layout l = {.dtype = weights->dtype, .rank = 5};
     memcpy(l.shape + 1, weights->shape, 4 * sizeof(int64_t));
@@ -54,23 +80,24 @@ static bool filter_layout(const layout *weights, int64_t groups, weight_layout *
     return shape[2] == 1 || shape[3] == 1 || strides[2] == shape[3] * strides[3];
 }
 
-static bool is_depthwise(const layout *weights, int64_t groups) {
-    return groups > 1 && weights->shape[1] == 1;
+static bool is_depthwise(const layout *weights, int64_t groups, bool transposed) {
+    return groups > 1 && (transposed ? weights->shape[0] == groups : weights->shape[1] == 1);
 }
 
 status prepare_conv(const kernel_table *kernels, value n, arena *lasting, prepared *result) {
     (void)lasting;
     *result = (prepared){0};
     const constant *c = constant_weights(n);
-    if (!c)
-        return RUSH_OK;
     value conv = node_main(n);
+    if (!c || conv->is.op == OP_CONV_WEIGHT_GRAD)
+        return RUSH_OK;
     const int64_t groups = conv->is.attrs[CONV_GROUPS];
     const layout grouped = grouped_weights(&c->layout, groups);
-    if (conv->is.op == OP_CONV_TRANSPOSE)
-        return prepare_reordered(c, &grouped, TRANSPOSED_ORDER, result);
-    if (is_depthwise(&c->layout, groups))
+    const bool transposed = conv->is.op == OP_CONV_TRANSPOSE;
+    if (is_depthwise(&c->layout, groups, transposed))
         return prepare_reordered(c, &grouped, DEPTHWISE_ORDER, result);
+    if (transposed)
+        return prepare_reordered(c, &grouped, TRANSPOSED_ORDER, result);
     weight_layout l;
     if (!filter_layout(&c->layout, groups, &l))
         return RUSH_OK;
@@ -193,8 +220,35 @@ static void plan_filters(planning *p, const conv_shape *s, product *what) {
     what->batch[0].b_stride = what->b_layout.matrix_stride;
 }
 
-/* Sets the product's left operand: the image, read through its windows. */
-static void plan_windows(planning *p, const conv_shape *s, product *what) {
+/* The same for a transposed convolution at stride 1. Its windows are flipped by a negative stride,
+ * as they are packed. */
+static void plan_flipped_filters(planning *p, const conv_shape *s, product *what) {
+    const view *weights = &p->step->operands[1];
+    layout l = grouped_weights(&weights->layout, s->groups);
+    weight_layout plain;
+    what->b = place_of(weights);
+    if (p->step->prepared.state || l.dtype != RUSH_F32 ||
+        !filter_layout(&weights->layout, s->groups, &plain)) {
+        what->b = plan_reordered_weights(p, s->groups, TRANSPOSED_ORDER);
+        l = layout_dense(RUSH_F32, l.rank, l.shape, TRANSPOSED_ORDER);
+    }
+    what->b_layout = (weight_layout){.count = s->groups,
+                                     .channels = s->inputs,
+                                     .taps = s->y.window * s->x.window,
+                                     .columns = s->outputs,
+                                     .matrix_stride = l.strides[0],
+                                     .channel_stride = l.strides[1],
+                                     .tap_stride = -l.strides[s->x.window == 1 ? 3 : 4],
+                                     .column_stride = l.strides[2]};
+    what->batch[0].b_stride = l.strides[0];
+    const int64_t last_tap = (1 - what->b_layout.taps) * what->b_layout.tap_stride;
+    if (what->b.in_buffer)
+        what->b.offset += last_tap * (int64_t)sizeof(float);
+    else
+        what->b.fixed += last_tap;
+}
+
+void plan_windows(planning *p, const conv_shape *s, product *what) {
     view x = p->step->operands[0];
     if (s->inputs > 0 && (is_padded(&s->y) || is_padded(&s->x)))
         x = plan_padded(p, s, &x);
@@ -214,7 +268,7 @@ static void plan_windows(planning *p, const conv_shape *s, product *what) {
                           !nest_is_even(&what->window, &depth_stride) || depth_stride != 1);
 }
 
-static void plan_as_product(planning *p, const conv_shape *s, const view *y) {
+static void plan_as_product(planning *p, const conv_shape *s, bool flipped, const view *y) {
     product what = {.rows = s->images * s->y.output * s->x.output,
                     .columns = s->outputs,
                     .depth = s->inputs * s->y.window * s->x.window,
@@ -223,7 +277,10 @@ static void plan_as_product(planning *p, const conv_shape *s, const view *y) {
                     .finishing = plan_finishing(p, y, CHANNELS_LAST),
                     .batch_rank = 1,
                     .batch = {{.size = s->groups, .c_stride = s->outputs}}};
-    plan_filters(p, s, &what);
+    if (flipped)
+        plan_flipped_filters(p, s, &what);
+    else
+        plan_filters(p, s, &what);
     if (winograd_pays(p->kernels->dense, s)) {
         plan_winograd(p, s, &what);
         return;
@@ -232,35 +289,54 @@ static void plan_as_product(planning *p, const conv_shape *s, const view *y) {
     plan_product(p, &what);
 }
 
-static conv_axis describe_axis(const step *s, int which) {
-    return (conv_axis){.input = s->operands[0].layout.shape[2 + which],
-                       .output = s->result.layout.shape[2 + which],
-                       .window = s->operands[1].layout.shape[2 + which],
-                       .stride = s->attrs[CONV_STRIDE + which],
-                       .dilation = s->attrs[CONV_DILATION + which],
-                       .before = s->attrs[CONV_BEFORE + which]};
+/* At stride 1 it is a plain convolution, unless it cuts off more than the padding that it would
+ * take. Less than a vector of outputs is also better left to plan_transposed. */
+static void plan_any_transposed(planning *p, const conv_shape *s, const view *y) {
+    conv_shape plain = *s;
+    plain.y = transposed_phase(&s->y, 0).plain;
+    plain.x = transposed_phase(&s->x, 0).plain;
+    if (s->y.stride == 1 && s->x.stride == 1 && plain.y.before >= 0 && plain.x.before >= 0 &&
+        s->inputs > 0 && s->outputs >= p->kernels->lanes)
+        plan_as_product(p, &plain, true, y);
+    else
+        plan_transposed(p, s, y);
+}
+
+conv_shape describe_conv(const step *s, const layout *input, const layout *output,
+                         const int64_t *window) {
+    conv_axis axes[2];
+    for (int side = 0; side < 2; side++)
+        axes[side] = (conv_axis){.input = input->shape[2 + side],
+                                 .output = output->shape[2 + side],
+                                 .window = window[side],
+                                 .stride = s->attrs[CONV_STRIDE + side],
+                                 .dilation = s->attrs[CONV_DILATION + side],
+                                 .before = s->attrs[CONV_BEFORE + side]};
+    const int64_t groups = s->attrs[CONV_GROUPS];
+    return (conv_shape){.images = output->shape[0],
+                        .groups = groups,
+                        .inputs = input->shape[1] / groups,
+                        .outputs = output->shape[1] / groups,
+                        .y = axes[0],
+                        .x = axes[1]};
 }
 
 void plan_conv(planning *p) {
     const step *s = p->step;
-    const int64_t groups = s->attrs[CONV_GROUPS];
-    const conv_shape shape = {.images = s->result.layout.shape[0],
-                              .groups = groups,
-                              .inputs = s->operands[0].layout.shape[1] / groups,
-                              .outputs = s->result.layout.shape[1] / groups,
-                              .y = describe_axis(s, 0),
-                              .x = describe_axis(s, 1)};
+    const layout *weights = &s->operands[1].layout;
+    const conv_shape shape =
+        describe_conv(s, &s->operands[0].layout, &s->result.layout, weights->shape + 2);
     const bool transposed = node_main(s->node)->is.op == OP_CONV_TRANSPOSE;
     if (!computes_in_f32(s->operands[0].layout.dtype)) {
         plan_wide_conv(p, &shape, transposed);
         return;
     }
     const view y = plan_result(p, RUSH_F32, CHANNELS_LAST);
-    if (transposed)
-        plan_transposed(p, &shape, &y);
-    else if (is_depthwise(&s->operands[1].layout, groups))
-        plan_depthwise(p, &shape, &y);
+    if (is_depthwise(weights, shape.groups, transposed))
+        plan_depthwise(p, &shape, transposed, &y);
+    else if (transposed)
+        plan_any_transposed(p, &shape, &y);
     else
-        plan_as_product(p, &shape, &y);
+        plan_as_product(p, &shape, false, &y);
     plan_finish(p, &y);
 }

@@ -2,6 +2,7 @@
 #ifndef RUSH_CPU_CONV_H
 #define RUSH_CPU_CONV_H
 
+#include "cpu/planners.h"
 #include "cpu/product.h"
 
 extern const uint8_t CHANNELS_LAST[4];
@@ -31,6 +32,39 @@ static inline int64_t conv_transpose_source(const conv_axis *a, int64_t output, 
     return spread / a->stride;
 }
 
+/* The outputs whose tap `tap` lies inside the image. It may be empty, with `end` before `first`. */
+static inline item_range conv_outputs_inside(const conv_axis *a, int64_t tap) {
+    const int64_t start = conv_source(a, 0, tap);
+    return (item_range){
+        .first = piece_count(larger_of(-start, 0), a->stride),
+        .end = smaller_of(a->output, piece_count(larger_of(a->input - start, 0), a->stride))};
+}
+
+/* The outputs phase, phase + stride, ... of a transposed convolution are a plain one of stride 1,
+ * whose window is the taps first_tap, first_tap + tap_step, ... It may have none. */
+typedef struct conv_phase {
+    conv_axis plain;
+    int64_t first_tap, tap_step;
+} conv_phase;
+
+conv_phase transposed_phase(const conv_axis *a, int64_t phase);
+
+/* A stride of an odd number of cache lines, so that rows fall in different sets. */
+static inline int64_t odd_lines(int64_t floats) {
+    return (piece_count(floats, LINE_FLOATS) | 1) * LINE_FLOATS;
+}
+
+/* With the step's attributes. `window` is a pair. */
+conv_shape describe_conv(const step *s, const layout *input, const layout *output,
+                         const int64_t *window);
+
+/* Sets a product's left operand: the step's first, read through its windows. */
+void plan_windows(planning *p, const conv_shape *s, product *what);
+
+/* The image with each channel repeated for every output of a depthwise convolution that reads it.
+ */
+view plan_depthwise_image(planning *p, const conv_shape *s);
+
 /* The weights with their first axis split into groups: [groups, rest, second, KH, KW]. */
 layout grouped_weights(const layout *weights, int64_t groups);
 
@@ -44,7 +78,7 @@ place plan_reordered_weights(planning *p, int64_t groups, const uint8_t *order);
 extern const uint8_t DEPTHWISE_ORDER[5], TRANSPOSED_ORDER[5];
 
 /* Each writes `y`, which is f32 and channels-last, and finishes it. */
-void plan_depthwise(planning *p, const conv_shape *shape, const view *y);
+void plan_depthwise(planning *p, const conv_shape *shape, bool transposed, const view *y);
 void plan_transposed(planning *p, const conv_shape *shape, const view *y);
 
 bool winograd_pays(const dense_kernels *k, const conv_shape *shape);

@@ -6,8 +6,15 @@ const uint8_t DEPTHWISE_ORDER[5] = {3, 4, 0, 1, 2};
 
 enum { FEW_PIXELS = 100 };
 
+/* A plain convolution has one phase along each axis. */
+typedef struct axis_phases {
+    const conv_phase *list;
+    int64_t count;
+} axis_phases;
+
 typedef struct depthwise {
     conv_shape shape;
+    axis_phases down, across;
     view x;
     place weights, y;
     finishing finishing;
@@ -20,36 +27,46 @@ static void convolve(const depthwise *d, const worker *w, int64_t row, int64_t f
     const conv_shape *s = &d->shape;
     const int64_t all_channels = s->groups * s->outputs;
     const int64_t *strides = d->x.layout.strides;
-    const int64_t top = conv_source(&s->y, row % s->y.output, 0);
-    const int64_t first_tap = top < 0 ? piece_count(-top, s->y.dilation) : 0;
+    const conv_phase *down = &d->down.list[row % s->y.output % d->down.count];
+    const int64_t gap = down->plain.dilation;
+    const int64_t top = conv_source(&down->plain, row % s->y.output / d->down.count, 0);
+    const int64_t first_tap = top < 0 ? piece_count(-top, gap) : 0;
     const int64_t end_tap =
-        smaller_of(s->y.window, piece_count(larger_of(s->y.input - top, 0), s->y.dilation));
+        smaller_of(down->plain.window, piece_count(larger_of(s->y.input - top, 0), gap));
     const int64_t pixel = row * s->x.output;
-    const finish terms = finishing_terms(&d->finishing, w, pixel, first_channel);
+    float *y = place_to_write(w, &d->y) + pixel * all_channels + first_channel;
 
-    depthwise_row call = {.channels = channels,
-                          .x_row_stride = strides[2] * s->y.dilation,
-                          .x_pixel_stride = strides[3],
-                          .x_width = s->x.input,
-                          .tap_stride = all_channels,
-                          .window_width = s->x.window,
-                          .stride = s->x.stride,
-                          .dilation = s->x.dilation,
-                          .before = s->x.before,
-                          .y = place_to_write(w, &d->y) + pixel * all_channels + first_channel,
-                          .y_pixel_stride = all_channels,
-                          .y_width = s->x.output,
-                          .finish = &terms};
-    if (first_tap < end_tap && s->x.input > 0) {
-        call.window_rows = end_tap - first_tap;
-        call.x = (const float *)view_data(w, &d->x) + row / s->y.output * strides[0] +
-                 (top + first_tap * s->y.dilation) * strides[2] + first_channel;
-        call.weights =
-            place_to_read(w, &d->weights) + first_tap * s->x.window * all_channels + first_channel;
+    for (int64_t phase = 0; phase < d->across.count; phase++) {
+        const conv_phase *across = &d->across.list[phase];
+        finish terms = finishing_terms(&d->finishing, w, pixel + phase, first_channel);
+        terms.residual_stride *= d->across.count;
+        depthwise_row call = {.channels = channels,
+                              .x_row_stride = strides[2] * gap,
+                              .x_pixel_stride = strides[3],
+                              .x_width = s->x.input,
+                              .tap_stride = across->tap_step * all_channels,
+                              .tap_row_stride = down->tap_step * s->x.window * all_channels,
+                              .window_width = across->plain.window,
+                              .stride = across->plain.stride,
+                              .dilation = across->plain.dilation,
+                              .before = across->plain.before,
+                              .y = y + phase * all_channels,
+                              .y_pixel_stride = d->across.count * all_channels,
+                              .y_width = across->plain.output,
+                              .finish = &terms};
+        if (first_tap < end_tap && call.window_width > 0 && s->x.input > 0) {
+            const int64_t tap_row = down->first_tap + first_tap * down->tap_step;
+            call.window_rows = end_tap - first_tap;
+            call.x = (const float *)view_data(w, &d->x) + row / s->y.output * strides[0] +
+                     (top + first_tap * gap) * strides[2] + first_channel;
+            call.weights = place_to_read(w, &d->weights) +
+                           (tap_row * s->x.window + across->first_tap) * all_channels +
+                           first_channel;
+        }
+        w->kernels->dense->depthwise(&call);
     }
-    w->kernels->dense->depthwise(&call);
-    finishing_rest(&d->finishing, w, w->local, call.y, all_channels, pixel, s->x.output,
-                   first_channel, channels);
+    finishing_rest(&d->finishing, w, w->local, y, all_channels, pixel, s->x.output, first_channel,
+                   channels);
 }
 
 static void depthwise_task(const void *params, int64_t task, const worker *w) {
@@ -67,8 +84,10 @@ static void depthwise_task(const void *params, int64_t task, const worker *w) {
     }
 }
 
-/* The image with each channel repeated for every output that reads it. */
-static view plan_repeated(planning *p, const conv_shape *s, const view *x) {
+view plan_depthwise_image(planning *p, const conv_shape *s) {
+    const view *x = &p->step->operands[0];
+    if (s->outputs == 1)
+        return plan_adjacent_channels(p, x);
     const int64_t shape[4] = {s->images, s->groups * s->outputs, s->y.input, s->x.input};
     const view repeated = plan_scratch(p, RUSH_F32, 4, shape, CHANNELS_LAST);
     view from = *x;
@@ -83,10 +102,19 @@ static view plan_repeated(planning *p, const conv_shape *s, const view *x) {
     return repeated;
 }
 
-void plan_depthwise(planning *p, const conv_shape *shape, const view *y) {
-    const view *x = &p->step->operands[0];
+static axis_phases plan_phases(planning *p, const conv_axis *a, bool transposed) {
+    const int64_t count = transposed ? smaller_of(a->stride, a->output) : 1;
+    conv_phase *list = plan_table(p, (size_t)count, sizeof *list);
+    for (int64_t i = 0; list && i < count; i++)
+        list[i] = transposed ? transposed_phase(a, i) : (conv_phase){.plain = *a, .tap_step = 1};
+    return (axis_phases){list, count};
+}
+
+void plan_depthwise(planning *p, const conv_shape *shape, bool transposed, const view *y) {
     depthwise d = {.shape = *shape, .y = place_of(y)};
-    d.x = shape->outputs > 1 ? plan_repeated(p, shape, x) : plan_adjacent_channels(p, x);
+    d.down = plan_phases(p, &shape->y, transposed);
+    d.across = plan_phases(p, &shape->x, transposed);
+    d.x = plan_depthwise_image(p, shape);
     d.weights = plan_reordered_weights(p, shape->groups, DEPTHWISE_ORDER);
     d.finishing = plan_finishing(p, y, CHANNELS_LAST);
 

@@ -3,7 +3,7 @@
  *
  * Transformed weights are four times the size of plain ones. So they are never stored, but made in
  * cache, from the same panels that the direct method reads, for each block of tiles. */
-#include "cpu/conv.h"
+#include "cpu/winograd.h"
 
 #include <string.h>
 
@@ -14,7 +14,7 @@ typedef struct winograd {
     view x;
     product of; /* the direct method's right operand, result and finishing */
 
-    int64_t tiles_high, tiles_wide, tiles;
+    int64_t tiles_wide, tiles;
     int64_t tile_blocks, column_blocks;
     int64_t depth, pieces; /* channels in a piece, and pieces in all */
     int64_t width;         /* of a panel */
@@ -39,17 +39,6 @@ typedef struct tile_block {
     int64_t next_column;
 } tile_block;
 
-typedef struct tile_position {
-    int64_t image, y, x; /* of its first pixel in the result */
-} tile_position;
-
-static tile_position find_tile(const winograd *s, int64_t number) {
-    const int64_t row = number / s->tiles_wide;
-    return (tile_position){.image = row / s->tiles_high,
-                           .y = row % s->tiles_high * WINOGRAD_TILE,
-                           .x = number % s->tiles_wide * WINOGRAD_TILE};
-}
-
 static int64_t first_pixel(const winograd *s, tile_position at) {
     return (at.image * s->shape.y.output + at.y) * s->shape.x.output + at.x;
 }
@@ -57,16 +46,7 @@ static int64_t first_pixel(const winograd *s, tile_position at) {
 /* Points at a channel of each pixel that a tile reads, or at zeros where that is padding. */
 static void find_patch(const winograd *s, const worker *w, tile_position at, int64_t channel,
                        const float **pixels) {
-    const int64_t *strides = s->x.layout.strides;
-    const float *image = (const float *)view_data(w, &s->x) + at.image * strides[0] + channel;
-    for (int i = 0; i < WINOGRAD_PATCH; i++) {
-        const int64_t y = at.y + i - s->shape.y.before;
-        for (int j = 0; j < WINOGRAD_PATCH; j++) {
-            const int64_t x = at.x + j - s->shape.x.before;
-            bool inside = y >= 0 && y < s->shape.y.input && x >= 0 && x < s->shape.x.input;
-            *pixels++ = inside ? image + y * strides[2] + x * strides[3] : w->local;
-        }
-    }
+    find_square(w, &s->x, patch_of(&s->shape, at), WINOGRAD_PATCH, channel, pixels);
 }
 
 static int64_t piece_channels(const winograd *s, int64_t channel) {
@@ -77,10 +57,11 @@ static int64_t piece_channels(const winograd *s, int64_t channel) {
 static void transform_input(const winograd *s, const worker *w, int64_t number, int64_t index,
                             float *inputs) {
     const float *pixels[WINOGRAD_POINTS];
-    find_patch(s, w, find_tile(s, number), index * s->depth, pixels);
-    w->kernels->dense->winograd_input(pixels, piece_channels(s, index * s->depth),
-                                      inputs + index * WINOGRAD_POINTS * s->input_stride,
-                                      s->input_stride);
+    find_patch(s, w, find_tile(&s->shape, number), index * s->depth, pixels);
+    const dense_kernels *k = w->kernels->dense;
+    k->winograd_input(pixels, piece_channels(s, index * s->depth),
+                      (winograd_points){inputs + index * WINOGRAD_POINTS * s->input_stride,
+                                        s->input_stride, k->tile_columns});
 }
 
 static void shared_input_task(const void *params, int64_t task, const worker *w) {
@@ -193,7 +174,7 @@ static void convolve_directly(const winograd *s, const worker *w, tile_position 
 static void store_tiles(const winograd *s, const worker *w, const tile_block *b) {
     const float *sums = (const float *)w->local + s->sums_at;
     for (int64_t i = 0; i < b->count; i++) {
-        const tile_position at = find_tile(s, b->first + i);
+        const tile_position at = find_tile(&s->shape, b->first + i);
         const int64_t pixel = first_pixel(s, at);
         const finish terms = finishing_terms(&s->of.finishing, w, pixel, b->column);
         const winograd_tile t = {.y = place_to_write(w, &s->of.c) + pixel * s->of.c_stride +
@@ -212,7 +193,7 @@ static void store_tiles(const winograd *s, const worker *w, const tile_block *b)
 static void finish_lines(const winograd *s, const worker *w, const tile_block *b, int64_t column,
                          int64_t columns) {
     for (int64_t number = b->first; number < b->first + b->count;) {
-        const tile_position at = find_tile(s, number);
+        const tile_position at = find_tile(&s->shape, number);
         const int64_t tiles =
             smaller_of(b->first + b->count - number, s->tiles_wide - number % s->tiles_wide);
         const int64_t pixels = smaller_of(tiles * WINOGRAD_TILE, s->shape.x.output - at.x);
@@ -257,14 +238,6 @@ static void winograd_task(const void *params, int64_t task, const worker *w) {
         finish_lines(s, w, &b, first, end - first);
 }
 
-static int64_t count_tiles(const conv_shape *s) {
-    return s->images * piece_count(s->y.output, WINOGRAD_TILE) *
-           piece_count(s->x.output, WINOGRAD_TILE);
-}
-
-/* To transform one vector of a tile's channels, cache misses included. */
-enum { TILE_CYCLES = 150 };
-
 static double winograd_cycles(const dense_kernels *k, const conv_shape *s) {
     const double tiles = (double)count_tiles(s);
     const double blocks = (double)piece_count(count_tiles(s), k->winograd_tiles);
@@ -275,23 +248,13 @@ static double winograd_cycles(const dense_kernels *k, const conv_shape *s) {
            (input_vectors + output_vectors) * tiles * TILE_CYCLES;
 }
 
-static bool suits_winograd(const conv_axis *a) {
-    return a->window == 3 && a->stride == 1 && a->dilation == 1 && a->input > 0;
-}
-
 bool winograd_pays(const dense_kernels *k, const conv_shape *s) {
-    if (s->groups != 1 || s->inputs < LINE_FLOATS || !suits_winograd(&s->y) ||
-        !suits_winograd(&s->x))
+    if (!suits_winograd(s))
         return false;
     const double direct_cycles = (double)(s->images * s->y.output * s->x.output) *
                                  (double)(s->inputs * piece_count(s->outputs, k->lanes)) *
                                  WINOGRAD_TAPS / 2;
     return winograd_cycles(k, s) < 0.9 * direct_cycles;
-}
-
-/* An odd number of cache lines, so that the 36 points fall in different sets. */
-static int64_t point_stride(int64_t floats) {
-    return (piece_count(floats, LINE_FLOATS) | 1) * LINE_FLOATS;
 }
 
 static void choose_blocks(planning *p, winograd *s) {
@@ -316,7 +279,6 @@ void plan_winograd(planning *p, const conv_shape *shape, const product *direct) 
     winograd s = {.shape = *shape,
                   .x = plan_adjacent_channels(p, &p->step->operands[0]),
                   .of = *direct,
-                  .tiles_high = piece_count(shape->y.output, WINOGRAD_TILE),
                   .tiles_wide = piece_count(shape->x.output, WINOGRAD_TILE),
                   .tiles = count_tiles(shape),
                   .width = panel_width(k, shape->outputs)};
@@ -327,9 +289,9 @@ void plan_winograd(planning *p, const conv_shape *shape, const product *direct) 
 
     const bool shares = s.column_blocks > 1;
     const int64_t block_tiles = piece_count(s.tiles, s.tile_blocks);
-    s.input_stride = point_stride((shares ? s.tiles : block_tiles) * s.depth);
-    s.weight_stride = point_stride(s.depth * s.width);
-    s.sum_stride = point_stride(block_tiles * s.width);
+    s.input_stride = odd_lines((shares ? s.tiles : block_tiles) * s.depth);
+    s.weight_stride = odd_lines(s.depth * s.width);
+    s.sum_stride = odd_lines(block_tiles * s.width);
     const int64_t input_floats = s.pieces * WINOGRAD_POINTS * s.input_stride;
     s.inputs_at = s.depth;
     s.panel_at = s.inputs_at + (shares ? 0 : input_floats);

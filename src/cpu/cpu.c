@@ -25,6 +25,7 @@ static order_preference preferred_order(value n) {
     case OP_PAD:
     case OP_UPDATE:
     case OP_GROUP_NORM: return PREFER_OPERAND;
+    case OP_CONV_WEIGHT_GRAD: return PREFER_ROW_MAJOR;
     default: break;
     }
     switch (op_table[op].family) {
@@ -40,7 +41,7 @@ static order_preference preferred_order(value n) {
 
 static bool takes_epilogue(value anchor) {
     op_family family = op_table[anchor->is.op].family;
-    return anchor->type.dtype == RUSH_F32 &&
+    return anchor->type.dtype == RUSH_F32 && anchor->is.op != OP_CONV_WEIGHT_GRAD &&
            (family == FAMILY_MATMUL || family == FAMILY_CONVOLUTION);
 }
 

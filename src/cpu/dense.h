@@ -10,6 +10,7 @@ status prepare_conv(const kernel_table *kernels, value n, arena *lasting, prepar
 
 void plan_matmul(planning *p);
 void plan_conv(planning *p);
+void plan_conv_weight_grad(planning *p);
 void plan_attention(planning *p);
 void plan_attention_grad(planning *p);
 

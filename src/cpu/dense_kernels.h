@@ -84,13 +84,20 @@ typedef struct depthwise_row {
     const float *x; /* the first image row that the window covers */
     int64_t x_row_stride, x_pixel_stride, x_width;
     const float *weights; /* the window's row that lies on `x` */
-    int64_t tap_stride;
+    int64_t tap_stride, tap_row_stride;
     int64_t window_rows; /* that lie inside the image */
     int64_t window_width, stride, dilation, before;
     float *y;
     int64_t y_pixel_stride, y_width;
     const finish *finish;
 } depthwise_row;
+
+/* For the gradient of depthwise weights: sums[c] += x[i][c] * dy[i][c], over some pixels i. */
+typedef struct pixel_products {
+    float *sums;
+    const float *x, *dy;
+    int64_t x_stride, dy_stride, pixels, channels;
+} pixel_products;
 
 /* Winograd's F(4 x 4, 3 x 3): a patch of 6 x 6 pixels gives a tile of 4 x 4. */
 enum { WINOGRAD_TILE = 4, WINOGRAD_PATCH = 6, WINOGRAD_POINTS = 36, WINOGRAD_TAPS = 9 };
@@ -101,6 +108,12 @@ typedef struct winograd_tile {
     int64_t stride, line;
     int64_t height, width, columns;
 } winograd_tile;
+
+/* Where the 36 points of a tile go. Its channels are cut into panels of tile_columns. */
+typedef struct winograd_points {
+    float *data;
+    int64_t point_stride, panel_stride;
+} winograd_points;
 
 /* The running softmax of one row of scores. */
 typedef struct softmax_state {
@@ -136,10 +149,10 @@ typedef struct dense_kernels {
     void (*add)(float *to, const float *from, int64_t count);
 
     void (*depthwise)(const depthwise_row *row);
+    void (*add_products)(const pixel_products *p);
 
     /* Transforms the channels of a patch's pixels into its points, writing whole vectors. */
-    void (*winograd_input)(const float *const *pixels, int64_t channels, float *points,
-                           int64_t point_stride);
+    void (*winograd_input)(const float *const *pixels, int64_t channels, winograd_points to);
 
     /* Makes a panel for each of the six points in one row, from a panel of nine taps a channel. */
     void (*winograd_weights)(const float *panel, int64_t channels, int64_t width, int row,
@@ -148,6 +161,13 @@ typedef struct dense_kernels {
     /* Returns false, having written nothing of use, if a sum is not finite. */
     bool (*winograd_output)(const winograd_tile *t, const float *points, int64_t point_stride,
                             const finish *f);
+
+    /* The transposes of winograd_output and winograd_weights, for the weights' gradient. The first
+     * takes a tile's 16 pixels. The second takes [point, channel, width] and adds to, or sets,
+     * [channel, tap, width] with rows `stride` apart; it returns whether all of that is finite. */
+    void (*winograd_gradient)(const float *const *pixels, int64_t channels, winograd_points to);
+    bool (*winograd_windows)(const float *points, int64_t point_stride, int64_t channels,
+                             int64_t width, float *windows, int64_t stride, bool accumulates);
 
     /* Turns `count` scores into weights exp(scale * score - largest), and scales the `width` sums
      * of the earlier weights to match. `scale` is positive. */

@@ -62,6 +62,27 @@ typedef struct window_job {
     int64_t width, channels;
 } window_job;
 
+/* Adds each channel of `dy` to the image `dx`, at the window's maximum, if that lies in these rows.
+ * The window's `out` is not used. */
+typedef struct unpool_job {
+    window_job window;
+    void *dx;
+    const void *dy;
+    int64_t first_row, end_row;
+} unpool_job;
+
+/* Sums over a piece of one channel, of x - x_pivot, of y - y_pivot, and of their product. */
+enum { MOMENT_X_PIVOT, MOMENT_Y_PIVOT, MOMENT_X, MOMENT_Y, MOMENT_PRODUCT, MOMENT_FIELDS };
+
+/* Adds to those sums for a dense block: [length, channels] or, if `planar`, `channels` runs that
+ * are `stride` apart. `fields` is [MOMENT_FIELDS, channels], and comes with its pivots. */
+typedef struct moments_job {
+    void *fields;
+    const void *x, *y; /* if they are one, so are the pivots */
+    int64_t length, channels, stride;
+    bool planar;
+} moments_job;
+
 /* Softmax, log-softmax, layer norm or RMS norm of dense rows. */
 typedef struct norm_job {
     opcode op;
@@ -110,8 +131,11 @@ struct kernel_table {
     /* The position of the first NaN, or else of the first maximum or minimum. */
     int64_t (*find_extreme)(opcode op, const float *x, int64_t length);
     void (*blend)(const blend_job *job);
-    /* For images of fewer than 2^31 pixels. */
+    /* These two are for images of fewer than 2^31 pixels. */
     void (*find_in_window)(const window_job *job);
+    void (*add_at_maximum)(const unpool_job *job);
+
+    void (*add_moments)(const moments_job *job);
 
     void (*normalize)(const norm_job *job);
     void (*normalize_grad)(const norm_grad_job *job);

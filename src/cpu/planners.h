@@ -26,10 +26,12 @@ void plan_gather(planning *p);
 void plan_scatter(planning *p);
 
 void plan_pool(planning *p);
+void plan_max_pool_grad(planning *p);
 void plan_norm(planning *p);
 void plan_group_norm(planning *p);
 void plan_softmax_grad(planning *p);
 void plan_norm_grad(planning *p);
+void plan_channel_moments(planning *p);
 void plan_argsort(planning *p);
 void plan_random(planning *p);
 

@@ -5,6 +5,8 @@
 #include "cpu/scalar_kernels.h"
 #include "cpu/taps.h"
 
+#include <string.h>
+
 /* With this many channels, vectors across them repay transposing a row-major image and back. */
 enum { TURNED_CHANNELS_MIN = 8 };
 
@@ -91,6 +93,11 @@ static double mean_taps(const axis_taps *side) {
     return (double)side->starts[side->outputs] / (double)side->outputs;
 }
 
+static const uint8_t *pooling_order(const layout *x) {
+    bool turns = compute_dtype(x->dtype) == RUSH_F32 && x->shape[1] >= TURNED_CHANNELS_MIN;
+    return x->strides[1] == 1 || turns ? channels_last : NULL;
+}
+
 void plan_pool(planning *p) {
     const view *x = &p->step->operands[0];
     opcode op = p->step->node->is.op;
@@ -99,16 +106,19 @@ void plan_pool(planning *p) {
     job.across = plan_taps(p, 1);
     if (!job.down.taps || !job.across.taps)
         return;
-    if (op != OP_RESIZE && op != OP_ARGMAX_POOL && covers_side(&job.down) &&
-        covers_side(&job.across)) {
+    if (layout_count(&x->layout) == 0) { /* the transpose of a pool that gives nothing */
+        plan_fill(p, &p->step->result, &(double){0});
+        return;
+    }
+    bool weighs_evenly = op == OP_MAX_POOL || op == OP_AVG_POOL || op == OP_ADAPTIVE_POOL;
+    if (weighs_evenly && covers_side(&job.down) && covers_side(&job.across)) {
         plan_fold(p, job.maximum ? OP_AMAX : OP_SUM,
                   job.down.taps->weight * job.across.taps->weight);
         return;
     }
 
     dtype t = compute_dtype(x->layout.dtype);
-    bool turns = t == RUSH_F32 && x->layout.shape[1] >= TURNED_CHANNELS_MIN;
-    const uint8_t *order = x->layout.strides[1] == 1 || turns ? channels_last : NULL;
+    const uint8_t *order = pooling_order(&x->layout);
     job.channels = order ? x->layout.shape[1] : 1;
     job.in = plan_dense(p, x, t, order);
     job.out = plan_result(p, op == OP_ARGMAX_POOL ? RUSH_I64 : t, order);
@@ -124,4 +134,79 @@ void plan_pool(planning *p) {
     else
         plan_phase(p, pool_task, &job, sizeof job, job.rows.tasks, (size_t)in_row * dtype_size(t));
     plan_finish(p, &job.out);
+}
+
+/* The gradient of max_pool. A task owns some rows of the result, and visits every window that
+ * reaches them, so each element adds its terms in one order however the rows are shared. */
+typedef struct unpool_params {
+    view x, dy, dx; /* [images, H, W, channels] in memory */
+    axis_taps down, across;
+    int64_t channels;
+    sharing rows; /* of the result, through all the images */
+} unpool_params;
+
+static void unpool_rows(const unpool_params *job, const worker *w, int64_t image, item_range rows) {
+    const axis_taps *down = &job->down;
+    const axis_taps *across = &job->across;
+    const dtype t = job->x.layout.dtype;
+    const int64_t row_elements = across->inputs * job->channels;
+    const int64_t row_bytes = row_elements * (int64_t)dtype_size(t);
+    unpool_job call = {.window = {.width = across->inputs, .channels = job->channels},
+                       .first_row = rows.first,
+                       .end_row = rows.end};
+    window_job *window = &call.window;
+    window->image = view_element(w, &job->x, image * down->inputs * row_elements);
+    call.dx = view_element(w, &job->dx, image * down->inputs * row_elements);
+
+    /* Rows are cleared just before their first use, so that they are written to memory once. */
+    int64_t cleared = rows.first;
+    for (int64_t y = 0; y < down->outputs; y++) {
+        window->rows = down->taps + down->starts[y];
+        window->row_count = down->starts[y + 1] - down->starts[y];
+        if (window->row_count == 0 || window->rows[0].index >= rows.end)
+            continue;
+        const int64_t end = smaller_of(window->rows[window->row_count - 1].index + 1, rows.end);
+        for (; cleared < end; cleared++)
+            memset((char *)call.dx + cleared * row_bytes, 0, (size_t)row_bytes);
+        for (int64_t x = 0; x < across->outputs && end > rows.first; x++) {
+            window->columns = across->taps + across->starts[x];
+            window->column_count = across->starts[x + 1] - across->starts[x];
+            call.dy = view_element(
+                w, &job->dy, ((image * down->outputs + y) * across->outputs + x) * job->channels);
+            if (t == RUSH_F32 && down->inputs * across->inputs <= INT32_MAX)
+                w->kernels->add_at_maximum(&call);
+            else
+                scalar_add_at_maximum(&call, t);
+        }
+    }
+    memset((char *)call.dx + cleared * row_bytes, 0, (size_t)((rows.end - cleared) * row_bytes));
+}
+
+static void unpool_task(const void *params, int64_t task, const worker *w) {
+    const unpool_params *job = params;
+    const int64_t height = job->down.inputs;
+    const item_range range = share_of(job->rows, task);
+    for (int64_t image = range.first / height; image * height < range.end; image++)
+        unpool_rows(job, w, image,
+                    (item_range){larger_of(range.first - image * height, 0),
+                                 smaller_of(range.end - image * height, height)});
+}
+
+void plan_max_pool_grad(planning *p) {
+    const view *x = &p->step->operands[0];
+    const dtype t = compute_dtype(x->layout.dtype);
+    const uint8_t *order = pooling_order(&x->layout);
+    unpool_params job = {.channels = order ? x->layout.shape[1] : 1};
+    job.down = plan_taps(p, 0);
+    job.across = plan_taps(p, 1);
+    if (!job.down.taps || !job.across.taps)
+        return;
+    job.x = plan_dense(p, x, t, order);
+    job.dy = plan_dense(p, &p->step->operands[1], t, order);
+    job.dx = plan_result(p, t, order);
+    const int64_t row_elements = job.across.inputs * job.channels;
+    job.rows = plan_sharing(p, layout_count(&x->layout) / row_elements,
+                            (double)row_elements * (t == RUSH_F32 && order ? 1.5 : 10));
+    plan_phase(p, unpool_task, &job, sizeof job, job.rows.tasks, 0);
+    plan_finish(p, &job.dx);
 }

@@ -114,21 +114,51 @@ void scalar_blend(const blend_job *job, dtype t) {
     }
 }
 
-void scalar_find_in_window(const window_job *job, dtype t) {
-    for (int64_t channel = 0; channel < job->channels; channel++) {
-        int64_t best = -1;
-        uint64_t best_key = 0;
-        for (int64_t i = 0; i < job->row_count; i++) {
-            for (int64_t j = 0; j < job->column_count; j++) {
-                int64_t at = job->rows[i].index * job->width + job->columns[j].index;
-                uint64_t key = order_key(job->image, t, at * job->channels + channel);
-                if (best < 0 || key > best_key || (t != RUSH_I64 && key == NAN_KEY)) {
-                    best = at;
-                    best_key = key;
-                }
+/* -1 for an empty window. */
+static int64_t find_maximum(const window_job *job, dtype t, int64_t channel) {
+    int64_t best = -1;
+    uint64_t best_key = 0;
+    for (int64_t i = 0; i < job->row_count; i++) {
+        for (int64_t j = 0; j < job->column_count; j++) {
+            int64_t at = job->rows[i].index * job->width + job->columns[j].index;
+            uint64_t key = order_key(job->image, t, at * job->channels + channel);
+            if (best < 0 || key > best_key || (t != RUSH_I64 && key == NAN_KEY)) {
+                best = at;
+                best_key = key;
             }
         }
-        job->out[channel] = larger_of(best, 0);
+    }
+    return best;
+}
+
+void scalar_find_in_window(const window_job *job, dtype t) {
+    for (int64_t channel = 0; channel < job->channels; channel++)
+        job->out[channel] = larger_of(find_maximum(job, t, channel), 0);
+}
+
+void scalar_add_at_maximum(const unpool_job *job, dtype t) {
+    const window_job *window = &job->window;
+    for (int64_t channel = 0; channel < window->channels; channel++) {
+        const int64_t best = find_maximum(window, t, channel);
+        if (best < job->first_row * window->width || best >= job->end_row * window->width)
+            continue;
+        const int64_t at = best * window->channels + channel;
+        store_real(job->dx, t, at, load_real(job->dx, t, at) + load_real(job->dy, t, channel));
+    }
+}
+
+void scalar_add_moments(const moments_job *job) {
+    const int64_t channels = job->channels;
+    for (int64_t c = 0; c < channels; c++) {
+        double *fields = (double *)job->fields + c;
+        for (int64_t i = 0; i < job->length; i++) {
+            const int64_t at = job->planar ? c * job->stride + i : i * channels + c;
+            const double x = ((const double *)job->x)[at] - fields[MOMENT_X_PIVOT * channels];
+            const double y = ((const double *)job->y)[at] - fields[MOMENT_Y_PIVOT * channels];
+            fields[MOMENT_X * channels] += x;
+            fields[MOMENT_Y * channels] += y;
+            fields[MOMENT_PRODUCT * channels] += x * y;
+        }
     }
 }
 

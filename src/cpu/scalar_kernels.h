@@ -12,8 +12,10 @@ void scalar_blend(const blend_job *job, dtype t);
 
 /* For f32 too. */
 void scalar_find_in_window(const window_job *job, dtype t);
+void scalar_add_at_maximum(const unpool_job *job, dtype t);
 
 /* For f64. */
+void scalar_add_moments(const moments_job *job);
 void scalar_normalize(const norm_job *job);
 void scalar_normalize_group(const norm_job *job);
 

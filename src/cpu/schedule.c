@@ -30,15 +30,20 @@ static planner_fn *const operator_planners[OP_COUNT] = {
     [OP_GATHER] = plan_gather,
     [OP_SCATTER] = plan_scatter,
     [OP_NONZERO] = plan_nonzero,
+    [OP_CONV_WEIGHT_GRAD] = plan_conv_weight_grad,
+    [OP_MAX_POOL_GRAD] = plan_max_pool_grad,
     [OP_GROUP_NORM] = plan_group_norm,
     [OP_SOFTMAX_GRAD] = plan_softmax_grad,
     [OP_NORM_GRAD] = plan_norm_grad,
     [OP_ATTENTION_GRAD] = plan_attention_grad,
+    [OP_CHANNEL_MOMENTS] = plan_channel_moments,
     [OP_GUARD] = plan_guard,
     [OP_FUSED] = plan_elementwise,
 };
 
 static planner_fn *planner_of(opcode op) {
+    if (op == OP_CHANNEL_AFFINE) /* simplify leaves none */
+        return NULL;
     return operator_planners[op] ? operator_planners[op] : family_planners[op_table[op].family];
 }
 

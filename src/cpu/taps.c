@@ -71,11 +71,11 @@ static int64_t clamp_to_inputs(const geometry *g, double position) {
 
 /* PyTorch picks nearest pixels another way for a small image, though not for a signal: always in
  * float, and ignoring the given scale on a side that stays or doubles. */
-static bool is_small_nearest(const step *s) {
-    const int64_t *shape = s->result.layout.shape;
-    bool signal = shape[2] == 1 && s->operands[0].layout.shape[2] == 1;
-    return s->node->is.op == OP_RESIZE && s->attrs[RESIZE_MODE] < RESIZE_LINEAR && !signal &&
-           shape[2] + shape[3] <= 128;
+static bool is_small_nearest(const geometry *g, const layout *image) {
+    const int64_t *output = g->attrs + POOL_OUTPUT;
+    bool signal = output[0] == 1 && image->shape[2] == 1;
+    return g->op == OP_RESIZE && g->attrs[RESIZE_MODE] < RESIZE_LINEAR && !signal &&
+           output[0] + output[1] <= 128;
 }
 
 static int64_t nearest_input(const geometry *g, int64_t output) {
@@ -130,33 +130,66 @@ static int64_t taps_of_output(const geometry *g, int64_t output, blend_tap *taps
     }
 }
 
+static axis_taps list_taps(planning *p, const geometry *g) {
+    axis_taps result = {.inputs = g->inputs, .outputs = g->outputs};
+    int64_t *starts = plan_table(p, (size_t)g->outputs + 1, sizeof *starts);
+    if (!starts)
+        return result;
+    for (int64_t i = 0; i < g->outputs; i++)
+        starts[i + 1] = starts[i] + taps_of_output(g, i, NULL);
+    blend_tap *taps = plan_table(p, (size_t)starts[g->outputs], sizeof *taps);
+    if (!taps)
+        return result;
+    for (int64_t i = 0; i < g->outputs; i++)
+        taps_of_output(g, i, taps + starts[i]);
+    result.taps = taps;
+    result.starts = starts;
+    return result;
+}
+
+/* Sorts the taps by their input, which becomes the output. */
+static axis_taps transpose_taps(planning *p, const axis_taps *from) {
+    axis_taps result = {.inputs = from->outputs, .outputs = from->inputs};
+    if (!from->taps)
+        return result;
+    const int64_t count = from->starts[from->outputs];
+    int64_t *starts = plan_table(p, (size_t)result.outputs + 2, sizeof *starts);
+    blend_tap *taps = plan_table(p, (size_t)count, sizeof *taps);
+    if (!starts || !taps)
+        return result;
+    for (int64_t i = 0; i < count; i++)
+        starts[from->taps[i].index + 2]++;
+    for (int64_t i = 0; i < result.outputs; i++)
+        starts[i + 2] += starts[i + 1];
+    /* starts[i + 1] moves from the start of output i to its end. */
+    for (int64_t output = 0; output < from->outputs; output++)
+        for (int64_t i = from->starts[output]; i < from->starts[output + 1]; i++)
+            taps[starts[from->taps[i].index + 1]++] = (blend_tap){output, from->taps[i].weight};
+    result.taps = taps;
+    result.starts = starts;
+    return result;
+}
+
 axis_taps plan_taps(planning *p, int side) {
     const step *s = p->step;
-    geometry g = {.op = s->node->is.op,
+    const operation *what = &s->node->is;
+    const bool transposed = what->op == OP_POOL_TRANSPOSE;
+    const layout *image = transposed ? &s->result.layout : &s->operands[0].layout;
+    geometry g = {.op = what->op,
                   .side = side,
                   .attrs = s->attrs,
-                  .inputs = s->operands[0].layout.shape[2 + side],
-                  .outputs = s->result.layout.shape[2 + side],
-                  .scale = s->node->is.reals[side],
-                  .single = s->operands[0].layout.dtype != RUSH_F64};
-    if (is_small_nearest(s)) {
+                  .inputs = image->shape[2 + side],
+                  .outputs = s->attrs[POOL_OUTPUT + side],
+                  .scale = what->reals[side],
+                  .single = image->dtype != RUSH_F64};
+    if (transposed)
+        g.op = linear_pool_opcode((linear_pool)s->attrs[TRANSPOSE_KIND]);
+    if (is_small_nearest(&g, image)) {
         g.single = true;
         if (s->attrs[RESIZE_MODE] == RESIZE_NEAREST &&
             (g.outputs == g.inputs || g.outputs == 2 * g.inputs))
             g.scale = 0;
     }
-    axis_taps result = {.inputs = g.inputs, .outputs = g.outputs};
-    int64_t *starts = plan_table(p, (size_t)g.outputs + 1, sizeof *starts);
-    if (!starts)
-        return result;
-    for (int64_t i = 0; i < g.outputs; i++)
-        starts[i + 1] = starts[i] + taps_of_output(&g, i, NULL);
-    blend_tap *taps = plan_table(p, (size_t)starts[g.outputs], sizeof *taps);
-    if (!taps)
-        return result;
-    for (int64_t i = 0; i < g.outputs; i++)
-        taps_of_output(&g, i, taps + starts[i]);
-    result.taps = taps;
-    result.starts = starts;
-    return result;
+    const axis_taps taps = list_taps(p, &g);
+    return transposed ? transpose_taps(p, &taps) : taps;
 }

@@ -12,7 +12,8 @@ typedef struct axis_taps {
     const int64_t *starts;
 } axis_taps;
 
-/* `side` is 0 for the height and 1 for the width. The tables are NULL after an error. */
+/* `side` is 0 for the height and 1 for the width. The tables are NULL after an error. For
+ * max_pool_grad they are those of its max_pool. */
 axis_taps plan_taps(planning *p, int side);
 
 #endif

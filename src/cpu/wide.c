@@ -117,6 +117,54 @@ void plan_wide_conv(planning *p, const conv_shape *shape, bool transposed) {
     plan_finish(p, &y);
 }
 
+typedef struct wide_weight_grad {
+    conv_shape shape;
+    place x, dy, dw; /* dy is row-major, and the others are channels-last */
+    sharing taps;    /* of every filter */
+} wide_weight_grad;
+
+static void correlate_tap(const wide_weight_grad *c, const worker *w, int64_t index) {
+    const conv_shape *s = &c->shape;
+    const int64_t channels = s->groups * s->inputs;
+    const int64_t filter = index / s->x.window / s->y.window;
+    const int64_t down = index / s->x.window % s->y.window;
+    const item_range rows = conv_outputs_inside(&s->y, down);
+    const item_range columns = conv_outputs_inside(&s->x, index % s->x.window);
+    char *sums = element_at(w, &c->dw, index * s->inputs);
+    memset(sums, 0, (size_t)s->inputs * WIDE_BYTES);
+    for (int64_t image = 0; image < s->images && columns.first < columns.end; image++) {
+        for (int64_t y = rows.first; y < rows.end; y++) {
+            int64_t line = (image * s->groups * s->outputs + filter) * s->y.output + y;
+            int64_t pixel = (image * s->y.input + conv_source(&s->y, y, down)) * s->x.input +
+                            conv_source(&s->x, columns.first, index % s->x.window);
+            w->kernels->dense->add_real_rows(
+                sums, element_at(w, &c->dy, line * s->x.output + columns.first),
+                element_at(w, &c->x, pixel * channels + filter / s->outputs * s->inputs),
+                s->x.stride * channels, columns.end - columns.first, s->inputs);
+        }
+    }
+}
+
+static void wide_weight_grad_task(const void *params, int64_t task, const worker *w) {
+    const wide_weight_grad *c = params;
+    const item_range range = share_of(c->taps, task);
+    for (int64_t index = range.first; index < range.end; index++)
+        correlate_tap(c, w, index);
+}
+
+void plan_wide_weight_grad(planning *p, const conv_shape *shape) {
+    const view x = plan_dense(p, &p->step->operands[0], RUSH_F64, CHANNELS_LAST);
+    const view dy = plan_dense(p, &p->step->operands[1], RUSH_F64, NULL);
+    const view dw = plan_result(p, RUSH_F64, CHANNELS_LAST);
+    wide_weight_grad c = {
+        .shape = *shape, .x = place_of(&x), .dy = place_of(&dy), .dw = place_of(&dw)};
+    c.taps = plan_sharing(p, layout_count(&dw.layout) / shape->inputs,
+                          (double)(shape->images * shape->y.output * shape->x.output) *
+                              (double)shape->inputs);
+    plan_phase(p, wide_weight_grad_task, &c, sizeof c, c.taps.tasks, 0);
+    plan_finish(p, &dw);
+}
+
 typedef struct wide_attention {
     view q, k, v, y; /* dense; the keys are [B, G, D, S] in memory */
     view mask, kept;

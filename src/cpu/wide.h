@@ -13,6 +13,7 @@ static inline bool computes_in_f32(dtype t) {
 void plan_wide_product(planning *p, const product *what, dtype t);
 
 void plan_wide_conv(planning *p, const conv_shape *shape, bool transposed);
+void plan_wide_weight_grad(planning *p, const conv_shape *shape);
 void plan_wide_attention(planning *p);
 
 #endif

@@ -71,13 +71,22 @@ typedef enum resize_mode {
     RESIZE_CUBIC
 } resize_mode;
 
+typedef enum linear_pool { LINEAR_AVG_POOL, LINEAR_ADAPTIVE_POOL, LINEAR_RESIZE } linear_pool;
+
+static inline opcode linear_pool_opcode(linear_pool kind) {
+    static const opcode pools[] = {OP_AVG_POOL, OP_ADAPTIVE_POOL, OP_RESIZE};
+    return pools[kind];
+}
+
 /* Where the longer attribute lists keep each entry. A pair takes two places. */
 enum { SLICE_AXIS, SLICE_START, SLICE_LENGTH, SLICE_STEP };
 enum { CONV_GROUPS, CONV_STRIDE, CONV_DILATION = 3, CONV_BEFORE = 5, CONV_AFTER = 7 };
+enum { CONV_WINDOW = CONV_AFTER, CONV_ATTRS = CONV_AFTER + 2 };
 enum { POOL_OUTPUT, POOL_WINDOW = 2, POOL_STRIDE = 4, POOL_PADDING = 6, POOL_DILATION = 8 };
 enum { POOL_COUNT_PADDING = 8, POOL_DIVISOR, RESIZE_MODE = 2, RESIZE_ALIGN_CORNERS };
 enum { NORM_GRAD_CENTERED, NORM_GRAD_PARAMETERS };
 enum { ATTENTION_CAUSAL, ATTENTION_GRAD_SCORES };
+enum { TRANSPOSE_KIND = 10, TRANSPOSE_IMAGE, TRANSPOSE_ATTRS = TRANSPOSE_IMAGE + 2 };
 enum { WHILE_CARRIED, WHILE_LIMIT, WHILE_TRIPS };
 
 /* Attention's operands, and the axes of the first three. */

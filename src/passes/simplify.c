@@ -112,7 +112,7 @@ static bool all_zero(const dim *dims, int count) {
 
 /* A convolution pads with zeros itself, but only around a picture that is not empty. */
 static value simplify_conv(rewriter *r, value n, value *x) {
-    enum { PAD_HEIGHT = 4, CONV_ATTRS = CONV_AFTER + 2 };
+    enum { PAD_HEIGHT = 4 };
     const operation *pad = &x[0]->is;
     double fill = 1;
     if (pad->op != OP_PAD || !value_as_real(pad->operands[1], &fill) || fill != 0 ||
@@ -133,6 +133,22 @@ static value simplify_conv(rewriter *r, value n, value *x) {
     }
     x[0] = pad->operands[0];
     return emit_like(r, n, x, 2, attrs);
+}
+
+static value emit_pair(rewriter *r, opcode op, value a, value b) {
+    return rewriter_emit(r,
+                         &(operation){.op = op, .operand_count = 2, .operands = (value[]){a, b}});
+}
+
+static value spell_channel_affine(rewriter *r, const value *x) {
+    const int rank = x[0]->type.rank - 1;
+    dim column[RANK_MAX] = {x[0]->type.shape[1]};
+    for (int axis = 1; axis < rank; axis++)
+        column[axis] = 1;
+    value scale = make_reshape(r, x[2], rank, column);
+    value shift = emit_pair(r, OP_SUB, x[3], emit_pair(r, OP_MUL, x[1], x[2]));
+    shift = make_reshape(r, shift, rank, column);
+    return emit_pair(r, OP_ADD, emit_pair(r, OP_MUL, x[0], scale), shift);
 }
 
 /* A matrix repeated along leading axes is the matrix, which can then be packed once. */
@@ -193,6 +209,8 @@ static value simplify_node(rewriter *r, value n) {
         return simplify_elementwise(r, n, x);
     if (op_table[n->is.op].family == FAMILY_VIEW)
         return simplify_view(r, n, x[0]);
+    if (n->is.op == OP_CHANNEL_AFFINE)
+        return spell_channel_affine(r, x);
     if (n->order)
         return NULL;
     switch (n->is.op) {

@@ -31,6 +31,7 @@ static double count_flops(const sizing *at, value n) {
     case OP_MATMUL: return 2 * count_from(at, n, 0) * count_from(at, x[0], x[0]->type.rank - 1);
     case OP_CONV: return 2 * count_from(at, n, 0) * count_from(at, x[1], 1);
     case OP_CONV_TRANSPOSE: return 2 * count_from(at, x[0], 0) * count_from(at, x[1], 1);
+    case OP_CONV_WEIGHT_GRAD: return 2 * count_from(at, x[1], 0) * count_from(at, n, 1);
     case OP_ATTENTION:
         return 2 * (count_from(at, x[0], 0) + count_from(at, n, 0)) * (double)size_of(at, x[1], 2);
     case OP_ATTENTION_GRAD:

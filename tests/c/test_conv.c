@@ -1,9 +1,11 @@
-/* Convolution and its transpose against a float64 loop, by each algorithm. */
+/* Convolution, its transpose and its weights' gradient against a float64 loop, by each algorithm.
+ */
 #include "dense_support.h"
 
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* Pairs are (height, width). A count, stride or dilation that is left out is 1. */
 typedef struct conv_case {
@@ -13,6 +15,7 @@ typedef struct conv_case {
     int64_t size[2], window[2], stride[2], dilation[2], before[2], after[2];
     const char *chain;
     const dtype *dtype; /* NULL for f32 */
+    bool of_weights;    /* checks the weights' gradient in place of the result */
     bool poisoned;      /* the image holds a NaN and infinities */
 } conv_case;
 
@@ -85,6 +88,61 @@ static sample awkward_sample(rng *r, dtype t, const int64_t *shape) {
     return sample_random(r, t, 4, shape, place, -1, 1);
 }
 
+static double correlate(const conv_case *c, const int64_t *size, const double *x, const double *dy,
+                        int64_t tap) {
+    const int64_t down = tap / c->window[1] * c->dilation[0] - c->before[0];
+    const int64_t across = tap % c->window[1] * c->dilation[1] - c->before[1];
+    double sum = 0;
+    for (int64_t i = 0; i < size[0]; i++) {
+        const int64_t u = i * c->stride[0] + down;
+        for (int64_t j = 0; j < size[1] && u >= 0 && u < c->size[0]; j++) {
+            const int64_t v = j * c->stride[1] + across;
+            if (v >= 0 && v < c->size[1])
+                sum += dy[i * size[1] + j] * x[u * c->size[1] + v];
+        }
+    }
+    return sum;
+}
+
+static void check_weight_grad(rng *r, const conv_case *c, const char *label, const dim *geometry,
+                              const int64_t *shape, sample image) {
+    const dtype t = image.tensor.layout.dtype;
+    sample operands[] = {image, awkward_sample(r, t, shape)};
+    double *x = sample_doubles(&operands[0]);
+    double *dy = sample_doubles(&operands[1]);
+    const int64_t taps = c->window[0] * c->window[1];
+    const int64_t count = shape[1] * c->inputs * taps;
+    double *expected = calloc((size_t)count + 1, sizeof *expected);
+    assert_non_null(expected);
+    for (int64_t i = 0; i < count; i++) {
+        const int64_t output = i / taps / c->inputs;
+        for (int64_t n = 0; n < shape[0]; n++) {
+            int64_t source =
+                (n * c->groups + output / c->outputs) * c->inputs + i / taps % c->inputs;
+            expected[i] += correlate(c, shape + 2, x + source * c->size[0] * c->size[1],
+                                     dy + (n * shape[1] + output) * shape[2] * shape[3], i % taps);
+        }
+    }
+    dim attrs[CONV_ATTRS];
+    memcpy(attrs, geometry, sizeof attrs);
+    memcpy(attrs + CONV_WINDOW, c->window, sizeof c->window);
+    const operation what = {
+        .op = OP_CONV_WEIGHT_GRAD, .operand_count = 2, .attr_count = CONV_ATTRS, .attrs = attrs};
+    const int threads = (int)rng_int(r, 1, 3);
+    FOR_EACH_BACKEND(be) {
+        sample actual;
+        assert_ok(run_operation(be, threads, &what, operands, &actual));
+        assert_close(&actual, expected, dtype_epsilon(t),
+                     sum_tolerance(t, (taps == 9 ? 4 : 1) * shape[0] * shape[2] * shape[3]),
+                     "weights of %s, %d threads, %s", label, threads, be->name);
+        sample_free(&actual);
+    }
+    free(expected);
+    free(x);
+    free(dy);
+    samples_free(operands, COUNT_OF(operands));
+}
+
 static void check_case(rng *r, conv_case c) {
     c.images = or_one(c.images);
     c.groups = or_one(c.groups);
@@ -115,6 +173,11 @@ static void check_case(rng *r, conv_case c) {
              dtype_name(t), c.transposed ? "transposed" : "conv", (long)c.groups, (long)c.inputs,
              (long)c.outputs, (long)c.size[0], (long)c.size[1], (long)c.window[0],
              (long)c.window[1], (long)c.stride[1]);
+    if (c.of_weights) {
+        check_weight_grad(r, &c, label, attrs, shape, x);
+        sample_free(&w);
+        return;
+    }
     double *sums = convolve(&c, shape, &x, &w);
     /* Winograd's transforms, which only this window has, round more than a plain sum. */
     const int64_t taps = c.window[0] == 3 && c.window[1] == 3 ? 36 : c.window[0] * c.window[1];
@@ -183,6 +246,72 @@ static void any_transposed_geometry(void **state) {
     conv_case wide = square(20, 70, 2, 70, 4, 2);
     wide.transposed = true;
     check_case(&r, wide);
+}
+
+static void transposed_at_stride_one_flips_the_windows(void **state) {
+    (void)state;
+    rng r = {9};
+    for (int i = 0; i < 60; i++) {
+        conv_case c = random_case(&r, true);
+        c.stride[0] = c.stride[1] = 1;
+        c.outputs += 8;
+        check_case(&r, c);
+    }
+    conv_case cases[] = {square(70, 40, 12, 13, 3, 1), square(33, 35, 14, 15, 3, 1),
+                         square(100, 70, 9, 9, 1, 1), square(90, 17, 5, 5, 5, 1)};
+    cases[1].poisoned = true;
+    for (int i = 0; i < 3 * COUNT_OF(cases); i++) {
+        cases[i / 3].transposed = true;
+        check_case(&r, cases[i / 3]);
+    }
+}
+
+static void transposed_depthwise_in_every_phase(void **state) {
+    (void)state;
+    rng r = {10};
+    for (int i = 0; i < 120; i++) {
+        conv_case c = i % 2 ? random_case(&r, true)
+                            : square(1, 1, 3, rng_int(&r, 6, 17), rng_int(&r, 2, 7), 1 + i / 2 % 2);
+        c.transposed = true;
+        c.groups = 19;
+        c.inputs = 1;
+        c.outputs = 1 + (i % 5 == 0);
+        check_case(&r, c);
+    }
+}
+
+static void weight_gradients_of_any_geometry(void **state) {
+    (void)state;
+    static const dtype dtypes[] = {RUSH_F32, RUSH_F32, RUSH_F32, RUSH_F64, RUSH_F16, RUSH_BF16};
+    rng r = {11};
+    for (int i = 0; i < 240; i++) {
+        conv_case c = random_case(&r, false);
+        c.of_weights = true;
+        c.dtype = &dtypes[i % COUNT_OF(dtypes)];
+        if (i % 5 == 0) {
+            c.groups = rng_int(&r, 2, 70);
+            c.inputs = 1;
+            c.outputs = rng_int(&r, 1, 2);
+        }
+        check_case(&r, c);
+    }
+}
+
+static void weight_gradients_in_many_blocks_parts_and_rounds(void **state) {
+    (void)state;
+    conv_case cases[] = {
+        square(3, 20, 70, 67, 7, 2),  square(3, 9, 32, 48, 16, 16), square(500, 140, 5, 6, 1, 1),
+        square(70, 24, 41, 40, 1, 1), square(50, 130, 9, 9, 3, 2),  square(1, 1, 30, 30, 3, 1),
+        square(32, 32, 8, 8, 3, 1),   square(65, 70, 7, 11, 3, 1),  square(33, 31, 45, 46, 3, 1),
+        square(40, 35, 14, 15, 3, 1), square(32, 32, 36, 60, 3, 1)};
+    cases[5].groups = 50;
+    cases[6].images = 3;
+    cases[9].poisoned = cases[10].poisoned = true;
+    rng r = {12};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        cases[i].of_weights = true;
+        check_case(&r, cases[i]);
+    }
 }
 
 static void products_of_many_blocks(void **state) {
@@ -293,6 +422,10 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_geometry),
         cmocka_unit_test(any_transposed_geometry),
+        cmocka_unit_test(transposed_at_stride_one_flips_the_windows),
+        cmocka_unit_test(transposed_depthwise_in_every_phase),
+        cmocka_unit_test(weight_gradients_of_any_geometry),
+        cmocka_unit_test(weight_gradients_in_many_blocks_parts_and_rounds),
         cmocka_unit_test(products_of_many_blocks),
         cmocka_unit_test(depthwise_windows_around_a_run_of_pixels),
         cmocka_unit_test(winograd_around_its_tiles_and_blocks),

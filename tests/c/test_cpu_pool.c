@@ -1,7 +1,8 @@
-/* Pooling and resizing, against two-dimensional loops in doubles. */
+/* Pooling, resizing and their gradients, against two-dimensional loops in doubles. */
 #include "kernel_check.h"
 
 #include <math.h>
+#include <string.h>
 
 /* One channel of one image. */
 typedef struct plane {
@@ -95,19 +96,22 @@ static double resize_reference(const operation *what, const plane *p, int64_t y,
     return sum;
 }
 
+static double pool_reference(const operation *what, const plane *p, int64_t position) {
+    const int64_t width = what->attrs[1];
+    if (what->op == OP_RESIZE)
+        return resize_reference(what, p, position / width, position % width);
+    if (what->op == OP_ADAPTIVE_POOL)
+        return adaptive_reference(what, p, position / width, position % width);
+    return window_reference(what, p, position / width, position % width);
+}
+
 static void check_pool(const operation *what, const sample *x) {
     const layout *l = &x->tensor.layout;
-    int64_t width = what->attrs[1];
-    int64_t area = what->attrs[0] * width;
+    int64_t area = what->attrs[0] * what->attrs[1];
     answer expected = answer_new(l->shape[0] * l->shape[1] * area);
     for (int64_t i = 0; i < expected.count; i++) {
         plane p = {x, i / area * l->shape[2] * l->shape[3], l->shape[2], l->shape[3]};
-        if (what->op == OP_RESIZE)
-            expected.values[i] = resize_reference(what, &p, i % area / width, i % width);
-        else if (what->op == OP_ADAPTIVE_POOL)
-            expected.values[i] = adaptive_reference(what, &p, i % area / width, i % width);
-        else
-            expected.values[i] = window_reference(what, &p, i % area / width, i % width);
+        expected.values[i] = pool_reference(what, &p, i % area);
     }
     /* An interpolation's position, and so its weights, err in proportion to the image's size. */
     double roundings = what->op == OP_RESIZE ? 4.0 * (double)(l->shape[2] + l->shape[3]) : 8;
@@ -235,6 +239,100 @@ static void large_images_are_shared_between_threads(void **state) {
     sample_free(&x);
 }
 
+static void check_max_pool_grad(rng *r, const dim *attrs, sample x) {
+    const layout *l = &x.tensor.layout;
+    operation what = {.op = OP_ARGMAX_POOL, .operand_count = 2, .attr_count = 10, .attrs = attrs};
+    sample operands[] = {x, sample_whole(r, l->dtype,
+                                         SHAPE(l->shape[0], l->shape[1], attrs[0], attrs[1]),
+                                         any_placement(r), 4)};
+    const int64_t area = attrs[0] * attrs[1];
+    answer expected = answer_new(sample_count(&x));
+    for (int64_t i = 0; i < sample_count(&operands[1]); i++) {
+        plane p = {&x, i / area * l->shape[2] * l->shape[3], l->shape[2], l->shape[3]};
+        expected.values[p.first + (int64_t)pool_reference(&what, &p, i % area)] +=
+            sample_get(&operands[1], i);
+    }
+    what.op = OP_MAX_POOL_GRAD;
+    check_kernel(&what, operands, expected);
+    samples_free(operands, COUNT_OF(operands));
+}
+
+static void gradients_go_to_the_first_maximum_or_the_last_nan(void **state) {
+    (void)state;
+    rng r = {5};
+    for (int number = 0; number < IMAGE_COUNT; number++) {
+        sample x = image_number(&r, number, RUSH_F16);
+        for (int i = 0; i < 8; i++)
+            sample_set(&x, rng_int(&r, 0, sample_count(&x) - 1), i % 2 ? NAN : -INFINITY);
+        dim attrs[10];
+        choose_windows(&r, &x, true, attrs);
+        check_max_pool_grad(&r, attrs, x);
+    }
+    check_max_pool_grad(&r, (dim[]){16, 17, 3, 3, 2, 2, 1, 1, 1, 1},
+                        sample_whole(&r, RUSH_F32, SHAPE(3, 40, 31, 33), PLACE_DENSE, 4));
+}
+
+/* Each column of the pool's matrix is what it makes of a picture with one pixel set. */
+static void check_transpose(rng *r, operation pool, linear_pool kind, const layout *image) {
+    const int64_t *shape = image->shape;
+    const int64_t area = pool.attrs[0] * pool.attrs[1];
+    const int64_t pixels = shape[2] * shape[3];
+    sample dy =
+        sample_random(r, image->dtype, SHAPE(shape[0], shape[1], pool.attrs[0], pool.attrs[1]),
+                      any_placement(r), -1, 1);
+    sample unit = sample_zeros(RUSH_F64, 1, &pixels, PLACE_DENSE);
+    answer expected = answer_new(layout_count(image));
+    for (int64_t source = 0; source < pixels; source++) {
+        sample_set(&unit, source, 1);
+        for (int64_t i = 0; i < area; i++) {
+            double weight = pool_reference(&pool, &(plane){&unit, 0, shape[2], shape[3]}, i);
+            for (int64_t k = 0; weight != 0 && k < shape[0] * shape[1]; k++)
+                expected.values[k * pixels + source] += weight * sample_get(&dy, k * area + i);
+        }
+        sample_set(&unit, source, 0);
+    }
+    expected.relative = dtype_epsilon(image->dtype);
+    expected.absolute = 128 * dtype_epsilon(image->dtype == RUSH_F64 ? RUSH_F64 : RUSH_F32);
+
+    dim attrs[TRANSPOSE_ATTRS] = {[TRANSPOSE_KIND] = kind, shape[2], shape[3]};
+    memcpy(attrs, pool.attrs, (size_t)pool.attr_count * sizeof(dim));
+    pool.op = OP_POOL_TRANSPOSE;
+    pool.attrs = attrs;
+    pool.attr_count = TRANSPOSE_ATTRS;
+    check_kernel(&pool, &dy, expected);
+    sample_free(&unit);
+    sample_free(&dy);
+}
+
+static void transposes_are_those_of_the_pools_matrices(void **state) {
+    (void)state;
+    static const dtype dtypes[] = {RUSH_F32, RUSH_F64, RUSH_F32, RUSH_BF16, RUSH_F32};
+    rng r = {6};
+    for (int number = 0; number < 40; number++) {
+        sample x = sample_zeros(
+            dtypes[number % COUNT_OF(dtypes)],
+            SHAPE(2, edge_lengths[number % edge_length_count], 5, 3 + number % 3), PLACE_DENSE);
+        const layout *image = &x.tensor.layout;
+        dim attrs[10];
+        choose_windows(&r, &x, false, attrs);
+        attrs[POOL_COUNT_PADDING] = number % 3 == 0;
+        attrs[POOL_DIVISOR] = number % 3 == 1 ? 5 : 0;
+        check_transpose(
+            &r,
+            (operation){.op = OP_AVG_POOL, .operand_count = 1, .attr_count = 10, .attrs = attrs},
+            LINEAR_AVG_POOL, image);
+        check_transpose(&r, *OPERATION(OP_ADAPTIVE_POOL, 1, number % 9, 1 + number % 7),
+                        LINEAR_ADAPTIVE_POOL, image);
+        const dim mode = number % 4;
+        const dim resize[] = {rng_int(&r, 1, 9), rng_int(&r, 1, 7), mode,
+                              mode >= RESIZE_LINEAR && number % 8 < 4};
+        check_transpose(
+            &r, (operation){.op = OP_RESIZE, .operand_count = 1, .attr_count = 4, .attrs = resize},
+            LINEAR_RESIZE, image);
+        sample_free(&x);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(maxima_and_their_positions_keep_nan),
@@ -242,6 +340,8 @@ int main(void) {
         cmocka_unit_test(resizing_follows_each_mode),
         cmocka_unit_test(nearest_ignores_the_scale_where_a_small_image_doubles),
         cmocka_unit_test(large_images_are_shared_between_threads),
+        cmocka_unit_test(gradients_go_to_the_first_maximum_or_the_last_nan),
+        cmocka_unit_test(transposes_are_those_of_the_pools_matrices),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from rushlight._aten.reductions import moments
-from rushlight._aten.table import Rows, along_last, like_first, like_image, per_channel, require
+from rushlight._aten.table import Rows, along_last, like_first, like_image, require
 from rushlight._capture.traced import Traced
 from rushlight._ir.dtypes import widened
 from rushlight._ir.sizes import Int, product
@@ -100,22 +99,17 @@ def group_norm(
 def _normalised(
     x: Value, mean: Value, variance: Value, weight: Traced | None, bias: Traced | None, eps: float
 ) -> Value:
-    """One multiplication and one addition, whose factors are worked out for each channel."""
     scale = 1 / (variance + eps).map("sqrt")
     if weight is not None:
         scale = scale * _parameter(x, weight.value, x.shape[1:2], 1)
-    shift = (
-        -(mean * scale)
-        if bias is None
-        else _parameter(x, bias.value, x.shape[1:2], 0) - mean * scale
-    )
-    return (x.widen() * per_channel(scale, x.rank) + per_channel(shift, x.rank)).cast(x.dtype)
+    shift = _parameter(x, None if bias is None else bias.value, x.shape[1:2], 0)
+    return x.widen().emit("channel_affine", mean, scale, shift).cast(x.dtype)
 
 
 def _track(x: Value, running: Traced | None, seen: Value, momentum: float) -> None:
     if running is not None:
         old = _parameter(x, running.value, x.shape[1:2], 0)
-        running.write((seen * momentum + old * (1 - momentum)).cast(running.dtype))
+        running.write((seen * momentum + old * (1 - momentum)).detach().cast(running.dtype))
 
 
 @rows("batch_norm", takes_tensors=True, order=like_image)
@@ -137,16 +131,16 @@ def batch_norm(
         assert running_mean is not None
         assert running_variance is not None
         mean, variance = (
-            _parameter(x, t.value, channels, 0) for t in (running_mean, running_variance)
+            _parameter(x, t.value, channels, 0).detach() for t in (running_mean, running_variance)
         )
         return _normalised(x, mean, variance, weight, bias, eps)
 
     count = product(x.shape[:1] + x.shape[2:])
     require(count != 0)
-    mean, squares = (
-        value.reshape(channels) for value in moments(x.widen(), [0, *range(2, x.rank)])
-    )
-    result = _normalised(x, mean, squares / count, weight, bias, eps)
+    wide = x.widen()  # once, so that its two gradients are added before they are rounded
+    moments = wide.emit("channel_moments")
+    mean, variance = moments.select(0, 0), moments.select(0, 1)
+    result = _normalised(wide, mean, variance, weight, bias, eps).cast(x.dtype)
     _track(x, running_mean, mean, momentum)
-    _track(x, running_variance, squares / (count - 1), momentum)
+    _track(x, running_variance, variance * count / (count - 1), momentum)
     return result

@@ -4,6 +4,8 @@
 /* The sums of a run, a row of the widest window and one pixel fill fifteen registers. */
 enum { RUN_PIXELS = 7, WINDOW_MAX = 7 };
 
+enum { PRODUCT_VECTORS = 4 };
+
 typedef struct pixel_run {
     int64_t first, pixels;
     int64_t x_first; /* the left edge of its first window */
@@ -15,9 +17,9 @@ ALWAYS_INLINE void sum_sliding(const depthwise_row *d, const pixel_run *run, vec
                                int64_t channel, int window, int stride) {
     const int span = (RUN_PIXELS - 1) * stride + window;
     const int64_t pixel_stride = d->x_pixel_stride;
-    const float *taps = d->weights + channel;
     ROLLED
     for (int64_t i = 0; i < d->window_rows; i++) {
+        const float *taps = d->weights + i * d->tap_row_stride + channel;
         vec weights[WINDOW_MAX];
         UNROLL
         for (int j = 0; j < window; j++, taps += d->tap_stride)
@@ -45,8 +47,8 @@ ALWAYS_INLINE void sum_any(const depthwise_row *d, const pixel_run *run, vec *su
     for (int64_t i = 0; i < d->window_rows; i++) {
         const float *x = d->x + i * d->x_row_stride + channel;
         for (int64_t j = 0; j < d->window_width; j++) {
-            int64_t tap = i * d->window_width + j;
-            vec weight = vec_load_up_to(d->weights + tap * d->tap_stride + channel, count);
+            int64_t tap = i * d->tap_row_stride + j * d->tap_stride;
+            vec weight = vec_load_up_to(d->weights + tap + channel, count);
             UNROLL
             for (int p = 0; p < RUN_PIXELS; p++) {
                 int64_t column = run->x_first + p * d->stride + j * d->dilation;
@@ -112,6 +114,8 @@ ALWAYS_INLINE int64_t convolve_sliding(const depthwise_row *d, const pixel_run *
     static int64_t sliding_##window##_##stride(const depthwise_row *d, const pixel_run *run) { \
         return convolve_sliding(d, run, window, stride);                                       \
     }
+SLIDING(1, 1)
+SLIDING(2, 1)
 SLIDING(3, 1)
 SLIDING(3, 2)
 SLIDING(5, 1)
@@ -120,8 +124,10 @@ SLIDING(7, 1)
 
 typedef int64_t sliding_fn(const depthwise_row *d, const pixel_run *run);
 
-/* By window and stride. */
+/* By window and stride. The first two are phases of a transposed convolution. */
 static sliding_fn *const slidings[WINDOW_MAX + 1][3] = {
+    [1] = {[1] = sliding_1_1},
+    [2] = {[1] = sliding_2_1},
     [3] = {[1] = sliding_3_1, [2] = sliding_3_2},
     [5] = {[1] = sliding_5_1, [2] = sliding_5_2},
     [7] = {[1] = sliding_7_1},
@@ -145,4 +151,33 @@ void KERNEL(dense_depthwise)(const depthwise_row *row) {
             store_run(row, &run, sums, channel, row->channels - channel);
         }
     }
+}
+
+ALWAYS_INLINE void add_block_products(const pixel_products *p, int64_t channel, int vectors,
+                                      int64_t lanes) {
+    vec sums[PRODUCT_VECTORS] = {0};
+    for (int64_t i = 0; i < p->pixels; i++) {
+        const float *x = p->x + i * p->x_stride + channel;
+        const float *dy = p->dy + i * p->dy_stride + channel;
+        UNROLL
+        for (int v = 0; v < vectors; v++)
+            sums[v] = vec_fma(vec_load_up_to(x + v * VEC_LANES, lanes),
+                              vec_load_up_to(dy + v * VEC_LANES, lanes), sums[v]);
+    }
+    UNROLL
+    for (int v = 0; v < vectors; v++) {
+        float *to = p->sums + channel + v * VEC_LANES;
+        vec_store_up_to(to, vec_load_up_to(to, lanes) + sums[v], lanes);
+    }
+}
+
+void KERNEL(dense_add_products)(const pixel_products *p) {
+    int64_t channel = 0;
+    for (; channel + PRODUCT_VECTORS * VEC_LANES <= p->channels;
+         channel += PRODUCT_VECTORS * VEC_LANES)
+        add_block_products(p, channel, PRODUCT_VECTORS, VEC_LANES);
+    for (; channel + 2 * VEC_LANES <= p->channels; channel += 2 * VEC_LANES)
+        add_block_products(p, channel, 2, VEC_LANES);
+    for (; channel < p->channels; channel += VEC_LANES)
+        add_block_products(p, channel, 1, p->channels - channel);
 }

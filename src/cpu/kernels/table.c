@@ -9,6 +9,7 @@ void KERNEL(install_kernels)(kernel_table *table) {
     KERNEL(install_blend)(table);
     KERNEL(install_fold)(table);
     KERNEL(install_map)(table);
+    KERNEL(install_moments)(table);
     KERNEL(install_move)(table);
     KERNEL(install_normalize)(table);
     KERNEL(install_normalize_grad)(table);

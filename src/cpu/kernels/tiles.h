@@ -97,8 +97,13 @@ void KERNEL(dense_pack)(const strided_matrix *from, float *panels, int64_t strid
                         int64_t panel_stride);
 void KERNEL(dense_add)(float *to, const float *from, int64_t count);
 void KERNEL(dense_depthwise)(const depthwise_row *row);
-void KERNEL(dense_winograd_input)(const float *const *pixels, int64_t channels, float *points,
-                                  int64_t point_stride);
+void KERNEL(dense_add_products)(const pixel_products *p);
+void KERNEL(dense_winograd_input)(const float *const *pixels, int64_t channels, winograd_points to);
+void KERNEL(dense_winograd_gradient)(const float *const *pixels, int64_t channels,
+                                     winograd_points to);
+bool KERNEL(dense_winograd_windows)(const float *points, int64_t point_stride, int64_t channels,
+                                    int64_t width, float *windows, int64_t stride,
+                                    bool accumulates);
 void KERNEL(dense_winograd_weights)(const float *panel, int64_t channels, int64_t width, int row,
                                     float *points, int64_t point_stride);
 bool KERNEL(dense_winograd_output)(const winograd_tile *t, const float *points,

@@ -9,7 +9,7 @@
  *   vec_store_partial(p, v, n) like the load, it touches no memory past the count
  *   vec_fma(a, b, c)           a * b + c; vec_fnma is c - a * b; both round twice when portable
  *   vec_min_fast(a, b)         a < b ? a : b, so b if either is NaN; likewise vec_max_fast
- *   vec_less, vec_less_equal, vec_equal, vec_is_nan, vec_select(mask, yes, no), mask_any
+ *   vec_less, vec_less_equal, vec_equal, vec_is_nan, vec_select(mask, yes, no), mask_or, mask_any
  *   vec_sqrt, vec_floor, vec_ceil, vec_trunc, vec_round
  *   vec_sum(v), vec_largest(v) across the lanes; the latter may pass over a NaN
  *   vec_sum_four(a, b, c, d)   their four sums, in the first four lanes

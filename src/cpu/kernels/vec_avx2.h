@@ -81,6 +81,10 @@ ALWAYS_INLINE vec vec_select(vec_mask mask, vec yes, vec no) {
     return _mm256_blendv_ps(no, yes, mask);
 }
 
+ALWAYS_INLINE vec_mask mask_or(vec_mask a, vec_mask b) {
+    return _mm256_or_ps(a, b);
+}
+
 ALWAYS_INLINE bool mask_any(vec_mask mask) {
     return _mm256_movemask_ps(mask) != 0;
 }

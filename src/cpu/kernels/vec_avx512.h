@@ -63,6 +63,10 @@ ALWAYS_INLINE vec vec_select(vec_mask mask, vec yes, vec no) {
     return _mm512_mask_blend_ps(mask, no, yes);
 }
 
+ALWAYS_INLINE vec_mask mask_or(vec_mask a, vec_mask b) {
+    return a | b;
+}
+
 ALWAYS_INLINE bool mask_any(vec_mask mask) {
     return mask != 0;
 }

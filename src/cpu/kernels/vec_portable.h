@@ -67,6 +67,10 @@ ALWAYS_INLINE vec vec_select(vec_mask mask, vec yes, vec no) {
     return (vec)((mask & (vec_mask)yes) | (~mask & (vec_mask)no));
 }
 
+ALWAYS_INLINE vec_mask mask_or(vec_mask a, vec_mask b) {
+    return a | b;
+}
+
 ALWAYS_INLINE bool mask_any(vec_mask mask) {
     return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
 }

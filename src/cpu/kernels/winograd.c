@@ -38,8 +38,13 @@ ALWAYS_INLINE void transform_pixels(const vec d[PATCH], vec out[PATCH]) {
     out[5] = plus(minus(d[5], NEAR2 + FAR2, d[3]), NEAR2 * FAR2, d[1]);
 }
 
+ALWAYS_INLINE float *first_point(winograd_points to, int64_t channel) {
+    return to.data + channel / TILE_COLUMNS * to.panel_stride + channel % TILE_COLUMNS;
+}
+
 ALWAYS_INLINE void transform_patch(const float *const *pixels, int64_t channel, int64_t count,
-                                   float *points, int64_t point_stride) {
+                                   winograd_points to) {
+    float *points = first_point(to, channel);
     vec half[PATCH][PATCH];
     for (int y = 0; y < PATCH; y++) {
         vec row[PATCH];
@@ -57,17 +62,17 @@ ALWAYS_INLINE void transform_patch(const float *const *pixels, int64_t channel, 
         transform_pixels(column, out);
         UNROLL
         for (int y = 0; y < PATCH; y++)
-            vec_store(points + (y * PATCH + x) * point_stride + channel, out[y]);
+            vec_store(points + (y * PATCH + x) * to.point_stride, out[y]);
     }
 }
 
-void KERNEL(dense_winograd_input)(const float *const *pixels, int64_t channels, float *points,
-                                  int64_t point_stride) {
+void KERNEL(dense_winograd_input)(const float *const *pixels, int64_t channels,
+                                  winograd_points to) {
     int64_t channel = 0;
     for (; channel + VEC_LANES <= channels; channel += VEC_LANES)
-        transform_patch(pixels, channel, VEC_LANES, points, point_stride);
+        transform_patch(pixels, channel, VEC_LANES, to);
     if (channel < channels)
-        transform_patch(pixels, channel, (channels - channel) % VEC_LANES, points, point_stride);
+        transform_patch(pixels, channel, (channels - channel) % VEC_LANES, to);
 }
 
 /* Evaluates the polynomial with these three coefficients at every point. */
@@ -169,5 +174,101 @@ bool KERNEL(dense_winograd_output)(const winograd_tile *t, const float *points,
                 vec_store(t->y + (y * t->line + x) * t->stride + column, pixels[x]);
         }
     }
+    return !mask_any(vec_is_nan(zero_unless_infinite));
+}
+
+/* The transpose of `interpolate`. */
+ALWAYS_INLINE void spread(const vec y[TILE], vec m[PATCH]) {
+    vec near_even = plus(y[0], NEAR2, y[2]) * NEAR_FACTOR;
+    vec near_odd = plus(y[1], NEAR2, y[3]);
+    vec far_even = plus(y[0], FAR2, y[2]) * FAR_FACTOR;
+    vec far_odd = plus(y[1], FAR2, y[3]);
+    m[0] = y[0] * ZERO_FACTOR;
+    m[1] = plus(near_even, NEAR * NEAR_FACTOR, near_odd);
+    m[2] = minus(near_even, NEAR * NEAR_FACTOR, near_odd);
+    m[3] = plus(far_even, FAR * FAR_FACTOR, far_odd);
+    m[4] = minus(far_even, FAR * FAR_FACTOR, far_odd);
+    m[5] = y[3];
+}
+
+ALWAYS_INLINE void spread_tile(const float *const *pixels, int64_t channel, int64_t count,
+                               winograd_points to) {
+    float *points = first_point(to, channel);
+    vec half[TILE][PATCH];
+    for (int y = 0; y < TILE; y++) {
+        vec row[TILE];
+        UNROLL
+        for (int x = 0; x < TILE; x++)
+            row[x] = vec_load_up_to(pixels[y * TILE + x] + channel, count);
+        spread(row, half[y]);
+    }
+    for (int x = 0; x < PATCH; x++) {
+        const vec column[TILE] = {half[0][x], half[1][x], half[2][x], half[3][x]};
+        vec out[PATCH];
+        spread(column, out);
+        UNROLL
+        for (int y = 0; y < PATCH; y++)
+            vec_store(points + (y * PATCH + x) * to.point_stride, out[y]);
+    }
+}
+
+void KERNEL(dense_winograd_gradient)(const float *const *pixels, int64_t channels,
+                                     winograd_points to) {
+    int64_t channel = 0;
+    for (; channel + VEC_LANES <= channels; channel += VEC_LANES)
+        spread_tile(pixels, channel, VEC_LANES, to);
+    if (channel < channels)
+        spread_tile(pixels, channel, (channels - channel) % VEC_LANES, to);
+}
+
+/* The transpose of evaluating a polynomial at every point. */
+ALWAYS_INLINE void gather_taps(const vec m[PATCH], vec g[3]) {
+    vec near_even = m[1] + m[2];
+    vec far_even = m[3] + m[4];
+    g[0] = m[0] + near_even + far_even;
+    g[1] = plus((m[1] - m[2]) * NEAR, FAR, m[3] - m[4]);
+    g[2] = plus(plus(m[5], NEAR2, near_even), FAR2, far_even);
+}
+
+/* Returns the sum of what it stores. */
+ALWAYS_INLINE vec gather_window(const float *points, int64_t point_stride, float *window,
+                                int64_t stride, bool accumulates) {
+    vec half[PATCH][3];
+    UNROLL
+    for (int y = 0; y < PATCH; y++) {
+        vec m[PATCH];
+        UNROLL
+        for (int x = 0; x < PATCH; x++, points += point_stride)
+            m[x] = vec_load(points);
+        gather_taps(m, half[y]);
+    }
+    vec total = vec_zero();
+    UNROLL
+    for (int x = 0; x < 3; x++) {
+        const vec m[PATCH] = {half[0][x], half[1][x], half[2][x],
+                              half[3][x], half[4][x], half[5][x]};
+        vec g[3];
+        gather_taps(m, g);
+        UNROLL
+        for (int y = 0; y < 3; y++) {
+            float *tap = window + (y * 3 + x) * stride;
+            if (accumulates)
+                g[y] += vec_load(tap);
+            vec_store(tap, g[y]);
+        }
+        total += g[0] + g[1] + g[2];
+    }
+    return total;
+}
+
+bool KERNEL(dense_winograd_windows)(const float *points, int64_t point_stride, int64_t channels,
+                                    int64_t width, float *windows, int64_t stride,
+                                    bool accumulates) {
+    vec zero_unless_infinite = vec_zero();
+    for (int64_t c = 0; c < channels; c++, points += width, windows += WINOGRAD_TAPS * stride)
+        for (int64_t j = 0; j < width; j += VEC_LANES)
+            zero_unless_infinite =
+                plus(zero_unless_infinite, 0,
+                     gather_window(points + j, point_stride, windows + j, stride, accumulates));
     return !mask_any(vec_is_nan(zero_unless_infinite));
 }

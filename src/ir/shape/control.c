@@ -147,7 +147,8 @@ bool rule_fused(rule *r) {
         op_family family = op_table[n->is.op].family;
         if (n->is.op == OP_INPUT || (n->constant && layout_count(&n->constant->layout) == 1))
             continue;
-        if (first && (family == FAMILY_MATMUL || family == FAMILY_CONVOLUTION)) {
+        if (first && (family == FAMILY_MATMUL || family == FAMILY_CONVOLUTION) &&
+            n->is.op != OP_CONV_WEIGHT_GRAD) {
             if (!need_anchor(r, region, n))
                 return false;
         } else if (family != FAMILY_ELEMENTWISE) {

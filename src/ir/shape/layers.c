@@ -2,6 +2,7 @@
 #include "ir/shape/rule.h"
 
 #include <math.h>
+#include <string.h>
 
 /* Images are [N, C, H, W]; `side` is 0 for the height and 1 for the width. */
 enum { CHANNELS = 1, HEIGHT = 2, IMAGE_RANK = 4 };
@@ -37,13 +38,16 @@ static bool need_image(rule *r, int index) {
            need_at_least(r, operand_size(r, index, HEIGHT + 1), 1, "a width");
 }
 
+static bool need_two_images(rule *r) {
+    return need_dtype(r, 0, 1) && need_image(r, 0) && need_image(r, 1) &&
+           need_number(r, CONV_GROUPS, 1, INT32_MAX, "the count of groups") &&
+           need_pair(r, CONV_STRIDE, 1, "a stride") &&
+           need_pair(r, CONV_DILATION, 1, "a dilation") &&
+           need_pair(r, CONV_BEFORE, 0, "a padding");
+}
+
 static bool need_convolution(rule *r, int64_t least_after) {
-    if (!need_dtype(r, 0, 1) || !need_image(r, 0) || !need_image(r, 1) ||
-        !need_number(r, CONV_GROUPS, 1, INT32_MAX, "the count of groups") ||
-        !need_pair(r, CONV_STRIDE, 1, "a stride") ||
-        !need_pair(r, CONV_DILATION, 1, "a dilation") ||
-        !need_pair(r, CONV_BEFORE, 0, "a padding") ||
-        !need_pair(r, CONV_AFTER, least_after, "a padding"))
+    if (!need_two_images(r) || !need_pair(r, CONV_AFTER, least_after, "a padding"))
         return false;
     dim groups = r->attrs[CONV_GROUPS];
     return divides(r, groups, operand_size(r, 1, 0)) ||
@@ -97,8 +101,30 @@ bool rule_conv_transpose(rule *r) {
     return true;
 }
 
+bool rule_conv_weight_grad(rule *r) {
+    if (!need_two_images(r) || !need_pair(r, CONV_WINDOW, 1, "a window"))
+        return false;
+    if (!same(r, operand_size(r, 0, 0), operand_size(r, 1, 0)))
+        return reject(r, "the batches differ");
+    dim groups = r->attrs[CONV_GROUPS];
+    for (int i = 0; i < 2; i++) {
+        dim channels = operand_size(r, i, CHANNELS);
+        if (!divides(r, groups, channels))
+            return reject(r, "%D groups do not divide %D channels", groups, channels);
+    }
+    r->shape[0] = operand_size(r, 1, CHANNELS);
+    r->shape[CHANNELS] = size_apply(r->sizes, SIZE_DIV, r->shape[CHANNELS], groups);
+    r->shape[HEIGHT] = r->attrs[CONV_WINDOW];
+    r->shape[HEIGHT + 1] = r->attrs[CONV_WINDOW + 1];
+    return true;
+}
+
+/* The rules of pools find their image in the result's shape, so that pool_transpose, which has no
+ * such operand, can put one there. */
 static bool need_output_pair(rule *r, int64_t least) {
-    if (!need_dtype(r, 0, 0) || !need_image(r, 0))
+    if (!need_dtype(r, 0, 0) || !need_rank(r, 0, IMAGE_RANK, IMAGE_RANK) ||
+        !need_at_least(r, r->shape[HEIGHT], 1, "a height") ||
+        !need_at_least(r, r->shape[HEIGHT + 1], 1, "a width"))
         return false;
     r->shape[HEIGHT] = r->attrs[POOL_OUTPUT];
     r->shape[HEIGHT + 1] = r->attrs[POOL_OUTPUT + 1];
@@ -107,6 +133,7 @@ static bool need_output_pair(rule *r, int64_t least) {
 }
 
 static bool need_windows(rule *r) {
+    const dim picture[] = {r->shape[HEIGHT], r->shape[HEIGHT + 1]};
     if (!need_output_pair(r, 1) || !need_pair(r, POOL_WINDOW, 1, "a window") ||
         !need_pair(r, POOL_STRIDE, 1, "a stride") || !need_pair(r, POOL_PADDING, 0, "a padding"))
         return false;
@@ -117,7 +144,7 @@ static bool need_windows(rule *r) {
             return reject(r, "the padding %D exceeds half the window %D", padding, window);
         dim count = r->attrs[POOL_OUTPUT + side];
         dim start = minus(r, times(r, minus(r, count, 1), r->attrs[POOL_STRIDE + side]), padding);
-        if (!at_most(r, plus(r, start, 1), operand_size(r, 0, HEIGHT + side)))
+        if (!at_most(r, plus(r, start, 1), picture[side]))
             return reject(r, "the last of %D windows starts outside the image", count);
     }
     return true;
@@ -150,6 +177,32 @@ bool rule_resize(rule *r) {
            need_number(r, RESIZE_ALIGN_CORNERS, 0, 1, "the align_corners flag");
 }
 
+/* After a pool's rule: the operand is what that pool gives. */
+static bool need_pooled(rule *r, int index) {
+    type pooled = {r->dtype, IMAGE_RANK, r->shape};
+    return same_type(r, operand_type(r, index), &pooled) || reject(r, "the pool gives %T", &pooled);
+}
+
+bool rule_max_pool_grad(rule *r) {
+    if (!rule_max_pool(r) || !need_pooled(r, 1))
+        return false;
+    take_shape(r, operand_type(r, 0));
+    return true;
+}
+
+bool rule_pool_transpose(rule *r) {
+    if (!need_number(r, TRANSPOSE_KIND, LINEAR_AVG_POOL, LINEAR_RESIZE, "the kind of pool"))
+        return false;
+    const shape_rule pool =
+        shape_rule_for(linear_pool_opcode((linear_pool)r->attrs[TRANSPOSE_KIND]));
+    const dim *picture = &r->attrs[TRANSPOSE_IMAGE];
+    memcpy(&r->shape[HEIGHT], picture, 2 * sizeof(dim));
+    if (!pool.apply(r) || !need_pooled(r, 0))
+        return false;
+    memcpy(&r->shape[HEIGHT], picture, 2 * sizeof(dim));
+    return true;
+}
+
 /* Every operand after the first is a vector of this length. */
 static bool need_parameters(rule *r, dim length) {
     type expected = {r->dtype, 1, &length};
@@ -172,6 +225,28 @@ bool rule_group_norm(rule *r) {
         return false;
     return divides(r, r->attrs[0], r->shape[CHANNELS]) ||
            reject(r, "%D groups do not divide %D channels", r->attrs[0], r->shape[CHANNELS]);
+}
+
+bool rule_channel_moments(rule *r) {
+    const int last = r->is->operand_count - 1;
+    if (!need_dtype(r, 0, last) || !need_rank(r, 0, 2, RANK_MAX))
+        return false;
+    if (!same_type(r, operand_type(r, 0), operand_type(r, last)))
+        return reject(r, "the shapes differ");
+    r->rank = 2;
+    r->shape[0] = 2 + last;
+    return true;
+}
+
+bool rule_channel_affine(rule *r) {
+    if (!need_dtype(r, 0, 0) || !need_rank(r, 0, 2, RANK_MAX))
+        return false;
+    type vector = {r->dtype, 1, &r->shape[CHANNELS]};
+    for (int i = 1; i < r->is->operand_count; i++) {
+        if (!same_type(r, operand_type(r, i), &vector))
+            return reject(r, "the center, the scale and the shift must be %T", &vector);
+    }
+    return true;
 }
 
 /* The first operand is the gradient of something that has the second's type. */

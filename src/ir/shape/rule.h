@@ -124,15 +124,20 @@ bool rule_nonzero(rule *r);
 bool rule_matmul(rule *r);
 bool rule_conv(rule *r);
 bool rule_conv_transpose(rule *r);
+bool rule_conv_weight_grad(rule *r);
 bool rule_max_pool(rule *r);
 bool rule_avg_pool(rule *r);
 bool rule_adaptive_pool(rule *r);
 bool rule_resize(rule *r);
+bool rule_max_pool_grad(rule *r);
+bool rule_pool_transpose(rule *r);
 bool rule_last_axis_norm(rule *r);
 bool rule_group_norm(rule *r);
 bool rule_softmax_grad(rule *r);
 bool rule_norm_grad(rule *r);
 
+bool rule_channel_moments(rule *r);
+bool rule_channel_affine(rule *r);
 bool rule_attention(rule *r);
 bool rule_attention_grad(rule *r);
 

@@ -74,6 +74,11 @@ gradient_fn grad_reshape, grad_permute, grad_concat, grad_pad, grad_update, grad
 /* regions.c and loop.c */
 gradient_fn grad_fused, grad_if, grad_while;
 
+/* images.c */
+gradient_fn grad_conv, grad_conv_transpose, grad_conv_weight_grad, grad_max_pool,
+    grad_max_pool_grad, grad_linear_pool, grad_pool_transpose, grad_channel_moments,
+    grad_channel_affine;
+
 /* The gradient of `x`, given that of take(x, indices; axis). */
 value emit_take_gradient(graph *g, type x, value indices, int axis, value dy);
 

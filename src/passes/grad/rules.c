@@ -79,7 +79,20 @@ static const gradient_rule rules[OP_COUNT] = {
 
     [OP_MATMUL] = {.apply = grad_matmul},
 
+    [OP_CONV] = {.apply = grad_conv},
+    [OP_CONV_TRANSPOSE] = {.apply = grad_conv_transpose},
+    [OP_CONV_WEIGHT_GRAD] = {.apply = grad_conv_weight_grad},
+
+    [OP_MAX_POOL] = {.apply = grad_max_pool},
     [OP_ARGMAX_POOL] = {.apply = grad_none},
+    [OP_AVG_POOL] = {.apply = grad_linear_pool},
+    [OP_ADAPTIVE_POOL] = {.apply = grad_linear_pool},
+    [OP_RESIZE] = {.apply = grad_linear_pool},
+    [OP_MAX_POOL_GRAD] = {.apply = grad_max_pool_grad},
+    [OP_POOL_TRANSPOSE] = {.apply = grad_pool_transpose},
+
+    [OP_CHANNEL_MOMENTS] = {.apply = grad_channel_moments, .wide = true},
+    [OP_CHANNEL_AFFINE] = {.apply = grad_channel_affine, .wide = true},
 
     [OP_SOFTMAX] = {.apply = grad_softmax, .wide = true},
     [OP_LOG_SOFTMAX] = {.apply = grad_log_softmax, .wide = true},
