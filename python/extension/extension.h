@@ -27,7 +27,7 @@ bool tensors_connect(PyObject *tensor_class, PyObject *dtypes, PyObject *empty);
  * error. */
 bool tensor_borrow(PyObject *object, tensor *t);
 
-/* A new, row-major tensor of that dtype and shape. */
+/* A new tensor with that layout, which is dense. */
 PyObject *tensor_create(const layout *l, tensor *t);
 
 /* The bytes from a tensor's first element to the end of its last. Strides are not negative. */

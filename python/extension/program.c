@@ -47,7 +47,9 @@ static PyObject *copy_operands(const tensor *operands, int count) {
     PyObject *copies = PyList_New(count);
     for (int i = 0; copies && i < count; i++) {
         tensor copy;
-        PyObject *object = tensor_create(&operands[i].layout, &copy);
+        const layout *l = &operands[i].layout;
+        layout dense = layout_dense(l->dtype, l->rank, l->shape, NULL);
+        PyObject *object = tensor_create(&dense, &copy);
         if (object && PyList_SetItem(copies, i, object) == 0)
             tensor_copy(&copy, &operands[i]);
         else

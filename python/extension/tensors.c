@@ -91,9 +91,8 @@ bool tensor_borrow(PyObject *object, tensor *t) {
 }
 
 PyObject *tensor_create(const layout *l, tensor *t) {
-    layout dense = layout_dense(l->dtype, l->rank, l->shape, NULL);
-    PyObject *args = Py_BuildValue("NN", tuple_from_ints(dense.shape, dense.rank),
-                                   tuple_from_ints(dense.strides, dense.rank));
+    PyObject *args = Py_BuildValue("NN", tuple_from_ints(l->shape, l->rank),
+                                   tuple_from_ints(l->strides, l->rank));
     if (!args)
         return NULL;
     PyObject *object = PyObject_Call(make_empty, args, dtype_keywords[l->dtype]);

@@ -4,6 +4,7 @@
 #include "base/half.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 static const struct {
@@ -63,6 +64,20 @@ bool layout_is_dense(const layout *l, const uint8_t *order) {
         stride = wrapping_product(stride, l->shape[axis]);
     }
     return dense;
+}
+
+/* Axes along which nothing moves go outermost. */
+static int64_t axis_reach(const layout *l, int axis) {
+    return l->shape[axis] == 1 || l->strides[axis] == 0 ? INT64_MAX : llabs(l->strides[axis]);
+}
+
+void memory_order(const layout *l, uint8_t order[RANK_MAX]) {
+    for (int axis = 0; axis < l->rank; axis++) {
+        int place = axis;
+        for (; place > 0 && axis_reach(l, order[place - 1]) < axis_reach(l, axis); place--)
+            order[place] = order[place - 1];
+        order[place] = (uint8_t)axis;
+    }
 }
 
 int64_t layout_count(const layout *l) {

@@ -34,6 +34,9 @@ layout layout_dense(dtype t, int rank, const int64_t *shape, const uint8_t *orde
 /* Whether the elements fill a gapless block in that order. Axes of size 1 do not matter. */
 bool layout_is_dense(const layout *l, const uint8_t *order);
 
+/* The axes by falling stride: the order in which a layout is dense, if it is in any. */
+void memory_order(const layout *l, uint8_t order[RANK_MAX]);
+
 int64_t layout_count(const layout *l);
 
 /* The dense size in bytes, or RUSH_NO_MEMORY if it overflows. */

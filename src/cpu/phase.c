@@ -87,20 +87,6 @@ int64_t plan_task_count(const planning *p, int64_t items, double cycles) {
     return tasks > p->threads ? tasks - tasks % p->threads : tasks;
 }
 
-/* Axes along which nothing moves go outermost. */
-static int64_t axis_reach(const layout *l, int axis) {
-    return l->shape[axis] == 1 || l->strides[axis] == 0 ? INT64_MAX : llabs(l->strides[axis]);
-}
-
-void memory_order(const layout *l, uint8_t order[RANK_MAX]) {
-    for (int axis = 0; axis < l->rank; axis++) {
-        int place = axis;
-        for (; place > 0 && axis_reach(l, order[place - 1]) < axis_reach(l, axis); place--)
-            order[place] = order[place - 1];
-        order[place] = (uint8_t)axis;
-    }
-}
-
 axis_split split_at_axis(const layout *l, const uint8_t *order, int axis) {
     axis_split split = {1, l->shape[axis], 1};
     int64_t *side = &split.outer;

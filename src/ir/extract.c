@@ -18,6 +18,8 @@ static void add_inputs(extraction *x, const value *inputs, int count) {
         }
         graph_set_origin(x->to, v->origin);
         x->map[v->id] = graph_input(x->to, v->type, v->name);
+        if (v->is.op == OP_INPUT && v->order)
+            graph_set_order(x->to, x->map[v->id], v->order);
     }
     graph_set_origin(x->to, NULL);
 }

@@ -43,7 +43,8 @@ struct node {
     int id;    /* its place in graph.nodes */
     type type; /* a bool scalar, never read, for a tuple or a node with no result */
     /* The axes of its buffer from the outermost to the innermost; NULL is row-major. Set by the
-     * layout pass. It changes speed and never meaning. */
+     * layout pass, and on an input by whoever knows what to expect. It changes speed and never
+     * meaning. */
     const uint8_t *order;
     const constant *constant; /* of a constant node */
     const type *results;      /* of a tuple */
@@ -52,12 +53,20 @@ struct node {
     const char *origin; /* the user's source line, or NULL */
 };
 
+/* How an output lies in the caller's memory: dense, with its axes in `order`, or with `any_order`
+ * in the one in which it was computed. */
+typedef struct delivery {
+    bool any_order;
+    uint8_t order[RANK_MAX];
+} delivery;
+
 /* A region is a graph too. It is closed, seeing only its own inputs, and belongs to its root. */
 struct graph {
     sizes *sizes;
     node **nodes;
     value *inputs;
     value *outputs;
+    const delivery *deliveries; /* one for each output, or NULL if all are row-major */
     int node_count, input_count, output_count;
     struct graph_builder *builder; /* private: capacities, the arena, the first error */
 };

@@ -1,24 +1,39 @@
 /* Copying nodes and regions from one graph into another. */
 #include "ir/builder.h"
 
-void graph_set_order(graph *g, value v, const uint8_t *order) {
-    if (graph_failed(g) || !graph_check_tensor(g, "order", v))
-        return;
+static bool check_order(graph *g, value v, const uint8_t *order) {
     int rank = v->type.rank;
     bool seen[RANK_MAX] = {false};
-    bool row_major = true;
-    for (int i = 0; order && i < rank; i++) {
+    for (int i = 0; i < rank; i++) {
         if (order[i] >= rank || seen[order[i]]) {
             graph_fail(g, RUSH_INVALID, "%s: its order must list each of its %d axes once",
                        op_table[v->is.op].name, rank);
-            return;
+            return false;
         }
         seen[order[i]] = true;
-        row_major = row_major && order[i] == i;
     }
-    const uint8_t *kept = row_major ? NULL : graph_keep(g, order, (size_t)rank, 1);
+    return true;
+}
+
+void graph_set_order(graph *g, value v, const uint8_t *order) {
+    if (graph_failed(g) || !graph_check_tensor(g, "order", v) ||
+        (order && !check_order(g, v, order)))
+        return;
+    bool row_major = true;
+    for (int i = 0; order && i < v->type.rank; i++)
+        row_major = row_major && order[i] == i;
+    const uint8_t *kept = row_major ? NULL : graph_keep(g, order, (size_t)v->type.rank, 1);
     if (!graph_failed(g))
         g->nodes[v->id]->order = kept;
+}
+
+void graph_set_deliveries(graph *g, const delivery *deliveries) {
+    if (!deliveries || graph_failed(g))
+        return;
+    for (int i = 0; i < g->output_count; i++)
+        if (!deliveries[i].any_order && !check_order(g, g->outputs[i], deliveries[i].order))
+            return;
+    g->deliveries = graph_keep(g, deliveries, (size_t)g->output_count, sizeof *deliveries);
 }
 
 value graph_copy_mapped(graph *to, value n, const value *map) {

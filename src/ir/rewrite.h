@@ -18,6 +18,9 @@ void graph_copy_all(graph *to, const graph *from);
 /* Sets the order of a node of `g`, copying it. */
 void graph_set_order(graph *g, value v, const uint8_t *order);
 
+/* Copies one delivery for each output, of which there may be no more afterwards. Takes NULL. */
+void graph_set_deliveries(graph *g, const delivery *deliveries);
+
 /* Zeroed memory that lives as long as `g`. NULL, with the error remembered, if there is none. */
 void *graph_alloc(graph *g, size_t count, size_t size);
 

@@ -1,15 +1,12 @@
 /* Chooses the order in which each result lies in memory, so that kernels and views need no copies.
  *
  * It follows strides through the graph as the planner will, at the sizes that were recorded, and
- * takes inputs to be row-major. A wrong guess costs speed and nothing else. */
+ * takes inputs to lie in their orders. A wrong guess costs speed and nothing else. */
+#include "passes/estimate.h"
 #include "passes/passes.h"
 #include "passes/views.h"
 
 #include <stdlib.h>
-
-/* For a symbol without a hint. It has many divisors, so that sizes derived from it come out whole.
- */
-enum { TYPICAL_SIZE = 96 };
 
 typedef struct order {
     uint8_t axes[RANK_MAX];
@@ -20,6 +17,7 @@ typedef struct chooser {
     int64_t *symbols;
     layout *layouts; /* by id; a size of 0 marks one that is empty or unknown */
     value *reader;   /* by id: the last node that reads it */
+    const delivery **deliveries; /* by id: of an output that is not simply row-major */
 } chooser;
 
 static bool evaluate_all(const chooser *c, const dim *dims, int count, int64_t *values) {
@@ -112,13 +110,27 @@ static value sole_view_of(const chooser *c, value v) {
     return sole && op_table[reader->is.op].family == FAMILY_VIEW ? reader : NULL;
 }
 
+static bool is_delivered_in_place(const chooser *c, value output, const layout *l) {
+    const delivery *d = c->deliveries[output->id];
+    return (d && d->any_order) || layout_is_dense(l, d ? d->order : NULL);
+}
+
 /* The copies that the chain of views after `n` makes, and the output at its end if there is one. */
 static int count_copies(const chooser *c, value n, const order *o) {
     layout l = dense_layout(c, n, o->axes);
     int copies = 0;
     for (; sole_view_of(c, n); n = sole_view_of(c, n))
         copies += !follow_view(c, sole_view_of(c, n), &l);
-    return copies + (!c->reader[n->id] && !layout_is_dense(&l, NULL));
+    return copies + (!c->reader[n->id] && !is_delivered_in_place(c, n, &l));
+}
+
+/* What the value's reader, or whoever takes it as an output, is likeliest to need. */
+static order order_wanted(const chooser *c, value n) {
+    order o = row_major();
+    const delivery *d = c->deliveries[n->id];
+    for (int i = 0; d && !d->any_order && i < n->type.rank; i++)
+        o.axes[i] = d->order[i];
+    return o;
 }
 
 /* For a kernel that can write any order. */
@@ -126,10 +138,11 @@ static order avoid_copies(const chooser *c, value n, order natural) {
     int copies = count_copies(c, n, &natural);
     if (copies == 0)
         return natural;
-    order other = row_major();
     value view = sole_view_of(c, n);
-    for (int i = 0; view && view->is.op == OP_PERMUTE && i < n->type.rank; i++)
-        other.axes[i] = (uint8_t)view->is.attrs[i];
+    bool permuted = view && view->is.op == OP_PERMUTE;
+    order other = order_wanted(c, permuted ? view : n);
+    for (int i = 0; permuted && i < n->type.rank; i++)
+        other.axes[i] = (uint8_t)view->is.attrs[other.axes[i]];
     return count_copies(c, n, &other) < copies ? other : natural;
 }
 
@@ -168,13 +181,16 @@ void choose_layouts(rewriter *r) {
     int symbols = sizes_symbol_count(g->sizes);
     chooser c = {r, rewriter_alloc(r, (size_t)symbols, sizeof(int64_t)),
                  rewriter_alloc(r, (size_t)g->node_count, sizeof(layout)),
-                 rewriter_alloc(r, (size_t)g->node_count, sizeof(value))};
+                 rewriter_alloc(r, (size_t)g->node_count, sizeof(value)),
+                 rewriter_alloc(r, (size_t)g->node_count, sizeof(delivery *))};
     if (graph_failed(r->to))
         return;
     for (int i = 0; i < symbols; i++) {
         int64_t hint = sizes_symbol(g->sizes, i)->hint;
         c.symbols[i] = hint > 0 ? hint : TYPICAL_SIZE;
     }
+    for (int i = g->output_count - 1; g->deliveries && i >= 0; i--)
+        c.deliveries[g->outputs[i]->id] = &g->deliveries[i];
     for (int id = 0; id < g->node_count; id++)
         for (int i = 0; r->live[id] && i < g->nodes[id]->is.operand_count; i++)
             c.reader[g->nodes[id]->is.operands[i]->id] = g->nodes[id];

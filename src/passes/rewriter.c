@@ -29,6 +29,7 @@ static void rewriter_run(rewriter *r) {
     }
     for (int i = 0; i < g->output_count && !graph_failed(r->to); i++)
         graph_output(r->to, r->map[g->outputs[i]->id]);
+    graph_set_deliveries(r->to, g->deliveries);
     arena_free(&r->scratch);
 }
 

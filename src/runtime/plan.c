@@ -126,13 +126,25 @@ static status place_node(planner *p, value n) {
 
 /* Buffers that outlive the segment. */
 
+/* The order in which an output that lies as `l` is delivered. `room` may hold it. */
+static const uint8_t *delivered_order(const graph *g, int output, const layout *l, uint8_t *room) {
+    if (!g->deliveries)
+        return NULL;
+    if (!g->deliveries[output].any_order)
+        return g->deliveries[output].order;
+    memory_order(l, room);
+    return room;
+}
+
 /* A storage whose bytes are exactly an output's is computed in the caller's memory. */
 static void place_outputs(planner *p) {
     for (int i = 0; i < p->segment->output_count; i++) {
         const placed *v = find(p, p->graph->outputs[p->segment->outputs[i]]);
         const layout *l = &v->layout;
-        p->plan->output_layouts[i] = layout_dense(l->dtype, l->rank, l->shape, NULL);
-        if (v->storage->buffer == NO_BUFFER && layout_is_dense(l, NULL) &&
+        uint8_t room[RANK_MAX];
+        const uint8_t *order = delivered_order(p->graph, p->segment->outputs[i], l, room);
+        p->plan->output_layouts[i] = layout_dense(l->dtype, l->rank, l->shape, order);
+        if (v->storage->buffer == NO_BUFFER && layout_is_dense(l, order) &&
             layout_count(l) == layout_count(&v->storage->layout))
             v->storage->buffer = p->plan->first_output + i;
     }
@@ -178,13 +190,10 @@ static void free_if_last_read(planner *p, placed *storage, int id) {
     storage->buffer = NO_BUFFER;
 }
 
-/* Copies `from` to a buffer, in row-major order. */
-static status add_copy(planner *p, value copied, const placed *from, int buffer) {
-    const layout *l = &from->layout;
-    view source = view_of(from);
-    view target_view = {layout_dense(l->dtype, l->rank, l->shape, NULL), buffer, 0};
+static status add_copy(planner *p, value copied, const view *to) {
+    view source = view_of(find(p, copied));
     p->plan->steps[p->plan->step_count++] = (step_source){copied, true};
-    return p->plan->backend->schedule_copy(p->plan->schedule, &target_view, &source);
+    return p->plan->backend->schedule_copy(p->plan->schedule, to, &source);
 }
 
 static status add_kernel(planner *p, value n, const placed *here) {
@@ -215,9 +224,11 @@ static status add_node(planner *p, value n) {
         return RUSH_OK;
     if (here->buffer == NO_BUFFER)
         TRY(take_temporary(p, dense_bytes(&here->layout), &here->buffer));
-    if (n->is.op == OP_RESHAPE)
-        return add_copy(p, n->is.operands[0], find(p, n->is.operands[0]), here->buffer);
-    return add_kernel(p, n, here);
+    if (n->is.op != OP_RESHAPE)
+        return add_kernel(p, n, here);
+    const layout *l = &find(p, n->is.operands[0])->layout;
+    view row_major = {layout_dense(l->dtype, l->rank, l->shape, NULL), here->buffer, 0};
+    return add_copy(p, n->is.operands[0], &row_major);
 }
 
 /* Copies out, from number `*next` on, the outputs that are ready once node `id` is. */
@@ -229,7 +240,7 @@ static status add_outputs(planner *p, int id, int *next) {
         const placed *v = find(p, output);
         int buffer = p->plan->first_output + *next;
         if (v->storage->buffer != buffer && layout_count(&v->layout) > 0)
-            TRY(add_copy(p, output, v, buffer));
+            TRY(add_copy(p, output, &(view){p->plan->output_layouts[*next], buffer, 0}));
     }
     return RUSH_OK;
 }

@@ -32,6 +32,8 @@ static status settle_constants(const graph *g) {
 static status compile(program *p, const graph *g, bool with_passes) {
     TRY(graph_verify(g));
     TRY(graph_extract(g, g->inputs, g->input_count, g->outputs, g->output_count, true, &p->graph));
+    graph_set_deliveries(p->graph, g->deliveries);
+    TRY(graph_take_error(p->graph));
     if (with_passes) {
         program_target t = program_target_for(p->backend);
         TRY(optimize(&p->graph, &t.target));

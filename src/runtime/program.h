@@ -62,7 +62,8 @@ typedef struct call {
     int threads; /* at least 1 */
     void *context;
 
-    /* Asks, once for each output, for memory to hold it in the row-major layout `l`. */
+    /* Asks, once for each output, for memory to hold it in the dense layout `l`, which is
+     * row-major unless the graph has deliveries. */
     status (*allocate)(void *context, int output, const layout *l, void **data);
 
     /* Runs a host node. The operands are valid, and read-only, until it returns. It describes the
