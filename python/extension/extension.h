@@ -75,7 +75,7 @@ long long program_object_runs(PyObject *self);
 PyObject *guards_match(PyObject *object, PyObject *args, PyObject *kwargs);
 
 extern PyType_Spec graph_spec, blob_spec, program_spec, guards_spec, match_spec;
-extern PyType_Spec gate_spec, shortcut_spec;
+extern PyType_Spec gate_spec, shortcut_spec, joint_spec;
 extern PyTypeObject *graph_type, *blob_type, *program_type, *guards_type, *match_type;
 
 #endif

@@ -98,7 +98,7 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **class) 
 PyMODINIT_FUNC PyInit__native(void);
 
 PyMODINIT_FUNC PyInit__native(void) {
-    PyTypeObject *gate_type, *shortcut_type;
+    PyTypeObject *gate_type, *shortcut_type, *joint_type;
     PyObject *module = PyModule_Create(&definition);
     if (module && add_type(module, &graph_spec, &graph_type) &&
         add_type(module, &blob_spec, &blob_type) &&
@@ -106,6 +106,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         add_type(module, &guards_spec, &guards_type) &&
         add_type(module, &match_spec, &match_type) && add_type(module, &gate_spec, &gate_type) &&
         add_type(module, &shortcut_spec, &shortcut_type) &&
+        add_type(module, &joint_spec, &joint_type) &&
         PyModule_AddStringConstant(module, "VERSION", RUSH_VERSION) == 0 &&
         PyModule_AddIntConstant(module, "RANK_MAX", RANK_MAX) == 0)
         return module;

@@ -102,6 +102,36 @@ class Program:
     def plan_count(self) -> int: ...
 
 @final
+class Joint:
+    """A graph prepared for training. Slots number its inputs, and then its program's outputs."""
+
+    def __new__(
+        cls,
+        graph: Graph,
+        operands: tuple[tuple[int, bool, bool], ...],  # id, needs a gradient, is overwritten
+        results: tuple[tuple[int, _Ints, bool], ...],  # id, order of axes, needs a gradient
+        /,
+    ) -> Joint: ...
+    def compile(self) -> Program:
+        """Compile the forward graph. Its outputs are the results, then tensors for the parts."""
+    def parts(self) -> list[tuple[_Ints, _Ints, _Ints]]:
+        """List the slots of each autograd node's inputs, outputs and saved tensors, in order."""
+    def symbol_count(self) -> int: ...
+    def backward(
+        self,
+        part: int,
+        tensors: tuple[tuple[_Ints, bool] | None, ...],
+        orders: tuple[_Ints | None, ...],
+        /,
+    ) -> tuple[Joint, bytes]:
+        """Make a part's backward graph, and tell which of the part's inputs it has a result for.
+
+        `tensors` describes its operands: the order of each saved tensor and then of each seed, and
+        whether it needs a gradient in turn; None for a missing seed. `orders` has the order of each
+        input's gradient; None for one that is not wanted.
+        """
+
+@final
 class Guards:
     def __new__(cls, checks: tuple[tuple[Any, ...], ...], program: Program = ..., /) -> Guards: ...
     def match(

@@ -71,7 +71,7 @@ static int64_t axis_reach(const layout *l, int axis) {
     return l->shape[axis] == 1 || l->strides[axis] == 0 ? INT64_MAX : llabs(l->strides[axis]);
 }
 
-void memory_order(const layout *l, uint8_t order[RANK_MAX]) {
+void layout_order(const layout *l, uint8_t order[RANK_MAX]) {
     for (int axis = 0; axis < l->rank; axis++) {
         int place = axis;
         for (; place > 0 && axis_reach(l, order[place - 1]) < axis_reach(l, axis); place--)

@@ -35,7 +35,7 @@ layout layout_dense(dtype t, int rank, const int64_t *shape, const uint8_t *orde
 bool layout_is_dense(const layout *l, const uint8_t *order);
 
 /* The axes by falling stride: the order in which a layout is dense, if it is in any. */
-void memory_order(const layout *l, uint8_t order[RANK_MAX]);
+void layout_order(const layout *l, uint8_t order[RANK_MAX]);
 
 int64_t layout_count(const layout *l);
 

@@ -15,8 +15,8 @@ typedef struct order {
 typedef struct chooser {
     rewriter *rewriter;
     int64_t *symbols;
-    layout *layouts; /* by id; a size of 0 marks one that is empty or unknown */
-    value *reader;   /* by id: the last node that reads it */
+    layout *layouts;             /* by id; a size of 0 marks one that is empty or unknown */
+    value *reader;               /* by id: the last node that reads it */
     const delivery **deliveries; /* by id: of an output that is not simply row-major */
 } chooser;
 

@@ -81,7 +81,7 @@ static entry *find_entry(entry *table, size_t size, const signature *s) {
     for (;; hash++) {
         entry *e = &table[hash & (size - 1)];
         if (!e->first || (e->signature.length == s->length &&
-                           memcmp(e->signature.words, s->words, s->length * sizeof(uint64_t)) == 0))
+                          memcmp(e->signature.words, s->words, s->length * sizeof(uint64_t)) == 0))
             return e;
     }
 }

@@ -132,7 +132,7 @@ static const uint8_t *delivered_order(const graph *g, int output, const layout *
         return NULL;
     if (!g->deliveries[output].any_order)
         return g->deliveries[output].order;
-    memory_order(l, room);
+    layout_order(l, room);
     return room;
 }
 

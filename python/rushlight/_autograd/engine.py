@@ -1,0 +1,25 @@
+"""What a node may learn from PyTorch's autograd engine about the backward pass that it is in."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+# False within `autograd.grad` and `backward(inputs=...)`, which run only part of the graph.
+_runs_every_node = torch.autograd._is_checkpoint_valid
+_will_execute = torch._C._will_engine_execute_node
+
+
+def wanted_inputs(node: Any) -> tuple[bool, ...] | None:
+    """Whether this pass uses the gradient of each of the node's inputs. None if it uses them all."""
+    if _runs_every_node():
+        return None
+    return tuple([_is_wanted(following) for following, _ in node.next_functions])
+
+
+def _is_wanted(node: Any) -> bool:
+    try:
+        return node is not None and _will_execute(node)
+    except RuntimeError:  # it does not answer for a leaf whose gradient `autograd.grad` returns
+        return True

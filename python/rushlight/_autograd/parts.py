@@ -1,0 +1,196 @@
+"""The parts of a native run as autograd nodes, and their backward programs, which are such runs too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, get_num_threads, is_grad_enabled
+
+from rushlight import _native
+from rushlight._autograd.engine import wanted_inputs
+from rushlight._counters import counts
+from rushlight._errors import Error
+from rushlight._timing import KernelTimes, ProfileRow
+
+Order = tuple[int, ...]
+
+_SYMBOL_BYTES = 8
+
+# The input of a node that has no other, since a result needs a gradient only if an input does.
+with torch.inference_mode(mode=False):
+    _ANCHOR = torch.empty(0, device="cpu", dtype=torch.float32, requires_grad=True)
+
+
+def axis_order(tensor: Tensor) -> Order:
+    """The axes from the outermost in memory to the innermost."""
+    strides = tensor.stride()
+    axes = range(len(strides))
+    if tensor.is_contiguous() or 0 in strides:
+        return tuple(axes)
+    return tuple(sorted(axes, key=lambda axis: -strides[axis]))
+
+
+class Differentiable:
+    """A program whose first outputs are results, and whose others serve its parts."""
+
+    __slots__ = ("_parts", "_result_count", "_symbol_bytes", "program")
+
+    def __init__(self, joint: _native.Joint, result_count: int) -> None:
+        self.program = joint.compile()
+        self._result_count = result_count
+        self._symbol_bytes = joint.symbol_count() * _SYMBOL_BYTES
+        self._parts = [Part(joint, index, *slots) for index, slots in enumerate(joint.parts())]
+        made = {slot for part in self._parts for slot in part.outputs}
+        for part in self._parts:
+            part.find_foreign(made)
+
+    def attach(
+        self, tensors: Sequence[Tensor], outputs: list[Tensor], symbols: bytearray
+    ) -> list[Tensor]:
+        """After a good run, give the results, with those that need it joined to autograd."""
+        if self._parts:
+            if not is_grad_enabled():
+                with torch.enable_grad():
+                    return self.attach(tensors, outputs, symbols)
+            slots = [*tensors, *outputs]
+            symbols = symbols[: self._symbol_bytes]
+            for part in self._parts:
+                _apply(
+                    *([slots[slot] for slot in part.inputs] or [_ANCHOR]), (part, slots, symbols)
+                )
+        return outputs[: self._result_count]
+
+    def backward_rows(self) -> Iterator[ProfileRow]:
+        for part in reversed(self._parts):
+            for backward in part.backwards.values():
+                yield from backward.times.rows
+                yield from backward.backward_rows()
+
+
+class Backward(Differentiable):
+    """A part's backward program for one pattern of seeds and of wanted gradients."""
+
+    __slots__ = ("_given", "times")
+
+    def __init__(self, joint: _native.Joint, given: bytes) -> None:
+        super().__init__(joint, sum(given))
+        self._given = None if all(given) else given
+        self.times = KernelTimes()
+
+    def __call__(self, tensors: list[Tensor], symbols: bytearray) -> Sequence[Tensor | None]:
+        """The gradient of each of the part's inputs, from its saved tensors and its seeds."""
+        gradients = self._run(tensors, symbols) if self._result_count else []
+        if self._given is None:
+            return gradients
+        rest = iter(gradients)
+        return [next(rest) if given else None for given in self._given]
+
+    def _run(self, tensors: list[Tensor], symbols: bytearray) -> list[Tensor]:
+        program = self.program
+        rows: list[ProfileRow] | None = None if program.runs() < self.times.next_timed else []
+        outputs = program.run(tensors, symbols, get_num_threads(), None, rows)
+        if isinstance(outputs, int):
+            raise Error("the backward graph does not hold for the sizes of this call")
+        if rows is not None:
+            self.times.keep(rows, program.runs())
+        counts["runs"] += 1
+        return self.attach(tensors, outputs, symbols) if self._parts else outputs
+
+
+class Part:
+    """One node's share of a run. Slots number the run's inputs, and after them its outputs."""
+
+    __slots__ = (
+        "_index",
+        "_joint",
+        "_varies",
+        "backwards",
+        "foreign",
+        "inputs",
+        "orders",
+        "outputs",
+        "saved",
+    )
+
+    def __init__(
+        self, joint: _native.Joint, index: int, inputs: Order, outputs: Order, saved: Order
+    ) -> None:
+        self._joint, self._index = joint, index
+        self.inputs, self.outputs, self.saved = inputs, outputs, saved
+        edges = {*inputs, *outputs}
+        self._varies = [slot in edges for slot in saved]
+        self.foreign: list[int] = []  # places in `saved` of tensors that other nodes make
+        self.orders: tuple[Order, ...] | None = None  # of the inputs, as the first run had them
+        self.backwards: dict[object, Backward] = {}
+
+    def find_foreign(self, made: set[int]) -> None:
+        for place, slot in enumerate(self.saved):
+            if slot in made and not self._varies[place]:
+                self.foreign.append(place)
+
+    def backward(self, node: Any, seeds: tuple[Tensor | None, ...]) -> Sequence[Tensor | None]:
+        # A part that saves nothing may run again, as in eager.
+        tensors = list(node.saved_tensors) if self.saved else []
+        node.maybe_clear_saved_tensors()
+        differentiable = is_grad_enabled()
+        wanted = wanted_inputs(node)
+        pattern = [
+            seed if seed is None else differentiable and seed.requires_grad for seed in seeds
+        ]
+        key = (differentiable, wanted, *pattern)
+        backward = self.backwards.get(key)
+        if backward is None:
+            backward = self.backwards[key] = self._compile(tensors, seeds, wanted)
+        tensors += [seed for seed in seeds if seed is not None]
+        return backward(tensors, node.symbols[:])
+
+    def _compile(
+        self,
+        saved: list[Tensor],
+        seeds: tuple[Tensor | None, ...],
+        wanted: tuple[bool, ...] | None,
+    ) -> Backward:
+        """The tensors of this call serve as a guess at how later ones will lie."""
+        assert self.orders is not None
+        differentiable = is_grad_enabled()
+        varies = [*self._varies, *(seed is not None and seed.requires_grad for seed in seeds)]
+        given = tuple(
+            None if tensor is None else (axis_order(tensor), differentiable and flag)
+            for tensor, flag in zip([*saved, *seeds], varies, strict=True)
+        )
+        orders = tuple(
+            order if wanted is None or wanted[place] else None
+            for place, order in enumerate(self.orders)
+        )
+        return Backward(*self._joint.backward(self._index, given, orders))
+
+
+class Rushlight(torch.autograd.Function):
+    """Hands over tensors that are already computed. PyTorch names the node RushlightBackward."""
+
+    @staticmethod
+    def forward(node: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        part, slots, node.symbols = arguments[-1]
+        node.part = part
+        node.set_materialize_grads(False)
+        if part.orders is None:
+            part.orders = tuple(axis_order(slots[slot]) for slot in part.inputs)
+        if part.saved:
+            saved = [slots[slot] for slot in part.saved]
+            # Two nodes that held each other's results would never be freed.
+            for place in part.foreign:
+                saved[place] = saved[place].detach()
+            node.save_for_backward(*saved)
+        return tuple([slots[slot] for slot in part.outputs])
+
+    @staticmethod
+    def backward(node: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        if not node.part.inputs:
+            return None, None
+        return *node.part.backward(node, seeds), None
+
+
+# `Function.apply` would first look through every argument for the wrappers of torch.func.
+_apply = vars(torch._C._FunctionBase)["apply"].__get__(None, Rushlight)
