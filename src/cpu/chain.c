@@ -232,19 +232,21 @@ static int add_operator(translation *t, opcode op, dtype in, int *inputs, int co
     return add_convert(t, add_kernel(t, scalar_map, op, RUSH_F64, inputs, count), RUSH_F32);
 }
 
-static term compare_with_zero(translation *t, opcode op, term *x) {
+/* x op 0 */
+static term add_against_zero(translation *t, opcode op, term *x) {
     dtype in = compute_dtype(x->dtype);
     int inputs[2];
     inputs[0] = wide_cell(t, x);
     inputs[1] = add_element(t, in, &(int64_t){0}).stored;
-    return computed_term(t, RUSH_BOOL, add_operator(t, op, in, inputs, 2));
+    dtype result = op_has(op, OP_COMPARES) ? RUSH_BOOL : x->dtype;
+    return computed_term(t, result, add_operator(t, op, in, inputs, 2));
 }
 
 static term add_cast(translation *t, term *x, dtype to) {
     if (x->dtype == to)
         return *x;
     if (to == RUSH_BOOL)
-        return compare_with_zero(t, OP_NE, x);
+        return add_against_zero(t, OP_NE, x);
     return computed_term(t, to, add_convert(t, wide_cell(t, x), compute_dtype(to)));
 }
 
@@ -272,8 +274,10 @@ static term add_node(translation *t, value n, term *const *operands) {
     dtype in = operands[op == OP_WHERE]->dtype;
     if (op == OP_CAST || op == OP_COPY || op == OP_DETACH)
         return add_cast(t, operands[0], n->type.dtype);
+    if (op == OP_RELU)
+        return add_against_zero(t, OP_MAX, operands[0]);
     if (op == OP_NOT && in == RUSH_BOOL)
-        return compare_with_zero(t, OP_EQ, operands[0]);
+        return add_against_zero(t, OP_EQ, operands[0]);
 
     int inputs[TILE_INPUTS] = {0};
     for (int i = 0; i < count && i < TILE_INPUTS; i++)

@@ -64,6 +64,10 @@ static value simplify_arithmetic(rewriter *r, value n, const value *x) {
         return x[0];
     if (op == OP_CAST)
         return simplify_cast(r, n, x[0]);
+    if (op == OP_RELU) {
+        const value operands[] = {x[0], graph_integer(r->to, n->type.dtype, 0)};
+        return rewriter_emit(r, &(operation){OP_MAX, 2, 0, operands, NULL, {0}, {0}});
+    }
     if (op == OP_WHERE && value_as_real(x[0], &condition))
         return x[condition != 0 ? 1 : 2];
     if (n->is.operand_count == 2 && is_neutral(op, x[1]))

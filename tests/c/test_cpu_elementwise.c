@@ -23,6 +23,7 @@ static double gelu_tanh_slope(double x) {
 static double reference(opcode op, dtype t, double a, double b, double c) {
     switch (op) {
     case OP_NEG: return -a;
+    case OP_RELU: return a < 0 ? 0 : a;
     case OP_ABS: return fabs(a);
     case OP_NOT: return t == RUSH_BOOL ? 1 - a : -1 - a;
     case OP_FLOOR: return floor(a);

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from rushlight._aten.gradients import differentiated_as, unless
 from rushlight._aten.table import (
     Function,
     OrderRule,
@@ -42,13 +43,18 @@ def activation(names: str, order: OrderRule = like_operands) -> Callable[[Functi
 @rows("relu", order=like_operands)
 def relu(x: Value) -> Value:
     require(x.dtype != torch.bool)
-    return x.map("max", 0)
+    return x.map("relu")
+
+
+def _between(x: Value, least: float, most: float) -> Value:
+    """A model of a clamp that passes no gradient at its bounds."""
+    return ((x > least) & (x < most)).where(x, 0)
 
 
 @rows("hardtanh", order=like_operands)
 def hardtanh(x: Value, least: float = -1, most: float = 1) -> Value:
     require(x.dtype != torch.bool and (x.dtype.is_signed or least >= 0))
-    return x.clamp(least, most)
+    return differentiated_as(x.clamp(least, most), lambda: _between(x, least, most))
 
 
 @rows("threshold", order=like_operands)
@@ -74,7 +80,9 @@ def leaky_relu(x: Value, slope: float = 0.01) -> Value:
 
 @activation("elu")
 def elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
-    return (x > 0).where(x * scale, (x * input_scale).map("expm1") * (alpha * scale))
+    linear = x > 0
+    curve = unless(linear, x * input_scale).map("expm1") * (alpha * scale)
+    return linear.where(x * scale, curve)
 
 
 @activation("celu")
@@ -82,30 +90,40 @@ def celu(x: Value, alpha: float = 1) -> Value:
     return elu(x, alpha, 1, 1 / alpha)
 
 
+def _ramp(x: Value) -> Value:
+    return differentiated_as((x + 3).clamp(0, 6), lambda: _between(x, -3, 3))
+
+
 @activation("hardsigmoid")
 def hardsigmoid(x: Value) -> Value:
-    return (x + 3).clamp(0, 6) / 6
+    return _ramp(x) / 6
 
 
 @activation("hardswish")
 def hardswish(x: Value) -> Value:
-    return x * (x + 3).clamp(0, 6) / 6
+    return x * _ramp(x) / 6
 
 
 @activation("softplus")
 def softplus(x: Value, beta: float = 1, limit: float = 20) -> Value:
     scaled = x * beta
-    return (scaled > limit).where(x, scaled.map("exp").map("log1p") / beta)
+    linear = scaled > limit
+    return linear.where(x, unless(linear, scaled).map("exp").map("log1p") / beta)
 
 
 @activation("mish")
 def mish(x: Value) -> Value:
-    return x * x.map("exp").map("log1p").map("tanh")
+    return x * differentiated_as(x.map("exp").map("log1p"), lambda: softplus(x)).map("tanh")
 
 
 @activation("log_sigmoid", row_major)
 def log_sigmoid(x: Value) -> Value:
-    return x.map("min", 0) - (-x.map("abs")).map("exp").map("log1p")
+    def without_kinks() -> Value:
+        negative = x < 0
+        return negative.where(x, 0) - negative.where(x, -x).map("exp").map("log1p")
+
+    result = x.map("min", 0) - (-x.map("abs")).map("exp").map("log1p")
+    return differentiated_as(result, without_kinks)
 
 
 @activation("glu")

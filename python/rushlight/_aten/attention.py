@@ -196,7 +196,7 @@ def _encoder_layer(
     def feed(y: Value) -> Value:
         hidden = linear(y, up_weight, up_bias)
         return linear(
-            hidden.map("gelu") if use_gelu else hidden.map("max", 0), down_weight, down_bias
+            hidden.map("gelu") if use_gelu else hidden.map("relu"), down_weight, down_bias
         )
 
     for layer, weight, bias in ((attend, weight1, bias1), (feed, weight2, bias2)):

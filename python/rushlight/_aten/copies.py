@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from rushlight._aten import views
+from rushlight._aten.gradients import overwriting
 from rushlight._aten.table import (
     Rows,
     Scalar,
@@ -85,7 +86,7 @@ def to_dtype(
 
 @rows("copy", order=like_first)
 def copy(x: Value, source: Value, _non_blocking: bool = False) -> Value:
-    return source.cast(x.dtype).expand(x.shape)
+    return overwriting(x, source.cast(x.dtype).expand(x.shape))
 
 
 def _all_channels_last(result: Value, operands: Sequence[Traced]) -> Order | None:

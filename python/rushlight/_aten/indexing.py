@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
+from rushlight._aten.gradients import differentiated_as
 from rushlight._aten.table import Rows, Scalar, axis_of, fill_value, like_first, require, same_dtype
 from rushlight._capture.strides import inverse
 from rushlight._capture.tape import Tape
@@ -112,14 +114,28 @@ def scatter_add(x: Value, dim: int, index: Value, source: Value) -> Value:
     return scatter(x, dim, index, source, reduce="sum")
 
 
+def _scatter_extreme_alone(x: Value, dim: int, index: Value, source: Value, reduce: str) -> Value:
+    # Any of the updates that land on an element is neutral for its extremes.
+    result = scatter(scatter(x, dim, index, source), dim, index, source, reduce=reduce)
+
+    def model() -> Value:
+        """In eager, a replaced element that ties with the result takes a share, and drops it."""
+        replaced = scatter(x.graph.full(x.shape, False, torch.bool), dim, index, True)
+        rival = x.equals(result).where(x.detach(), -math.inf if reduce == "amax" else math.inf)
+        return scatter(replaced.where(rival, x), dim, index, source, reduce=reduce)
+
+    return differentiated_as(result, model)
+
+
 @rows("scatter_reduce.two")
 def scatter_reduce(
     x: Value, dim: int, index: Value, source: Value, reduce: str, *, include_self: bool = True
 ) -> Value:
     require(reduce in ("sum", "prod", "mean", "amax", "amin") and x.dtype != torch.bool)
+    if not include_self and reduce in ("amax", "amin"):
+        return _scatter_extreme_alone(x, dim, index, source, reduce)
     if not include_self:
-        # Any of the updates that land on an element is neutral for its extremes.
-        x = scatter(x, dim, index, source if reduce.startswith("a") else int(reduce == "prod"))
+        x = scatter(x, dim, index, int(reduce == "prod"))
     if reduce != "mean":
         return scatter(x, dim, index, source, reduce=reduce)
     counts = scatter(x.graph.full(x.shape, int(include_self), x.dtype), dim, index, 1, reduce="sum")
@@ -154,7 +170,14 @@ def index_copy(x: Value, dim: int, index: Value, source: Value) -> Value:
 def index_fill(x: Value, dim: int, index: Value, value: Value | Scalar) -> Value:
     axis = axis_of(dim, x.rank)
     wrapped = index.emit("wrap_index", at=(x.shape[axis],))
-    return _scatter_slices(x, axis, wrapped, fill_value(x.graph, value, x.dtype), "set")
+    filling = fill_value(x.graph, value, x.dtype)
+
+    def model() -> Value:
+        """An index that is repeated counts once."""
+        unmarked = x.graph.full((x.shape[axis], *[1] * (x.rank - 1 - axis)), False, torch.bool)
+        return _scatter_slices(unmarked, 0, wrapped, unmarked.like(True), "set").where(filling, x)
+
+    return differentiated_as(_scatter_slices(x, axis, wrapped, filling, "set"), model)
 
 
 def _true_positions(tape: Tape, mask: Value) -> Value:

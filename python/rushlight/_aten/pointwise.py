@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from rushlight._aten.gradients import differentiated_as, overwriting
 from rushlight._aten.table import (
     Function,
     Rows,
@@ -25,7 +26,7 @@ from rushlight._aten.table import (
 from rushlight._capture.tape import Tape
 from rushlight._ir.dtypes import widened
 from rushlight._ir.sizes import known_equal, product
-from rushlight._ir.values import Value
+from rushlight._ir.values import Graph, Value
 
 rows = Rows()
 pointwise = functools.partial(rows, order=like_operands)
@@ -79,17 +80,19 @@ def _half_exp(x: Value) -> Value:
 
 def _sinh(x: Value) -> Value:
     small = (x.map("expm1") - (-x).map("expm1")) * 0.5
-    return (x.map("abs") < 20).where(small, _half_exp(x) - _half_exp(-x))
+    large = _half_exp(x) - _half_exp(-x)
+    return differentiated_as((x.map("abs") < 20).where(small, large), lambda: large)
 
 
 def _cosine_of(sine: Value) -> Value:
-    return ((1 - sine) * (1 + sine)).map("sqrt")
+    return differentiated_as((1 - sine) * (1 + sine), lambda: 1 - sine * sine).map("sqrt")
 
 
 def _log2(x: Value) -> Value:
     estimate = x.map("log") / math.log(2)
     whole = estimate.map("round")
-    return x.like(2.0).map("pow", whole).equals(x).where(whole, estimate)
+    is_exact = x.like(2.0).map("pow", whole).equals(x)
+    return differentiated_as(is_exact.where(whole, estimate), lambda: estimate)
 
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
@@ -241,7 +244,7 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
     0.5: lambda x: x.map("sqrt"),
     -0.5: lambda x: 1 / x.map("sqrt"),
     -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
+    -2: lambda x: differentiated_as(1 / (x * x), lambda: x.map("pow", -2)),
 }
 
 
@@ -260,7 +263,9 @@ def power(x: Value | Scalar, y: Value | Scalar) -> Value:
 
 @pointwise("sign sgn")
 def sign(x: Value) -> Value:
-    return x if x.dtype == torch.bool else (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
+    if x.dtype == torch.bool:
+        return x
+    return overwriting(x, (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype))
 
 
 def _is_infinity(x: Value, infinity: float) -> Value:
@@ -286,20 +291,33 @@ def nan_to_num(
     return x.is_nan().where(0.0 if nan is None else nan, result)
 
 
+def _as_choice(graph: Graph, operand: Value | Scalar, dtype: torch.dtype) -> Value:
+    return operand.cast(dtype) if isinstance(operand, Value) else fill_value(graph, operand, dtype)
+
+
+def _clamp_model(x: Value, low: Value | None, high: Value | None) -> Value:
+    """At a bound the gradient goes to x, and at NaN to nothing."""
+    if low is None or high is None:
+        bound = low or high
+        assert bound is not None
+        inside, outside = (x >= bound, x < bound) if high is None else (x <= bound, x > bound)
+        return inside.where(x, outside.where(bound, 0))
+    to_low, to_high = (x < low) & (low < high), (x > high) | (high < low)
+    return ((x >= low) & (x <= high)).where(x, to_low.where(low, to_high.where(high, 0)))
+
+
 @pointwise("clamp clamp.Tensor clamp_min clamp_min.Tensor")
 def clamp(
     x: Value, least: Value | Scalar | None = None, most: Value | Scalar | None = None
 ) -> Value:
-    bounds = {name: bound for name, bound in (("max", least), ("min", most)) if bound is not None}
-    dtype = common_dtype(x, *bounds.values())
-    require(bounds and dtype != torch.bool)
+    given = [bound for bound in (least, most) if bound is not None]
+    dtype = common_dtype(x, *given)
+    require(given and dtype != torch.bool)
     x = x.cast(dtype)
-    for operator, bound in bounds.items():
-        x = x.map(
-            operator,
-            bound.cast(dtype) if isinstance(bound, Value) else fill_value(x.graph, bound, dtype),
-        )
-    return x
+    low, high = (None if b is None else _as_choice(x.graph, b, dtype) for b in (least, most))
+    raised = x if low is None else x.map("max", low)
+    result = raised if high is None else raised.map("min", high)
+    return differentiated_as(result, lambda: _clamp_model(x, low, high))
 
 
 @pointwise("clamp_max clamp_max.Tensor")
@@ -310,8 +328,7 @@ def clamp_max(x: Value, most: Value | Scalar) -> Value:
 @pointwise("where.self where.ScalarSelf where.ScalarOther where.Scalar prims::where")
 def where(condition: Value, x: Value | Scalar, y: Value | Scalar) -> Value:
     dtype, graph = common_dtype(x, y), condition.graph
-    a, b = (v.cast(dtype) if isinstance(v, Value) else fill_value(graph, v, dtype) for v in (x, y))
-    return condition.where(a, b)
+    return condition.where(_as_choice(graph, x, dtype), _as_choice(graph, y, dtype))
 
 
 @rows("masked_fill.Scalar masked_fill.Tensor")
@@ -321,7 +338,7 @@ def masked_fill(x: Value, mask: Value, value: Value | Scalar) -> Value:
 
 @rows("fill.Scalar fill.Tensor", order=like_first, takes_reals=True)
 def fill(x: Value, value: Value | Scalar) -> Value:
-    return fill_value(x.graph, value, x.dtype).expand(x.shape)
+    return overwriting(x, fill_value(x.graph, value, x.dtype).expand(x.shape))
 
 
 @rows("zero", order=like_first)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rushlight._aten.factories import add_factories
+from rushlight._aten.gradients import overwriting
 from rushlight._aten.table import Rows, like_first, require
 from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
@@ -63,7 +64,7 @@ def uniform(
 ) -> Value:
     _no_generator(generator)
     require(low <= high)
-    return _uniform(tape, x.shape, x.dtype) * (high - low) + low
+    return overwriting(x, _uniform(tape, x.shape, x.dtype) * (high - low) + low)
 
 
 @rows("normal_functional normal", takes_tape=True, order=like_first)
@@ -72,7 +73,7 @@ def normal(
 ) -> Value:
     _no_generator(generator)
     require(std >= 0)
-    return _normal(tape, x.shape, x.dtype) * std + mean
+    return overwriting(x, _normal(tape, x.shape, x.dtype) * std + mean)
 
 
 def draw_kept(tape: Tape, shape: Sequence[Int], chance: float) -> Value:
@@ -83,7 +84,7 @@ def draw_kept(tape: Tape, shape: Sequence[Int], chance: float) -> Value:
 @rows("bernoulli.p bernoulli.float", takes_tape=True, order=like_first)
 def bernoulli(tape: Tape, x: Value, chance: float = 0.5, *, generator: object = None) -> Value:
     _no_generator(generator)
-    return draw_kept(tape, x.shape, chance).cast(x.dtype)
+    return overwriting(x, draw_kept(tape, x.shape, chance).cast(x.dtype))
 
 
 def kept_scale(chance: float) -> float:

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import torch
 
+from rushlight._aten.gradients import differentiable
 from rushlight._aten.matmul import linear
 from rushlight._aten.random import drop
 from rushlight._aten.table import Rows, require, same_dtype
@@ -56,12 +57,14 @@ def _run(
     after = cell(inputs.emit("take", time, at=(0,)), from_state, before)
     if others:
         after[0] = linear(after[0], others[0])
-    body.set_outputs([body.scalar(True, torch.bool), *after, after[0]])
+    # The gradient needs the whole state of each step, and would repeat the loop to get it.
+    stacked = after if differentiable(x) else after[:1]
+    body.set_outputs([body.scalar(True, torch.bool), *after, *stacked])
 
     go = graph.scalar(True, torch.bool)
     loop = graph.emit("while", [go, *operands], (len(state), steps, steps), regions=[body])
-    *last, outputs = (loop.emit("result", at=(index,)) for index in range(len(state) + 1))
-    return outputs, last
+    results = [loop.emit("result", at=(index,)) for index in range(len(state) + len(stacked))]
+    return results[len(state)], results[: len(state)]
 
 
 def _stacked(cell: Cell) -> Callable[..., tuple[Traced | Value, ...]]:
@@ -107,4 +110,4 @@ def _stacked(cell: Cell) -> Callable[..., tuple[Traced | Value, ...]]:
 rows.add("lstm.input", _stacked(_lstm), takes_tape=True)
 rows.add("gru.input", _stacked(_gru), takes_tape=True)
 rows.add("rnn_tanh.input", _stacked(lambda x, h, _: [(x + h).map("tanh")]), takes_tape=True)
-rows.add("rnn_relu.input", _stacked(lambda x, h, _: [(x + h).map("max", 0)]), takes_tape=True)
+rows.add("rnn_relu.input", _stacked(lambda x, h, _: [(x + h).map("relu")]), takes_tape=True)

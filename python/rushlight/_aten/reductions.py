@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from rushlight._aten.gradients import differentiated_as, flat_at_zero, held
 from rushlight._aten.table import Rows, along_last, axes_of, axis_of, floating, like_first, require
 from rushlight._ir.sizes import Int, product
 from rushlight._ir.values import Value
@@ -90,13 +91,37 @@ def _position(operator: str) -> Callable[..., Value]:
 def _extreme_and_position(name: str) -> Callable[..., tuple[Value, Value]]:
     def build(x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
         numbers = x.cast(torch.uint8) if x.dtype == torch.bool else x
-        return _extreme(f"a{name}")(x, dim, keepdim), _position(f"arg{name}")(numbers, dim, keepdim)
+        extreme = _extreme(f"a{name}")(x, dim, keepdim)
+        position = _position(f"arg{name}")(numbers, dim, keepdim)
+
+        def at_position() -> Value:
+            axis = axis_of(dim, x.rank)
+            index = position if keepdim else position.unsqueeze(axis)
+            return x.emit("gather", index, at=(axis,)).reshape(extreme.shape)
+
+        return differentiated_as(extreme, at_position) if x.rank else x, position
+
+    return build
+
+
+def _overall_extreme(name: str) -> Callable[[Value], Value]:
+    def build(x: Value) -> Value:
+        extreme = _extreme(f"a{name}")(x)
+
+        def mean_of_ties() -> Value:
+            """Unlike those of amax, these include NaN."""
+            tied = x.equals(extreme) | x.is_nan()
+            total = _total("sum")(tied.where(x.widen(), 0))
+            return (total / _total("sum")(tied).cast(total.dtype)).cast(x.dtype)
+
+        return differentiated_as(extreme, mean_of_ties)
 
     return build
 
 
 for _name in ("max", "min"):
-    rows.add(f"a{_name} {_name}", _extreme(f"a{_name}"))
+    rows.add(_name, _overall_extreme(_name))
+    rows.add(f"a{_name}", _extreme(f"a{_name}"))
     rows.add(f"arg{_name}", _position(f"arg{_name}"))
     rows.add(f"{_name}.dim", _extreme_and_position(_name))
 
@@ -131,6 +156,14 @@ def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     return centre, (distance * distance).reduce("sum", axes)
 
 
+def _root(x: Value) -> Value:
+    return flat_at_zero(lambda square: square.map("sqrt"), x)
+
+
+def _power(x: Value, exponent: float) -> Value:
+    return flat_at_zero(lambda base: base.map("pow", exponent), x)
+
+
 def _spread(*, root: bool, with_mean: bool) -> Callable[..., Any]:
     def build(
         x: Value, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
@@ -140,7 +173,7 @@ def _spread(*, root: bool, with_mean: bool) -> Callable[..., Any]:
         centre, squares = moments(x.widen(), axes)
         freedom = squares.like(_count(x, axes)) - (1 if correction is None else correction)
         variance = squares / freedom.map("max", 0)
-        spread = variance.map("sqrt") if root else variance
+        spread = _root(variance) if root else variance
         results = [_finish(value.cast(x.dtype), axes, keepdim) for value in (spread, centre)]
         return tuple(results) if with_mean else results[0]
 
@@ -165,15 +198,16 @@ def vector_norm(
     require(x.dtype.is_floating_point and torch.promote_types(x.dtype, dtype) == dtype)
     axes, order = _axes(x, dim), 2 if order is None else order
     require(0 <= order < math.inf or _count(x, axes) != 0)
-    size = x.cast(dtype).widen().map("abs")
+    x = x.cast(dtype).widen()
+    size = x.map("abs")
     if math.isinf(order):
         norm = size.reduce("amax" if order > 0 else "amin", axes)
     elif order in (0, 1):
         norm = (size if order else size.map("ne", 0).cast(size.dtype)).reduce("sum", axes)
     elif order == 2:
-        norm = (size * size).reduce("sum", axes).map("sqrt")
+        norm = _root((x * x).reduce("sum", axes))
     else:
-        norm = size.map("pow", order).reduce("sum", axes).map("pow", 1 / order)
+        norm = _power(_power(size, order).reduce("sum", axes), 1 / order)
     return _finish(norm.cast(dtype), axes, keepdim)
 
 
@@ -182,7 +216,7 @@ def logsumexp(x: Value, dim: Sequence[int], keepdim: bool = False) -> Value:
     require(dim)
     dtype, axes = floating(x.dtype), _axes(x, dim)
     x = x.cast(dtype).widen()
-    peak = x.reduce("amax", axes)
+    peak = held(x).reduce("amax", axes)
     peak = peak.map("abs").equals(math.inf).where(0, peak)
     total = (x - peak).map("exp").reduce("sum", axes).map("log") + peak
     return _finish(total.cast(dtype), axes, keepdim)

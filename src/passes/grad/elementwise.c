@@ -23,6 +23,10 @@ void grad_neg(graph *g, const pullback *p) {
     p->dx[0] = emit_neg(g, p->dy);
 }
 
+void grad_relu(graph *g, const pullback *p) {
+    p->dx[0] = emit_drop(g, emit_binary(g, OP_LE, p->y, emit_number(g, p->y, 0)), p->dy);
+}
+
 /* The sign of 0 and of NaN is 0. */
 void grad_abs(graph *g, const pullback *p) {
     value x = p->x[0];

@@ -52,10 +52,11 @@ typedef struct gradient_request {
 void emit_gradients(graph *g, const gradient_request *request, value *gradients);
 
 /* elementwise.c */
-gradient_fn grad_identity, grad_detach, grad_step, grad_neg, grad_abs, grad_sqrt, grad_exp,
-    grad_expm1, grad_log, grad_log1p, grad_sin, grad_cos, grad_tanh, grad_erf, grad_sigmoid,
-    grad_activation, grad_silu_slope, grad_gelu_slope, grad_gelu_tanh_slope, grad_add, grad_sub,
-    grad_mul, grad_div, grad_rem, grad_mod, grad_pow, grad_atan2, grad_min, grad_max, grad_where;
+gradient_fn grad_identity, grad_detach, grad_step, grad_neg, grad_relu, grad_abs, grad_sqrt,
+    grad_exp, grad_expm1, grad_log, grad_log1p, grad_sin, grad_cos, grad_tanh, grad_erf,
+    grad_sigmoid, grad_activation, grad_silu_slope, grad_gelu_slope, grad_gelu_tanh_slope, grad_add,
+    grad_sub, grad_mul, grad_div, grad_rem, grad_mod, grad_pow, grad_atan2, grad_min, grad_max,
+    grad_where;
 
 /* reduce.c */
 gradient_fn grad_sum, grad_prod, grad_extreme, grad_cumsum, grad_cumprod;

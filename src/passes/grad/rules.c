@@ -10,6 +10,7 @@ static const gradient_rule rules[OP_COUNT] = {
     [OP_COPY] = {.apply = grad_identity},
     [OP_DETACH] = {.apply = grad_detach},
     [OP_NEG] = {.apply = grad_neg},
+    [OP_RELU] = {.apply = grad_relu},
     [OP_ABS] = {.apply = grad_abs},
     [OP_NOT] = {.apply = grad_none},
     [OP_FLOOR] = {.apply = grad_step},
