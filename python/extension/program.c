@@ -26,7 +26,7 @@ static void program_object_dealloc(program_object *self) {
 /* The Python side of one run. Callbacks take the GIL back for as long as they need it. */
 typedef struct caller {
     PyThreadState *thread;
-    PyObject *outputs;
+    PyObject *inputs, *outputs;
     PyObject *host;
     PyObject *host_results; /* the latest, whose memory the runtime may still be reading */
 } caller;
@@ -40,6 +40,15 @@ static status allocate_output(void *context, int output, const layout *l, void *
     who->thread = PyEval_SaveThread();
     *data = t.data;
     return stored ? RUSH_OK : RUSH_HOST_FAILED;
+}
+
+static void release_inputs(void *context, const int *inputs, int count) {
+    caller *who = context;
+    PyEval_RestoreThread(who->thread);
+    for (int i = 0; i < count; i++)
+        if (inputs[i] < PyList_Size(who->inputs))
+            PyList_SetItem(who->inputs, inputs[i], Py_NewRef(Py_None));
+    who->thread = PyEval_SaveThread();
 }
 
 /* Copies, since an operator may keep or change what it is given. */
@@ -82,8 +91,9 @@ static status call_host(void *context, value n, const tensor *operands, tensor *
     return code;
 }
 
-/* The list of outputs, or the id of the guard that failed. */
-static PyObject *run(program_object *self, call *c, PyObject *host) {
+/* The list of outputs, or the id of the guard that failed. `consumed` is NULL, or the list of inputs
+ * if they are to be dropped from it. */
+static PyObject *run(program_object *self, call *c, PyObject *host, PyObject *consumed) {
     program *p = self->program;
     caller who = {.outputs = PyList_New(program_graph(p)->output_count), .host = host};
     if (!who.outputs)
@@ -92,6 +102,8 @@ static PyObject *run(program_object *self, call *c, PyObject *host) {
     c->context = &who;
     c->allocate = allocate_output;
     c->host = call_host;
+    c->release = consumed ? release_inputs : NULL;
+    who.inputs = consumed;
     c->failed_guard = -1;
     who.thread = PyEval_SaveThread();
     status code = program_run(p, c);
@@ -123,7 +135,7 @@ PyObject *program_object_call(PyObject *self, match_object *match, int threads) 
     if (match->tensor_count < g->input_count || match->symbol_count < sizes_symbol_count(g->sizes))
         return raise_status(fail(RUSH_INVALID, "the match is of another program's guards"));
     call c = {.inputs = match->tensors, .symbols = match->symbols, .threads = threads};
-    return run(compiled, &c, Py_None);
+    return run(compiled, &c, Py_None, NULL);
 }
 
 long long program_object_runs(PyObject *self) {
@@ -146,7 +158,8 @@ static PyObject *program_object_run(program_object *self, PyObject *args) {
     PyObject *inputs, *symbols, *host, *rows;
     profile timed = {0};
     call c = {0};
-    if (!PyArg_ParseTuple(args, "OYiOO", &inputs, &symbols, &c.threads, &host, &rows))
+    int consumes = false;
+    if (!PyArg_ParseTuple(args, "OYiOO|p", &inputs, &symbols, &c.threads, &host, &rows, &consumes))
         return NULL;
     const graph *g = program_graph(self->program);
     tensor *tensors = PyMem_Malloc((size_t)g->input_count * sizeof(tensor));
@@ -157,7 +170,7 @@ static PyObject *program_object_run(program_object *self, PyObject *args) {
     c.profile = rows == Py_None ? NULL : &timed;
     PyObject *result = NULL;
     if (c.symbols && borrow_list(inputs, tensors, g->input_count))
-        result = run(self, &c, host);
+        result = run(self, &c, host, consumes ? inputs : NULL);
     if (result && c.profile && !append_profile(rows, &timed))
         Py_CLEAR(result);
     profile_free(&timed);

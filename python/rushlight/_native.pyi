@@ -85,6 +85,7 @@ class Program:
         threads: int,
         host: Callable[[int, list[torch.Tensor]], list[torch.Tensor] | None] | None,
         profile: list[tuple[str, str | None, int, float, float]] | None,
+        consume: bool = False,
         /,
     ) -> list[torch.Tensor] | int:
         """Return the outputs, or the id of a guard that failed: -1 for one on sizes.
@@ -93,6 +94,7 @@ class Program:
         binds. It grows if it is too short.
         `host` gets a host node's id and operands; returning None fails as a guard on sizes does.
         `profile` gets each kernel's label, origin, calls, seconds and floating-point operations.
+        With `consume`, large inputs are dropped from the list once nothing more reads them.
         """
     def size(self, dim: int, symbols: bytearray, /) -> int: ...
     def size_to_text(self, dim: int, /) -> str: ...

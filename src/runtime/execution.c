@@ -38,11 +38,7 @@ static void bind_incoming(const execution *e, const stage *s, const buffers *b) 
     }
 }
 
-static status bind_results(execution *e, const stage *s, const plan *p, const buffers *b) {
-    call *c = e->call;
-    for (int i = 0; i < s->segment.output_count; i++)
-        TRY(c->allocate(c->context, s->segment.outputs[i], &p->output_layouts[i],
-                        &b->addresses[p->first_output + i]));
+static status bind_blocks(execution *e, const plan *p, const buffers *b) {
     for (int i = p->first_block; i < p->first_temporary; i++) {
         b->owners[i] = block_take(e->workspace, p->block_bytes[i - p->first_block]);
         if (!b->owners[i])
@@ -52,8 +48,25 @@ static status bind_results(execution *e, const stage *s, const plan *p, const bu
     return RUSH_OK;
 }
 
+static status run_stretches(call *c, const stage *s, const plan *p, const buffers *b, void *memory) {
+    stretch done = {0};
+    for (const stretch *now = p->stretches; now < p->stretches + p->stretch_count; now++) {
+        for (const int *i = p->due + done.output_end; i < p->due + now->output_end; i++)
+            TRY(c->allocate(c->context, s->segment.outputs[*i], &p->output_layouts[*i],
+                            &b->addresses[p->first_output + *i]));
+        double *seconds = b->seconds ? b->seconds + done.step_end : NULL;
+        schedule_run run = {b->addresses, memory, seconds, &c->failed_guard};
+        if (now->step_end > done.step_end)
+            TRY(p->backend->schedule_run(now->schedule, &run));
+        if (now + 1 < p->stretches + p->stretch_count)
+            c->release(c->context, p->spent + done.input_end, now->input_end - done.input_end);
+        done = *now;
+    }
+    return RUSH_OK;
+}
+
 static status run_plan(execution *e, const stage *s, const plan *p, const buffers *b) {
-    TRY(bind_results(e, s, p, b));
+    TRY(bind_blocks(e, p, b));
     bind_incoming(e, s, b);
     char *memory = workspace_area(e->workspace, AREA_TENSORS, p->workspace_bytes);
     if (!memory)
@@ -63,9 +76,7 @@ static status run_plan(execution *e, const stage *s, const plan *p, const buffer
     for (int i = p->first_temporary; i < p->buffer_count; i++)
         b->addresses[i] = memory + p->temporary_offsets[i - p->first_temporary];
 
-    schedule_run run = {b->addresses, memory, b->seconds, &e->call->failed_guard};
-    if (p->step_count > 0)
-        TRY(p->backend->schedule_run(p->schedule, &run));
+    TRY(run_stretches(e->call, s, p, b, memory));
     if (b->seconds)
         TRY(profile_add(e->call->profile, p, e->sizes, e->call->symbols, b->seconds));
 

@@ -6,6 +6,9 @@
 
 enum { NO_BUFFER = -1 };
 
+/* Less than this is not worth a call to the caller and a new parallel region. */
+enum { SPENT_BYTES_MIN = 4 << 20 };
+
 /* A value of the segment, incoming or computed. */
 typedef struct placed placed;
 
@@ -17,6 +20,7 @@ struct placed {
     /* The rest is of a storage. */
     int buffer;
     int last_read; /* a node's id */
+    int input;     /* one more than its number, if it is an input that is yet to be spent */
 };
 
 typedef struct planner {
@@ -25,6 +29,11 @@ typedef struct planner {
     const graph *graph;
     const int64_t *symbols;
     plan *plan;
+    int threads;
+
+    stretch open; /* the one being planned, whose schedule the planner owns */
+    size_t spent_bytes;
+    bool *is_due; /* by the segment's output */
 
     arena scratch;
     placed *incoming, *computed;
@@ -116,7 +125,7 @@ static status place_node(planner *p, value n) {
         TRY(evaluate_attrs(p, n));
         placed seen = *find(p, n->is.operands[0]);
         if (view_apply(&n->is, p->attrs, &seen.layout, &seen.offset))
-            *here = (placed){seen.layout, seen.offset, seen.storage, NO_BUFFER, 0};
+            *here = (placed){seen.layout, seen.offset, seen.storage, NO_BUFFER, 0, 0};
     }
     here->last_read = n->id;
     for (int i = 0; i < n->is.operand_count; i++)
@@ -164,6 +173,45 @@ static void place_outgoing(planner *p) {
     }
 }
 
+/* Stretches. */
+
+/* An input of a graph of several segments may have views in any of them, so it is kept. */
+static void mark_releasable(planner *p) {
+    const routine *r = p->stage->routine;
+    if (r->stage_count > 1 || p->segment->output_count == 0)
+        return;
+    for (int i = 0, input = 0; i < p->segment->incoming_count; i++) {
+        value v = p->segment->incoming[i];
+        while (v->is.op == OP_INPUT && r->graph->inputs[input] != v)
+            input++;
+        p->incoming[i].input = v->is.op == OP_INPUT ? input + 1 : 0;
+    }
+}
+
+static void note_written(planner *p, int buffer) {
+    int output = buffer - p->plan->first_output;
+    if (output < 0 || buffer >= p->plan->first_block || p->is_due[output])
+        return;
+    p->is_due[output] = true;
+    p->plan->due[p->open.output_end++] = output;
+}
+
+static status open_stretch(planner *p) {
+    p->spent_bytes = 0;
+    return p->plan->backend->schedule_create(p->plan->backend, p->threads, &p->open.schedule);
+}
+
+static status close_stretch(planner *p) {
+    plan *made = p->plan;
+    if (!memory_reserve(&made->stretches, &made->stretch_capacity, made->stretch_count + 1,
+                        sizeof(stretch)))
+        return RUSH_NO_MEMORY;
+    p->open.step_end = made->step_count;
+    made->stretches[made->stretch_count++] = p->open;
+    p->open.schedule = NULL;
+    return RUSH_OK;
+}
+
 /* Steps. */
 
 static status take_temporary(planner *p, size_t bytes, int *buffer) {
@@ -184,7 +232,14 @@ static status take_scratch(const step *self, size_t bytes, int *buffer) {
 }
 
 static void free_if_last_read(planner *p, placed *storage, int id) {
-    if (storage->last_read != id || storage->buffer < p->plan->first_temporary)
+    if (storage->last_read != id)
+        return;
+    if (storage->input > 0) {
+        p->plan->spent[p->open.input_end++] = storage->input - 1;
+        p->spent_bytes += dense_bytes(&storage->layout);
+        storage->input = 0;
+    }
+    if (storage->buffer < p->plan->first_temporary)
         return;
     temporaries_give(&p->temporaries, storage->buffer - p->plan->first_temporary);
     storage->buffer = NO_BUFFER;
@@ -193,7 +248,7 @@ static void free_if_last_read(planner *p, placed *storage, int id) {
 static status add_copy(planner *p, value copied, const view *to) {
     view source = view_of(find(p, copied));
     p->plan->steps[p->plan->step_count++] = (step_source){copied, true};
-    return p->plan->backend->schedule_copy(p->plan->schedule, to, &source);
+    return p->plan->backend->schedule_copy(p->open.schedule, to, &source);
 }
 
 static status add_kernel(planner *p, value n, const placed *here) {
@@ -209,7 +264,7 @@ static status add_kernel(planner *p, value n, const placed *here) {
                  .scratch = take_scratch,
                  .planner = p};
     p->plan->steps[p->plan->step_count++] = (step_source){n, false};
-    TRY(p->plan->backend->schedule_step(p->plan->schedule, &what));
+    TRY(p->plan->backend->schedule_step(p->open.schedule, &what));
     for (; p->step_buffer_count > 0; p->step_buffer_count--)
         temporaries_give(&p->temporaries,
                          p->step_buffers[p->step_buffer_count - 1] - p->plan->first_temporary);
@@ -224,6 +279,7 @@ static status add_node(planner *p, value n) {
         return RUSH_OK;
     if (here->buffer == NO_BUFFER)
         TRY(take_temporary(p, dense_bytes(&here->layout), &here->buffer));
+    note_written(p, here->buffer);
     if (n->is.op != OP_RESHAPE)
         return add_kernel(p, n, here);
     const layout *l = &find(p, n->is.operands[0])->layout;
@@ -239,6 +295,7 @@ static status add_outputs(planner *p, int id, int *next) {
             break;
         const placed *v = find(p, output);
         int buffer = p->plan->first_output + *next;
+        note_written(p, buffer);
         if (v->storage->buffer != buffer && layout_count(&v->layout) > 0)
             TRY(add_copy(p, output, &(view){p->plan->output_layouts[*next], buffer, 0}));
     }
@@ -247,17 +304,23 @@ static status add_outputs(planner *p, int id, int *next) {
 
 static status add_steps(planner *p) {
     int next_output = 0;
+    TRY(open_stretch(p));
     for (int id = p->segment->first; id < p->segment->end; id++) {
         value n = p->graph->nodes[id];
         if (!node_is_native(n))
             continue;
+        if (p->spent_bytes >= SPENT_BYTES_MIN) {
+            TRY(close_stretch(p));
+            TRY(open_stretch(p));
+        }
         TRY(add_node(p, n));
         TRY(add_outputs(p, id, &next_output));
         for (int i = 0; i < n->is.operand_count; i++)
             free_if_last_read(p, find(p, n->is.operands[i])->storage, id);
         free_if_last_read(p, find(p, n), id);
     }
-    return add_outputs(p, p->segment->end, &next_output);
+    TRY(add_outputs(p, p->segment->end, &next_output));
+    return close_stretch(p);
 }
 
 static status allocate_tables(planner *p) {
@@ -284,30 +347,38 @@ static status allocate_tables(planner *p) {
     made->block_bytes = arena_new(&made->memory, (size_t)part->outgoing_count, sizeof(size_t));
     made->outgoing = arena_new(&made->memory, (size_t)part->outgoing_count, sizeof(view));
     made->steps = arena_new(&made->memory, nodes + (size_t)part->output_count, sizeof(step_source));
-    bool complete = p->incoming && p->computed && p->operands && p->attrs && made->output_layouts &&
+    made->due = arena_new(&made->memory, (size_t)part->output_count, sizeof(int));
+    made->spent = arena_new(&made->memory, (size_t)part->incoming_count, sizeof(int));
+    p->is_due = arena_new(&p->scratch, (size_t)part->output_count, sizeof(bool));
+    bool complete = made->due && made->spent && p->is_due && p->incoming && p->computed && p->operands && p->attrs && made->output_layouts &&
                     made->block_bytes && made->outgoing && made->steps;
     return complete ? RUSH_OK : RUSH_NO_MEMORY;
 }
 
-static status plan_segment(planner *p, const held *slots, int threads) {
+static status plan_segment(planner *p, const held *slots, bool releases) {
     plan *made = p->plan;
     TRY(allocate_tables(p));
     place_incoming(p, slots);
+    if (releases)
+        mark_releasable(p);
     for (int id = p->segment->first; id < p->segment->end; id++)
         if (node_is_native(p->graph->nodes[id]))
             TRY(place_node(p, p->graph->nodes[id]));
     place_outputs(p);
     place_outgoing(p);
-
-    TRY(made->backend->schedule_create(made->backend, threads, &made->schedule));
     TRY(add_steps(p));
 
     made->buffer_count = made->first_temporary + (int)p->temporaries.count;
     made->temporary_offsets = arena_new(&made->memory, p->temporaries.count, sizeof(size_t));
     if (!made->temporary_offsets)
         return RUSH_NO_MEMORY;
-    return temporaries_lay_out(&p->temporaries, made->backend->schedule_workspace(made->schedule),
-                               made->temporary_offsets, &made->workspace_bytes);
+    size_t start = 0;
+    for (size_t i = 0; i < made->stretch_count; i++) {
+        size_t bytes = made->backend->schedule_workspace(made->stretches[i].schedule);
+        start = bytes > start ? bytes : start;
+    }
+    return temporaries_lay_out(&p->temporaries, start, made->temporary_offsets,
+                               &made->workspace_bytes);
 }
 
 status plan_create(const backend *be, const stage *s, const held *slots, const call *c,
@@ -320,8 +391,11 @@ status plan_create(const backend *be, const stage *s, const held *slots, const c
                  .segment = &s->segment,
                  .graph = s->routine->graph,
                  .symbols = c->symbols,
-                 .plan = made};
-    status outcome = plan_segment(&p, slots, c->threads);
+                 .plan = made,
+                 .threads = c->threads};
+    status outcome = plan_segment(&p, slots, c->release != NULL);
+    if (p.open.schedule)
+        be->schedule_destroy(p.open.schedule);
     arena_free(&p.scratch);
     temporaries_free(&p.temporaries);
     memory_free(p.step_buffers);
@@ -333,8 +407,9 @@ status plan_create(const backend *be, const stage *s, const held *slots, const c
 }
 
 void plan_destroy(plan *p) {
-    if (p->schedule)
-        p->backend->schedule_destroy(p->schedule);
+    for (size_t i = 0; i < p->stretch_count; i++)
+        p->backend->schedule_destroy(p->stretches[i].schedule);
+    memory_free(p->stretches);
     arena_free(&p->memory);
     memory_free(p);
 }

@@ -27,10 +27,22 @@ typedef struct step_source {
  *   temporaries  parts of the workspace, after the back end's own */
 enum { BUFFER_EMPTY, BUFFER_INCOMING };
 
+/* Steps that run without a call to the caller. Its ranges start where the last stretch's end. */
+typedef struct stretch {
+    schedule *schedule;
+    int step_end;
+    int output_end; /* in plan.due: the outputs to allocate first */
+    int input_end;  /* in plan.spent: the inputs to release afterwards */
+} stretch;
+
 typedef struct plan {
     const backend *backend;
-    schedule *schedule;
     arena memory;
+
+    /* There is only one, unless the caller takes inputs back. */
+    stretch *stretches;
+    size_t stretch_count, stretch_capacity;
+    int *due, *spent;
 
     int first_output, first_block, first_temporary, buffer_count;
     layout *output_layouts;

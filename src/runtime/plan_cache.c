@@ -3,10 +3,10 @@
 
 #include <string.h>
 
-/* All that a plan depends on: the thread count, the symbols and the incoming strides. */
+/* All that a plan depends on: the kind of call, the symbols and the incoming strides. */
 static size_t write_key(const stage *s, const held *slots, const call *c, int64_t *key) {
     int64_t *next = key;
-    *next++ = c->threads;
+    *next++ = 2 * (int64_t)c->threads + (c->release != NULL);
     for (int i = 0; i < s->symbol_count; i++)
         *next++ = c->symbols[s->symbols[i]];
     for (int i = 0; i < s->segment.incoming_count; i++) {

@@ -66,6 +66,10 @@ typedef struct call {
      * row-major unless the graph has deliveries. */
     status (*allocate)(void *context, int output, const layout *l, void **data);
 
+    /* NULL, or told of inputs that the run has finished with, so that their memory can serve the
+     * outputs still to come. It is told once several megabytes have gathered, so not of them all. */
+    void (*release)(void *context, const int *inputs, int count);
+
     /* Runs a host node. The operands are valid, and read-only, until it returns. It describes the
      * results in memory that stays valid until the next callback or the end of the run. */
     status (*host)(void *context, value n, const tensor *operands, tensor *results);

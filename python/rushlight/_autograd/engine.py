@@ -12,7 +12,7 @@ _will_execute = torch._C._will_engine_execute_node
 
 
 def wanted_inputs(node: Any) -> tuple[bool, ...] | None:
-    """Whether this pass uses the gradient of each of the node's inputs. None if it uses them all."""
+    """Whether this pass uses the gradient of each of the node's inputs. None if it uses all."""
     if _runs_every_node():
         return None
     return tuple([_is_wanted(following) for following, _ in node.next_functions])

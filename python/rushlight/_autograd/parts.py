@@ -1,4 +1,4 @@
-"""The parts of a native run as autograd nodes, and their backward programs, which are such runs too."""
+"""The parts of a native run as autograd nodes, whose backward programs are such runs too."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ class Backward(Differentiable):
     def _run(self, tensors: list[Tensor], symbols: bytearray) -> list[Tensor]:
         program = self.program
         rows: list[ProfileRow] | None = None if program.runs() < self.times.next_timed else []
-        outputs = program.run(tensors, symbols, get_num_threads(), None, rows)
+        outputs = program.run(tensors, symbols, get_num_threads(), None, rows, not self._parts)
         if isinstance(outputs, int):
             raise Error("the backward graph does not hold for the sizes of this call")
         if rows is not None:
