@@ -50,10 +50,12 @@ static value emit_transposed(graph *g, value x) {
 
 /* Whether `x` is the transpose of something, as a linear layer's weight is. */
 static bool lies_transposed(value x) {
-    while (x->is.op == OP_CAST || x->is.op == OP_DETACH)
-        x = x->is.operands[0];
     const int rank = x->type.rank;
-    return x->is.op == OP_PERMUTE && x->is.attrs[rank - 2] == rank - 1;
+    dim rows = rank - 2;
+    for (; x->is.op == OP_CAST || x->is.op == OP_DETACH || x->is.op == OP_PERMUTE;
+         x = x->is.operands[0])
+        rows = x->is.op == OP_PERMUTE ? x->is.attrs[rows] : rows;
+    return rows == rank - 1;
 }
 
 /* left^T right, summed over the axes along which `operand` is repeated. Those join the depth of one
