@@ -1,0 +1,67 @@
+"""The backend of `torch.compile`, which finds it by its entry point.
+
+Each graph that Dynamo captures is run as a function and recorded like any other.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from rushlight._backend import frozen
+from rushlight._backend.graph import CompiledGraph
+from rushlight._compile import OptionError, compile
+
+_OPTIONS = ("freeze", "precision", "exclude", "fullgraph")
+
+# Each asks Inductor for more speed at the price of a longer wait. Here there is no such choice.
+_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+class Backend:
+    __name__ = "rushlight"
+
+    def __init__(self) -> None:
+        self.graphs: weakref.WeakKeyDictionary[CompiledGraph, None] = weakref.WeakKeyDictionary()
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        _examples: Sequence[object],
+        *,
+        mode: str = "default",
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        options = dict(options or {})
+        _check(mode, options)
+        graph = CompiledGraph(module, options)
+        self.graphs[graph] = None
+        return graph.run
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset`."""
+        self.graphs.clear()
+        frozen.forget()
+
+
+def _check(mode: str, options: Mapping[str, Any]) -> None:
+    if mode not in _MODES:
+        raise OptionError(f"the rushlight backend has no mode {mode!r}")
+    for name in options:
+        if name not in _OPTIONS:
+            raise OptionError(
+                f"the rushlight backend has no option {name!r}; it takes {', '.join(_OPTIONS)}"
+            )
+    excluded = compile(torch.clone, **options)._options.exclude  # type: ignore[attr-defined]
+    if any(isinstance(entry, type | torch.nn.Module) for entry in excluded):
+        raise OptionError(
+            "the rushlight backend can exclude only operators, since Dynamo's graphs hold no "
+            "modules; use torch.compiler.disable on a module"
+        )
+
+
+backend = Backend()
