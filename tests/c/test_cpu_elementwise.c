@@ -16,8 +16,8 @@ static double shifted(double a, double count, int direction, dtype t) {
 }
 
 static double gelu_tanh_slope(double x) {
-    double curve = tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x));
-    return (1 + curve + x * (1 - curve * curve) * sqrt(2 / M_PI) * (1 + 0.134145 * x * x)) / 2;
+    double u = sqrt(2 / M_PI) * (x + 0.044715 * x * x * x);
+    return (1 + tanh(u) + x / (cosh(u) * cosh(u)) * sqrt(2 / M_PI) * (1 + 0.134145 * x * x)) / 2;
 }
 
 static double reference(opcode op, dtype t, double a, double b, double c) {
