@@ -101,6 +101,11 @@ lookahead piece_memory(const product *of, int64_t width, const piece *p) {
             runs = by_rows ? p->depth : p->columns;
         run = by_rows ? p->columns : p->depth;
         stride = by_rows ? l->channel_stride : l->column_stride;
+    } else if (l->tap_stride == -1 && l->column_stride == l->taps) { /* flipped windows */
+        start += p->column * l->taps + p->first / l->taps * l->channel_stride - (l->taps - 1);
+        runs = p->depth / l->taps;
+        run = p->columns * l->taps;
+        stride = l->channel_stride;
     }
     return lookahead_of(start, runs, run, stride);
 }

@@ -19,8 +19,31 @@ typedef struct reordered_key {
     int64_t shape[RANK_MAX], plain_strides[RANK_MAX], packed_strides[RANK_MAX];
 } reordered_key;
 
+/* For flipped windows, whose taps are adjacent but whose channels are not: each channel is read
+ * forwards, from its last tap, and written backwards. */
+static void pack_flipped(const dense_kernels *k, const weight_layout *l, const float *data,
+                         int64_t first, int64_t depth, int64_t columns, float *panels,
+                         int64_t width) {
+    int64_t tap = first % l->taps;
+    data += first / l->taps * l->channel_stride;
+    for (int64_t row = 0; row < depth; tap = 0, data += l->channel_stride) {
+        const int64_t taps = smaller_of(l->taps - tap, depth - row);
+        const strided_matrix part = {.data = data - (tap + taps - 1),
+                                     .depth = taps,
+                                     .columns = columns,
+                                     .depth_stride = 1,
+                                     .column_stride = l->column_stride};
+        row += taps;
+        k->pack(&part, panels + (row - 1) * width, -width, depth * width);
+    }
+}
+
 void pack_weights(const dense_kernels *k, const weight_layout *l, const float *data, int64_t first,
                   int64_t depth, int64_t columns, float *panels, int64_t width) {
+    if (l->taps > 1 && l->tap_stride == -1) {
+        pack_flipped(k, l, data, first, depth, columns, panels, width);
+        return;
+    }
     for (int64_t row = 0; row < smaller_of(l->taps, depth); row++) {
         int64_t channel = (first + row) / l->taps;
         int64_t tap = (first + row) % l->taps;

@@ -49,6 +49,12 @@ static void pack_columns(const strided_matrix *from, float *panels, int64_t stri
         for (; columns >= VEC_LANES && k + VEC_LANES <= depth; k += VEC_LANES)
             transpose_square(source + k, from_stride, VEC_LANES, VEC_LANES, to + k * stride,
                              stride);
+        if (columns >= VEC_LANES && k + 1 == depth) { /* as the ninth tap of a window is */
+            UNROLL
+            for (int j = 0; j < VEC_LANES; j++)
+                to[k * stride + j] = source[k + j * from_stride];
+            continue;
+        }
         for (; k < depth; k += VEC_LANES)
             transpose_square(source + k, from_stride, columns, depth - k, to + k * stride, stride);
     }
