@@ -2,50 +2,65 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import sys
-import threading
 import warnings
 from collections import Counter, deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from rushlight import _errors, _native
 from rushlight._capture import modes
+from rushlight._capture.environment import lock
 from rushlight._capture.guards import Miss
-from rushlight._capture.hosts import Journal
 from rushlight._capture.inputs import is_native
 from rushlight._capture.kinds import is_library
+from rushlight._capture.legs import Failure, Frame, Halfway
+from rushlight._capture.lessons import Lessons
 from rushlight._capture.patches import is_recording
-from rushlight._capture.recording import Recording, Refused, Subject, record
+from rushlight._capture.recording import (
+    Call,
+    Finished,
+    Recording,
+    Refused,
+    Subject,
+    finish_eagerly,
+    record,
+)
 from rushlight._counters import counts
-from rushlight._eager import call_eagerly
-from rushlight._entry import Entry, Failure, Halfway
+from rushlight._entry import Entry
 
 # Graphs that a function keeps. The one that has gone unused for longest makes room.
 MAX_GRAPHS = 32
 
-# Recordings for one cause, other than sizes, after which that cause leaves calls to PyTorch.
+# Recordings for one cause, other than sizes and hooks, after which that cause leaves calls to PyTorch.
 MAX_RECOMPILES = 8
 
+_CATCHES = "it catches an exception of an operator or a hook"
 _LEAK = "it keeps a tensor where the recording cannot see it"
 
-# Recording patches parts of PyTorch, so there is one at a time.
-_recording = threading.RLock()
 
+class _Call(Call):
+    """With what the cached graphs had to say of it."""
 
-class _Call(Journal):
-    """A call in progress: what it has done so far, and what the cached graphs had to say of it."""
+    __slots__ = ("halfway", "misses")
 
-    __slots__ = ("args", "halfway", "kwargs", "misses")
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args = args
-        self.kwargs = kwargs
-        self.entries = []
+    def __init__(self, cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().__init__()
+        self.args, self.kwargs, self.compile_part = args, kwargs, cache.part
         self.misses: tuple[tuple[Entry, int], ...] = ()  # with the check that failed
-        self.halfway: tuple[tuple[Entry, int], ...] = ()  # with the guard that failed
+        self.halfway: tuple[tuple[Entry, Halfway], ...] = ()
+
+
+def _call_part(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _is_routine(cause: str | Miss) -> bool:
+    return isinstance(cause, Miss) and cause.is_routine
 
 
 class Cache:
@@ -57,32 +72,46 @@ class Cache:
         self._refusals: tuple[Refused, ...] = ()
         self._strikes: Counter[str] = Counter()
         self._warned: set[str] = set()
+        self.parts: dict[int, Cache] = {}
         self.compiles = 0
         self.causes: deque[tuple[int, str]] = deque(maxlen=MAX_GRAPHS)  # by the graph's number
         self.eager_calls: Counter[str] = Counter()
         self.shortcut = _native.Shortcut(self.call, torch.get_num_threads, counts, "runs")
 
+    def part(self, leg: int) -> Callable[..., Any]:
+        """Compiles, with these options, the checkpointed functions that end a leg."""
+        if leg not in self.parts:
+            known = self.subject.lessons
+            lessons = Lessons(known.dynamic, traced_hooks=known.traced_hooks)
+            subject = dataclasses.replace(
+                self.subject, function=_call_part, module=None, lessons=lessons
+            )
+            self.parts[leg] = Cache(subject, fullgraph=self.fullgraph)
+        return self.parts[leg].shortcut
+
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = _Call(args, kwargs)
+        call = _Call(self, args, kwargs)
         entries = self.entries
         for entry in entries:
-            match = entry.match(args, kwargs)
-            if isinstance(match, int):
-                call.misses += ((entry, match),)
+            if not entry.has_path_of(call):
                 continue
-            result = self._run(entry, match, call)
+            frame = entry.enter(call)
+            if isinstance(frame, int):
+                if call.passed:
+                    call.halfway += ((entry, Halfway(entry.recording.guards.miss(frame))),)
+                else:
+                    call.misses += ((entry, frame),)
+                continue
+            result = self._run(entry, frame, call)
             if type(result) is not Halfway:
                 if entry is not entries[0]:
                     self.entries = (entry, *(other for other in self.entries if other is not entry))
                 return result
-            call.halfway += ((entry, result.guard),)
+            call.halfway += ((entry, result),)
         return self._miss(call, entries)
 
-    def _run(self, entry: Entry, match: _native.Match, call: _Call) -> Any:
-        written = entry.recording.written
-        if written and _native.overlaps(match.take(entry.recording.registers), written):
-            return self._eager("it writes to a tensor that shares memory with another", call)
-        result = entry.run(match, call)
+    def _run(self, entry: Entry, frame: Frame, call: _Call) -> Any:
+        result = entry.run(frame, call)
         if type(result) is Failure:
             return self._fail(result.error, call)
         entry.aim(self.shortcut)
@@ -97,7 +126,7 @@ class Cache:
                 raise
             error.args = (f"{error}\nPyTorch says: {eager_error}",)
             raise error from None
-        self._count_eager("it catches an operator's exception")
+        self._count_eager(_CATCHES)
         return result
 
     def _miss(self, call: _Call, tried: tuple[Entry, ...]) -> Any:
@@ -117,12 +146,17 @@ class Cache:
         cause, hopeless = self._blame_values(call) if call.halfway else self._blame(call, refusals)
         if hopeless:
             return self._eager(f"{cause}, {MAX_RECOMPILES} times", call)
-        with _recording:
-            overtaken = not call.entries and any(entry not in tried for entry in self.entries)
+        with lock:
+            overtaken = not (call.done or call.passed) and any(
+                entry not in tried for entry in self.entries
+            )
             outcome = None if overtaken else self._record(call)
             entry = self._admit(outcome, cause) if isinstance(outcome, Recording) else None
         if isinstance(outcome, Refused):
             return self._refuse(outcome, cause, call)
+        if isinstance(outcome, Finished):
+            self._count_eager(_CATCHES)
+            return outcome.result
         if entry is None:  # another thread has compiled a graph meanwhile
             return self.call(*call.args, **call.kwargs)
         return self._first_run(entry, call)
@@ -134,33 +168,28 @@ class Cache:
         misses = [entry.recording.guards.miss(failed) for entry, failed in call.misses] + refusals
         if not misses:
             return "", False
-        miss = max(misses, key=lambda found: found.is_of_sizes)  # or else the latest graph's
-        return miss, not miss.is_of_sizes and self._strikes[miss.path] >= MAX_RECOMPILES
+        miss = max(misses, key=lambda found: found.is_routine)  # or else the latest graph's
+        return miss, not miss.is_routine and self._strikes[miss.path] >= MAX_RECOMPILES
 
-    def _blame_values(self, call: _Call) -> tuple[str, bool]:
+    def _blame_values(self, call: _Call) -> tuple[str | Miss, bool]:
         """The same for graphs that began to run. Hopeless ones are dropped, to waste no runs."""
-        entry, guard = call.halfway[0]
-        if guard < 0:
-            self.subject.lessons.varying_hosts = True
-            cause = "a size or a number that depends on tensors' values has changed"
-        else:
-            origin = entry.recording.guard_origins[guard] or "the function"
-            cause = f"a value that Python reads has changed, in {origin}"
-        hopeless = len(call.halfway) >= MAX_RECOMPILES
+        entry, (cause, _) = call.halfway[0]
+        self.subject.lessons.varying_hosts |= any(stop.is_of_hosts for _, stop in call.halfway)
+        failed = [other for other, stop in call.halfway if not _is_routine(stop.cause)]
+        hopeless = len(failed) >= MAX_RECOMPILES and not _is_routine(cause)
         if hopeless:
-            failed = [other for other, _ in call.halfway]
             self.entries = tuple(other for other in self.entries if other not in failed)
             self._remember(Refused(entry.recording.guards, f"{cause}, {MAX_RECOMPILES} times"))
-        return cause, hopeless
+        return str(cause), hopeless
 
-    def _record(self, call: _Call) -> Recording | Refused:
+    def _record(self, call: _Call) -> Recording | Refused | Finished:
         module, snapshot = self.subject.module, self.subject.snapshot
         thawed = len(self.subject.lessons.changed_weights)
         try:
             if snapshot and module is not None:
                 weights = itertools.chain(module.parameters(), module.buffers())
                 snapshot.include(filter(is_native, weights))
-            return record(self.subject, call.args, call.kwargs, call)
+            return record(self.subject, call)
         finally:
             if snapshot:
                 snapshot.settle()
@@ -169,13 +198,12 @@ class Cache:
                 self.shortcut.aim()
 
     def _strike(self, cause: str | Miss) -> None:
-        if isinstance(cause, Miss) and not cause.is_of_sizes:
+        if isinstance(cause, Miss) and not cause.is_routine:
             self._strikes[cause.path] += 1
 
     def _admit(self, recording: Recording, cause: str | Miss) -> Entry:
-        for host in recording.hosts:
-            if host.reason:
-                self._report(f"{host.name} is left to PyTorch: {host.why}", key=host.name)
+        for name, why in recording.fallbacks():
+            self._report(f"{name} is left to PyTorch: {why}", key=name)
         self._strike(cause)
         self.compiles += 1
         counts["compiles"] += 1
@@ -190,13 +218,13 @@ class Cache:
 
     def _first_run(self, entry: Entry, call: _Call) -> Any:
         """Run a new graph as any later call will, on what its recording left in the journal."""
-        match = entry.match(call.args, call.kwargs)
-        if isinstance(match, int):
-            miss = entry.recording.guards.miss(match)
+        frame = entry.enter(call)
+        if isinstance(frame, int):
+            miss = entry.recording.guards.miss(frame)
             return self._eager(f"{miss} since the call was recorded", call)
-        result = self._run(entry, match, call)
+        result = self._run(entry, frame, call)
         if type(result) is Halfway:
-            return self._eager("a value that Python reads depends on the order of arithmetic", call)
+            return self._eager(f"{result.cause} since the call was recorded", call)
         return result
 
     def _remember(self, refused: Refused) -> None:
@@ -213,11 +241,21 @@ class Cache:
             raise
         self._count_eager(refused.reason)
         self._strike(cause)
-        self._remember(refused)
+        if refused.needs_numbers:
+            self.subject.lessons.needs_numbers = True
+        else:
+            self._remember(refused)
         return result
 
     def _call_eagerly(self, call: _Call) -> Any:
-        return call_eagerly(self.subject.function, call.args, call.kwargs, call)
+        if not call.passed:
+            return finish_eagerly(self.subject, call)
+        with lock:
+            try:
+                return finish_eagerly(self.subject, call)
+            finally:
+                if self.subject.snapshot:
+                    self.subject.snapshot.settle()
 
     def _eager(self, reason: str, call: _Call) -> Any:
         self._count_eager(reason)

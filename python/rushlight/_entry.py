@@ -2,98 +2,93 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-from torch import get_num_threads
-
 from rushlight import _native
-from rushlight._capture.hosts import Journal, run_host
-from rushlight._capture.recording import Recording
-from rushlight._capture.template import Frame
+from rushlight._capture.history import History, Past
+from rushlight._capture.legs import Failure, Frame, Halfway
+from rushlight._capture.recording import Call, Recording
 from rushlight._counters import counts
-
-# A kernel's label, origin, calls, seconds and floating-point operations.
-ProfileRow = tuple[str, str | None, int, float, float]
-
-# Kernels are timed in an entry's first calls, and after that in ever fewer.
-_FIRST_TIMED_CALLS = 8
-
-
-class Halfway:
-    """The outcome of a run in which a guard inside the graph failed."""
-
-    __slots__ = ("guard",)
-
-    def __init__(self, guard: int) -> None:
-        self.guard = guard  # its id, or -1 for one on sizes
-
-
-class Failure:
-    """The outcome of a run in which a kernel or a host node raised, before any effect was made."""
-
-    __slots__ = ("error",)
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
+from rushlight._timing import KernelTimes, ProfileRow
 
 
 class Entry:
-    __slots__ = ("_next_timed", "match", "number", "profile", "recording", "timed_calls")
+    __slots__ = ("_is_plain", "number", "recording", "times")
 
     def __init__(self, recording: Recording, number: int) -> None:
         self.recording = recording
-        self.match = recording.guards.match
         self.number = number
-        self.profile: list[ProfileRow] = []
-        self.timed_calls = 0
-        self._next_timed = 0
+        self.times = KernelTimes()
+        leg = recording.legs[0]
+        self._is_plain = not (
+            leg.result or leg.segment or leg.hosts or leg.guard_origins or recording.leaks
+        )
 
     @property
     def calls(self) -> int:
-        return self.recording.program.runs()
+        return self.recording.legs[-1].program.runs()
 
     def aim(self, shortcut: _native.Shortcut) -> None:
         """Let the next calls skip Python, if all that they need is the program's one output."""
         recording = self.recording
-        if recording.result or recording.hosts or recording.guard_origins or recording.leaks:
+        if self._is_plain:
+            shortcut.aim(recording.guards.native, recording.legs[0].program, self.times.next_timed)
+        else:
             shortcut.aim()
-        else:
-            shortcut.aim(recording.guards.native, recording.program, self._next_timed)
 
-    def run(self, match: _native.Match, journal: Journal) -> Any:
-        """The function's result, once its effects are made, or else a Halfway or a Failure."""
-        recording = self.recording
-        symbols = match.symbols()
-        frame = Frame(match, lambda dim: recording.program.size(dim, symbols))
-        tensors = match.take(recording.registers[: recording.input_count])
-        host = None
-        if recording.hosts:
-            host = functools.partial(run_host, recording.hosts, frame, journal)
-        rows: list[ProfileRow] | None = None if self.calls < self._next_timed else []
+    def has_path_of(self, call: Call) -> bool:
+        legs, passed = self.recording.legs, call.passed
+        return not passed or (
+            len(legs) > len(passed) and legs[len(passed) - 1].key is passed[-1].leg.key
+        )
+
+    def enter(self, call: Call) -> Frame | int:
+        """Check the guards up to the call's next leg. An int is the index of one that failed."""
+        if call.history is None:
+            match = self.recording.guards.match(call.args, call.kwargs)
+            return match if isinstance(match, int) else Frame(match, match.symbols())
+        past = Past(call.history, len(call.passed))
         try:
-            outputs = recording.program.run(tensors, symbols, get_num_threads(), host, rows)
-        except MemoryError:
-            raise
-        except Exception as error:  # noqa: BLE001 - the caller decides what it means
-            return Failure(error)
-        if isinstance(outputs, int):
-            return Halfway(outputs)
-        if rows is not None:
-            self._keep_profile(rows)
-        counts["runs"] += 1
-        if recording.result is None:
-            return outputs[0]
-        frame.outputs = outputs
-        for effect in recording.effects:
-            effect(frame)
-        return recording.result(frame)
+            return self._catch_up(call, past)
+        finally:
+            past.show(len(call.passed))
 
-    def _keep_profile(self, rows: list[ProfileRow]) -> None:
-        """Keep each kernel's best time, for as long as the sizes stay the same."""
-        self._next_timed = self.calls if self.calls < _FIRST_TIMED_CALLS else 2 * self.calls
-        if [row[:3] for row in rows] == [row[:3] for row in self.profile]:
-            self.profile = list(map(min, rows, self.profile))
-            self.timed_calls += 1
-        else:
-            self.profile, self.timed_calls = rows, 1
+    def _catch_up(self, call: Call, past: Past) -> Frame | int:
+        guards = self.recording.guards.native
+        past.show(0)
+        match = guards.match(call.args, call.kwargs, True)
+        if isinstance(match, int):
+            return match
+        frame = Frame(match, match.symbols())
+        for number, passed in enumerate(call.passed, 1):
+            self.recording.legs[number - 1].skip(frame, passed)
+            past.show(number)
+            is_over = number < len(call.passed)
+            failed = guards.resume(match, number, passed.given, frame.symbols, is_over)
+            if failed is not None:
+                return failed
+        return frame
+
+    def run(self, frame: Frame, call: Call) -> Any:
+        """The function's result, once its effects are made, or else a Halfway or a Failure."""
+        guards, legs = self.recording.guards, self.recording.legs
+        rows: list[ProfileRow] | None = None if self.calls < self.times.next_timed else []
+        leg = legs[len(call.passed)]
+        while not (stop := leg.run(frame, call, rows)) and leg.ending:
+            match = frame.match
+            assert isinstance(match, _native.Match)
+            passed = leg.pause(frame, call)
+            call.history = History(guards.checks, guards.places, match)
+            if passed.error:
+                return Failure(passed.error)
+            number = len(call.passed)
+            failed = guards.native.resume(match, number, passed.given, frame.symbols, False)
+            if failed is not None:
+                return Halfway(guards.miss(failed))
+            leg = legs[number]
+        if stop:
+            return stop
+        if rows is not None:
+            self.times.keep(rows, self.calls)
+        counts["runs"] += 1
+        return frame.outputs[0] if leg.result is None else leg.result(frame)

@@ -9,6 +9,7 @@ from rushlight import _native
 from rushlight._cache import Cache
 from rushlight._compile import cache_of
 from rushlight._entry import Entry
+from rushlight._timing import ProfileRow
 
 _PROFILE_ROWS = 40
 
@@ -25,7 +26,12 @@ def explain(compiled: object, *, profile: bool = False) -> str:
     cache = cache_of(compiled)
     lines = list(_summary(cache))
     if profile and cache.entries:
-        lines += ["", *_profile(cache.entries[0])]
+        entry = cache.entries[0]
+        best = f"each at its best of {_count(entry.times.timed_runs, 'timed call')}"
+        lines += ["", *_profile(f"Kernels of graph {entry.number}", best, entry.times.rows)]
+        segments = [leg.segment for leg in reversed(entry.recording.legs) if leg.segment]
+        if rows := [row for segment in segments for row in segment.backward_profile()]:
+            lines += ["", *_profile("Kernels of its backward passes", "each at its best", rows)]
     return "\n".join(lines)
 
 
@@ -53,6 +59,10 @@ def _summary(cache: Cache) -> Iterator[str]:
     if dropped := Counter(cause for number, cause in causes.items() if number not in kept):
         yield "\nGraphs no longer kept were compiled because:"
         yield from (f"  {cause} ({_count(times, 'graph')})" for cause, times in dropped.items())
+    for part in cache.parts.values():
+        for entry in part.entries:
+            yield "\nIn a checkpoint:"
+            yield from _graph(entry, None)
     if cache.eager_calls:
         yield "\nCalls left to PyTorch:"
         for reason, calls in cache.eager_calls.most_common():
@@ -61,30 +71,30 @@ def _summary(cache: Cache) -> Iterator[str]:
 
 def _graph(entry: Entry, cause: str | None) -> Iterator[str]:
     recording = entry.recording
-    left = Counter((host.name, host.why) for host in recording.hosts if host.reason)
+    left = Counter(recording.fallbacks())
     share = f"native but for {_count(left.total(), 'operator')}" if left else "all native"
     yield f"Graph {entry.number}: {share}, {_count(entry.calls, 'run')}"
     if recording.signature:
         yield f"  for {recording.signature}"
     if cause:
         yield f"  recompiled because {cause}"
-    for origin in dict.fromkeys(recording.guard_origins):
+    for origin in dict.fromkeys(origin for leg in recording.legs for origin in leg.guard_origins):
         yield f"  guards a tensor's value in {origin or 'the function'}"
+    pauses = [leg.ending.pause for leg in recording.legs if leg.ending]
+    for name, times in Counter(pause.name for pause in pauses if not pause.reason).items():
+        yield f"  pauses for {name}{f' {times} times' if times > 1 else ''}"
     for (name, why), times in left.items():
         yield f"  {name} runs in PyTorch{f' {times} times' if times > 1 else ''}: {why}"
 
 
-def _profile(entry: Entry) -> Iterator[str]:
+def _profile(title: str, method: str, timed: list[ProfileRow]) -> Iterator[str]:
     totals: defaultdict[str, list[float]] = defaultdict(lambda: [0, 0, 0])
     origins: dict[str, str] = {}
-    for label, origin, *figures in entry.profile:
+    for label, origin, *figures in timed:
         totals[label] = [a + b for a, b in zip(totals[label], figures, strict=True)]
         origins.setdefault(label, origin or "")
     whole = sum(seconds for _, seconds, _ in totals.values())
-    yield (
-        f"Kernels of graph {entry.number}: {whole * 1e3:.3f} ms, "
-        f"each at its best of {_count(entry.timed_calls, 'timed call')}"
-    )
+    yield f"{title}: {whole * 1e3:.3f} ms, {method}"
     yield f"{'ms':>9} {'share':>6} {'calls':>6} {'GFLOP/s':>8}  kernel"
     rows = sorted(totals.items(), key=lambda row: -row[1][1])
     for label, (calls, seconds, flops) in rows[:_PROFILE_ROWS]:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import rushlight
-from checks import assert_same, check_call, check_native, count, falls_back
+from checks import assert_same, check_call, check_native, count
 
 NAN, INF = math.nan, math.inf
 
@@ -201,15 +201,15 @@ def test_reshape_is_a_view_at_size_one_and_a_copy_otherwise():
     check_native(write, *(torch.randn(rows, 3) for rows in (2, 4, 1, 5, 1)), dynamic=True)
 
 
-def test_arguments_that_overlap_leave_a_writing_call_to_pytorch():
+def test_arguments_that_overlap_see_each_others_writes():
     def bump(a, b):
         a += 1
         return b + 0
 
-    fast = rushlight.compile(bump)
+    fast = rushlight.compile(bump, fullgraph=True)
     check_call(fast, bump, torch.zeros(3), torch.zeros(3))
-    whole = torch.zeros(4)
-    with falls_back("shares memory"):
+    for _ in range(2):
+        whole = torch.zeros(4)
         assert fast(whole[:3], whole[1:]).tolist() == [1, 1, 0]
 
 

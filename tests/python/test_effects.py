@@ -273,9 +273,9 @@ def test_another_threads_write_during_a_recording_is_not_the_calls():
 
 
 def test_a_returned_closure_is_each_calls_own():
-    fast = rushlight.compile(lambda x: lambda: len(x))
-    with falls_back("closure"):
-        assert [fast(X[:length])() for length in (2, 3, 4)] == [2, 3, 4]
+    fast = rushlight.compile(lambda x: (lambda y: lambda: y.sum().item())(x + 1), fullgraph=True)
+    closures = [fast(torch.zeros(length)) for length in (2, 3, 4)]
+    assert [closure() for closure in closures] == [2, 3, 4]
 
 
 def _generators():

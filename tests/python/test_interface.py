@@ -229,19 +229,18 @@ def test_frozen_weights_need_no_gradient():
 
 
 @pytest.mark.parametrize("freeze", [False, True])
-def test_a_call_that_needs_gradients_gets_them_from_pytorch(freeze):
+def test_a_call_that_needs_gradients_gets_them(freeze):
     model = Net()
-    fast = rushlight.compile(model, freeze=freeze)
+    fast = rushlight.compile(model, freeze=freeze, fullgraph=True)
     fast(X)
     x = X.clone().requires_grad_()
-    with torch.enable_grad(), falls_back("needs a gradient"):
+    with torch.enable_grad():
         for _ in range(2):
             assert_same(
                 torch.autograd.grad(fast(x).sum(), x), torch.autograd.grad(model(x).sum(), x)
             )
     fast(X)
-    assert (count("runs"), count("eager_calls")) == (2, 2)
-    assert "needs a gradient" in rushlight.explain(fast)
+    assert (count("compiles"), count("runs")) == (2, 6)
 
 
 def test_a_weight_that_comes_to_need_a_gradient_is_noticed():
@@ -250,8 +249,7 @@ def test_a_weight_that_comes_to_need_a_gradient_is_noticed():
     with torch.enable_grad():
         assert not fast(X).requires_grad
         model.head.requires_grad_(True)
-        with falls_back("self.head.weight needs a gradient"):
-            assert fast(X).requires_grad
+        assert fast(X).requires_grad
 
 
 def test_no_grad_inside_the_function_runs_natively():
@@ -268,15 +266,15 @@ HOOKS = {
 
 
 @pytest.mark.parametrize("hook", HOOKS)
-def test_a_hook_leaves_calls_to_pytorch_until_it_is_removed(hook):
+def test_a_hook_runs_until_it_is_removed(hook):
     model = Net()
-    fast = rushlight.compile(model)
+    fast = rushlight.compile(model, fullgraph=True)
     plain = fast(X)
-    with HOOKS[hook](model), falls_back("hook"):
+    with HOOKS[hook](model):
         assert not torch.allclose(check_call(fast, model, X), plain)
         check_call(fast, model, X)
     assert_same(fast(X), plain)
-    assert (count("compiles"), count("runs"), count("eager_calls")) == (1, 2, 2)
+    assert (count("compiles"), count("runs")) == (2, 4)
 
 
 def test_steady_calls_still_notice_hooks_weights_errors_and_a_new_forward():

@@ -6,10 +6,10 @@ import weakref
 
 import pytest
 import torch
-from checks import count
 from torch.autograd import grad, gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
+from checks import count
 from rushlight._autograd import Operand, Result, Segment
 from rushlight._ir.values import Graph, Value
 

@@ -92,7 +92,7 @@ def test_sizes_that_python_pins_never_end_in_eager_and_the_cache_is_bounded():
 def test_a_graph_keeps_a_bounded_number_of_plans():
     fast = check_native(torch.cos, *inputs(range(1, 600)), dynamic=True)
     (entry,) = cache_of(fast).entries
-    assert entry.recording.program.plan_count() < 300
+    assert entry.recording.legs[0].program.plan_count() < 300
 
 
 def test_explain_shows_the_symbols():

@@ -17,7 +17,7 @@ view = functools.partial(rows, takes_tensors=True, is_view=True)
 _UNBOUNDED = 1 << 62
 
 rows.add("alias lift_fresh prims::view_of", Traced.alias, takes_tensors=True, is_view=True)
-rows.add("detach", Traced.alias, takes_tensors=True, is_view=True, has_gradient=False)
+rows.add("detach", Traced.detached, takes_tensors=True, is_view=True, has_gradient=False)
 rows.add("detach_ resolve_conj resolve_neg", lambda x: x, takes_tensors=True, is_view=True)
 
 

@@ -46,6 +46,7 @@ def visit_built_in(reach: Reach, source: Source) -> bool:
             f"changes {path}",
             functools.partial(copy.copy, value),
             functools.partial(operator.setitem, value, whole),
+            is_guarded=True,
         )
         return True
     if isinstance(value, _LISTED):
@@ -62,15 +63,7 @@ def visit_built_in(reach: Reach, source: Source) -> bool:
         reach.open_all()
     elif isinstance(value, contextvars.ContextVar):
         reach.visit(reach.checks.call(source, _CURRENT), replaceable=False)
-        reach.sealed.append(
-            Sealed(
-                f"sets {path}",
-                lambda: _CURRENT(value),
-                value.set,
-                _CURRENT(value),
-                operator.is_,
-            )
-        )
+        reach.variables.append((source, _CURRENT(value)))
     elif isinstance(value, weakref.ref):
         reach.visit(reach.checks.call(source, operator.call), replaceable=False)
     elif isinstance(value, types.MappingProxyType):
@@ -85,9 +78,14 @@ def visit_built_in(reach: Reach, source: Source) -> bool:
 
 
 def seal(
-    reach: Reach, what: str, read: Callable[[], Any], restore: Callable[[Any], object]
+    reach: Reach,
+    what: str,
+    read: Callable[[], Any],
+    restore: Callable[[Any], object],
+    *,
+    is_guarded: bool = False,
 ) -> None:
-    reach.sealed.append(Sealed(what, read, restore, read(), _same_pickle))
+    reach.sealed.append(Sealed(what, read, restore, read(), _same_pickle, is_guarded))
 
 
 def seal_generator(reach: Reach, value: Any, path: str) -> bool:

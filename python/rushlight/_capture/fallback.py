@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from rushlight import _native
 from rushlight._capture.hosts import Host, Lookup, Operand, Packing
 from rushlight._capture.inputs import obstacle
+from rushlight._capture.legs import Build, in_register
 from rushlight._capture.reach import Reach
 from rushlight._capture.signals import Refusal
 from rushlight._capture.strides import dense_strides, inverse, order_of
@@ -83,9 +83,7 @@ class Fallback:
         self._check_aliases(name)
 
         operands = [tensor.clone() for tensor in tape.evaluate(self._values)]
-        outcome = tape.journal.once(
-            len(tape.hosts), func, lambda: host.call(operands, self._found.__getitem__)
-        )
+        outcome = tape.once(func, lambda: host.call(operands, self._found.__getitem__))
         host.results = [
             packing_of(leaf, name) if isinstance(leaf, torch.Tensor) else leaf
             for leaf in leaves(outcome)
@@ -111,7 +109,7 @@ class Fallback:
         for target, new in zip(self._written, changed, strict=True):
             if target.shape != new.shape:
                 raise Refusal(f"{name} changes the shape of a tensor in place")
-            target.write(new.value)
+            target.overwrite(new.value)
         return self._present(returned, outcome, operands)
 
     def _describe(self, leaf: Any) -> object:
@@ -138,19 +136,19 @@ class Fallback:
         return leaf
 
     def _describe_tensor(self, traced: Traced) -> Operand | Lookup:
-        given = traced.storage.input
+        given = traced.whole_input
         if (
             given is not None
-            and given.traced is traced
             and not (given.written or given.snapshot)
             and not any(traced is target for target in self._written)
         ):
-            return self._lookup(lambda frame, r=given.source.register: frame.match[r], given.tensor)
+            given.is_looked_up = True
+            return self._lookup(in_register(given.source.register), given.tensor)
         value, packing = packed(traced)
         self._values.append(value)
         return Operand(len(self._values) - 1, packing)
 
-    def _lookup(self, find: Callable[[_native.Match], object], now: object) -> Lookup:
+    def _lookup(self, find: Build, now: object) -> Lookup:
         lookup = Lookup(find)
         self._found[lookup] = now
         return lookup

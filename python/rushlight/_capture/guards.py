@@ -1,6 +1,7 @@
 """Sources, which say how a later call finds an object, and the checks that it makes on each.
 
-The checks run in C. A load fills the next register from its subject's:
+The checks run in C. Registers 0 and 1 hold the arguments and the keywords, and register 2 what the
+latest pause gave. A load fills the next register from its subject's:
 
     constant   the check's object            probe      object()
     item       subject[object], of a dict    call       object(subject)
@@ -13,19 +14,32 @@ A test passes if:
     type       its type is the object        length     and it has `number` items
     keys       a dict has these keys         lacks      a dict has gained none of some names
     same       it is register `number`       distinct   no earlier `distinct` saw it
+    empty      a dict has an empty dict under each of these keys
     tensor     it is a CPU tensor of dtype `object`, which goes to slot `number`
     shape      that slot has these sizes and strides, which binds the symbols among them
     holds      the condition on sizes `number` is true
+
+A check is made before its own leg. A pause may change anything, so it is made again before each
+later leg until it lapses. A load must then find the object that it found before.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rushlight import _native
 
 SIZE_CHECKS = ("shape", "holds")
+
+# The end of the path of each check on which hooks there are.
+HOOKS = "hooks"
+
+_NEVER = 1 << 30
+_GIVEN = 2
+_COMPUTING_LOADS = ("call", "probe")
 
 _PROBLEMS = {
     "item": "is gone",
@@ -41,16 +55,38 @@ _PROBLEMS = {
 }
 
 
+@dataclass(slots=True, eq=False)
+class Check:
+    kind: str
+    subject: int
+    number: int
+    object: Any
+    path: str
+    leg: int
+    until: int = _NEVER  # the leg at which it lapses
+    fleeting: bool = False  # what it looks at cannot be put back as an earlier leg saw it
+    target: int = -1  # the register that a load fills
+
+    def once(self, *, fleeting: bool = False) -> Check:
+        self.until, self.fleeting = self.leg + 1, fleeting
+        return self
+
+
+_FOR_C = operator.attrgetter("kind", "subject", "number", "object", "leg", "until", "fleeting")
+
+
 class Source:
     """An object that the call can reach, and the register in which the guards hold it."""
 
-    __slots__ = ("is_argument", "is_weight", "path", "register", "value")
+    __slots__ = ("is_argument", "is_given", "is_weight", "load", "path", "register", "value")
 
-    def __init__(self, register: int, path: str, value: Any, *, is_argument: bool) -> None:
-        self.register = register
-        self.path = path
+    def __init__(self, load: Check, value: Any, *, is_argument: bool) -> None:
+        self.load = load
+        self.register = load.target
+        self.path = load.path
         self.value = value
         self.is_argument = is_argument
+        self.is_given = False  # by a pause, in nothing but tuples
         self.is_weight = False  # registered in a module, as a parameter or a buffer
 
 
@@ -61,33 +97,79 @@ class Miss(NamedTuple):
     path: str
 
     @property
-    def is_of_sizes(self) -> bool:
-        return self.kind in SIZE_CHECKS
+    def is_routine(self) -> bool:
+        """Sizes and hooks are expected to change, however often."""
+        return self.kind in SIZE_CHECKS or self.path.endswith(HOOKS)
 
     def __str__(self) -> str:
         if self.kind == "holds":
             return f"the sizes no longer satisfy {self.path}"
+        if self.path.endswith(HOOKS):
+            return f"{self.path} have changed"
         return f"{self.path} {_PROBLEMS.get(self.kind, 'has changed')}"
+
+
+class Listing(NamedTuple):
+    """What a container holds for as long as a check lasts: constants, and the results of loads."""
+
+    check: Check
+    register: int
+    items: list[Any]
+
+
+@dataclass
+class Places:
+    """What, with the checks themselves, says how each leg found the objects that it could reach."""
+
+    listings: list[Listing] = field(default_factory=list)
+    empty_slots: list[tuple[Check, int, list[str]]] = field(default_factory=list)
+    classes: dict[int, type] = field(default_factory=dict)  # by the register of their entries
+
+
+class Registers(list[Any]):
+    """Stands in for a match in the call that is being recorded."""
+
+    def take(self, registers: Iterable[int]) -> list[Any]:
+        return [self[register] for register in registers]
 
 
 class Checks:
     """A list of checks under construction."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args = Source(0, "args", args, is_argument=True)
-        self.kwargs = Source(1, "kwargs", kwargs, is_argument=True)
-        self._registers = 3
-        self._checks: list[tuple[str, int, int, object]] = []
-        self._paths: list[str] = []
+        self.leg = 0
+        self.all: list[Check] = []
+        self.places = Places()
+        self.registers = Registers([args, kwargs, None])
+        self.args = self._preset(0, "args")
+        self.kwargs = self._preset(1, "kwargs")
+        self._conditions: set[int] = set()
+
+    def _preset(self, register: int, path: str) -> Source:
+        load = Check("preset", 0, 0, None, path, self.leg, target=register)
+        return Source(load, self.registers[register], is_argument=True)
+
+    def start_leg(self, given: tuple[Any, ...]) -> Source:
+        self.leg += 1
+        self.registers[_GIVEN] = given
+        source = self._preset(_GIVEN, "")
+        source.is_given = True
+        return source
 
     def load(
         self, kind: str, parent: Source | None, path: str, value: Any, how: object, number: int = 0
     ) -> Source:
-        self._checks.append((kind, parent.register if parent else 0, number, how))
-        self._paths.append(path)
-        self._registers += 1
-        is_argument = parent is not None and parent.is_argument
-        return Source(self._registers - 1, path, value, is_argument=is_argument)
+        check = Check(kind, parent.register if parent else 0, number, how, path, self.leg)
+        check.target = len(self.registers)
+        self.all.append(check)
+        self.registers.append(value)
+        source = Source(check, value, is_argument=parent is not None and parent.is_argument)
+        if kind == "constant":
+            check.once()
+        elif parent and kind == "index" and _is_fixed_tuple(parent):
+            check.once()
+            source.is_given = parent.is_given
+        return source
 
     def constant(self, path: str, value: Any) -> Source:
         return self.load("constant", None, path, value, value)
@@ -99,35 +181,68 @@ class Checks:
         value = object.__getattribute__(source.value, name)
         return self.load("attribute", source, f"{source.path}.{name}", value, name)
 
+    def index(self, source: Source, index: int, path: str) -> Source:
+        return self.load("index", source, path, source.value[index], None, index)
+
     def expect(self, path: str, probe: Callable[[], object]) -> None:
         """Guard that a function of no arguments gives what it gives now."""
         found = self.load("probe", None, path, probe(), probe)
         self.test("equal", found, found.value)
 
-    def test(self, kind: str, source: Source, expected: object = None, number: int = 0) -> None:
-        self._checks.append((kind, source.register, number, expected))
-        self._paths.append(source.path)
+    def test(self, kind: str, source: Source, expected: object = None, number: int = 0) -> Check:
+        check = Check(kind, source.register, number, expected, source.path, self.leg)
+        self.all.append(check)
+        is_settled = kind in ("is", "equal", "same") and source.load.kind not in _COMPUTING_LOADS
+        return (
+            check.once() if is_settled or kind == "distinct" or _is_fixed_tuple(source) else check
+        )
+
+    def retire(self, checks: Iterable[Check]) -> None:
+        """Stop making checks from this leg on."""
+        for check in checks:
+            check.until = min(check.until, self.leg)
+
+    def retire_contents(self, source: Source) -> None:
+        """Stop checking an object's items and slots."""
+        read = {source.register}
+        for check in self.all:
+            if check.subject in read and check.kind not in ("type", "namespace"):
+                self.retire([check])
+                if check.kind == "call":
+                    read.add(check.target)
+
+    def add_conditions(self, program: _native.Program) -> None:
+        """Guard a leg's sizes. What can be known before the first leg is checked there as well."""
+        for condition in program.size_guards():
+            if condition not in self._conditions:
+                self._conditions.add(condition)
+                path = program.size_to_text(condition)
+                for leg in {0, self.leg}:
+                    self.all.append(Check("holds", 0, condition, None, path, leg).once())
 
     def finish(self, program: _native.Program | None) -> Guards:
-        checks, paths = self._checks, self._paths
+        """Without the last leg's program, only what the first leg needs besides sizes is kept."""
+        checks = [c for c in self.all if c.until > c.leg or c.target >= 0]
         if program is None:
-            return Guards(_native.Guards(tuple((*c, 0, 1, False) for c in checks)), checks, paths)
-        for condition in program.size_guards():
-            checks.append(("holds", 0, condition, None))
-            paths.append(program.size_to_text(condition))
-        return Guards(_native.Guards(tuple((*c, 0, 1, False) for c in checks), program), checks, paths)
+            checks = [c for c in checks if c.leg == 0 and c.kind not in SIZE_CHECKS]
+        checks.sort(key=operator.attrgetter("leg"))
+        table = () if program is None else (program,)
+        return Guards(_native.Guards(tuple(map(_FOR_C, checks)), *table), checks, self.places)
+
+
+def _is_fixed_tuple(source: Source) -> bool:
+    return isinstance(source.value, tuple) and source.load.kind not in _COMPUTING_LOADS
 
 
 class Guards:
-    __slots__ = ("_kinds", "_paths", "match", "native")
+    __slots__ = ("checks", "match", "native", "places")
 
-    def __init__(
-        self, native: _native.Guards, checks: list[tuple[str, int, int, object]], paths: list[str]
-    ) -> None:
+    def __init__(self, native: _native.Guards, checks: Sequence[Check], places: Places) -> None:
         self.native = native
         self.match = native.match
-        self._kinds = [check[0] for check in checks]
-        self._paths = paths
+        self.checks = checks
+        self.places = places
 
     def miss(self, failed: int) -> Miss:
-        return Miss(self._kinds[failed], self._paths[failed])
+        check = self.checks[failed]
+        return Miss(check.kind, check.path)

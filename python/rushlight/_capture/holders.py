@@ -8,6 +8,7 @@ from operator import is_
 from typing import Any, NamedTuple
 
 from rushlight._capture.guards import Source
+from rushlight._capture.signals import Refusal
 
 ABSENT: Any = object()
 
@@ -77,6 +78,21 @@ class Fields:
     def undo(self) -> None:
         for key in self._differences(self.before):
             self.access.put(self.target.value, key, self.before.get(key, ABSENT))
+
+    def rebase(self) -> set[str]:
+        """Start again from the state that a pause has left. Returns the fields that changed."""
+        self.names = None
+        changed = set(self._differences(self.before))
+        if changed:
+            self.before = dict(self.read())
+        for key, value in list(self.substitutes.items()):
+            if key in changed:
+                del self.substitutes[key]
+            else:
+                self.substitute(key, value)
+        return changed
+
+    def release(self) -> None:
         self.substitutes = {}
 
 
@@ -133,6 +149,15 @@ class Contents:
     def undo(self) -> None:
         if not same_items(self._now(), self.before):
             refill(self.target.value, self.before)
+
+    def rebase(self) -> bool:
+        """Go on after a pause, unless the items have changed."""
+        if not same_items(self._now(), self.before):
+            return False
+        self.substitute(self._given)
+        return True
+
+    def release(self) -> None:
         self._given = self.before
 
 
@@ -148,9 +173,15 @@ class Sealed(NamedTuple):
     restore: Callable[[Any], object]
     before: Any
     same: Callable[[Any, Any], bool]
+    is_guarded: bool = False  # so a pause may not change it either
 
     def changed(self) -> bool:
         return not self.same(self.read(), self.before)
+
+    def rebased(self) -> Sealed:
+        if self.is_guarded and self.changed():
+            raise Refusal(f"a hook {self.what}")
+        return self._replace(before=self.read())
 
     def undo(self) -> None:
         if self.changed():

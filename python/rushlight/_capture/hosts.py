@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rushlight import _native
 from rushlight._capture.strides import Order, inverse, row_major
 from rushlight._capture.trees import leaves, map_leaves
 from rushlight._counters import counts
 from rushlight._ir.dtypes import CODES
+
+if TYPE_CHECKING:
+    from rushlight._capture.journal import Journal
+    from rushlight._capture.legs import Frame
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,34 +46,6 @@ class Packing:
         return tensor.as_strided_([tensor.size(a) for a in axes], [tensor.stride(a) for a in axes])
 
 
-class Journal:
-    """What the host nodes of one call have given so far.
-
-    When a guard fails halfway, the call starts again on another graph, or is recorded afresh.
-    Either takes the same path up to that guard, so it finds its first host nodes' results here.
-    """
-
-    __slots__ = ("entries",)
-
-    def __init__(self) -> None:
-        self.entries: list[tuple[object, Any]] = []
-
-    def once(self, index: int, operator: object, run: Callable[[], Any]) -> Any:
-        if index >= len(self.entries) or self.entries[index][0] is not operator:
-            try:
-                self.entries[index:] = [(operator, run())]
-            except Exception as error:
-                self.entries[index:] = [(operator, copy.copy(error))]
-                raise
-        return outcome_of(self.entries[index])
-
-
-def outcome_of(entry: tuple[object, Any]) -> Any:
-    if isinstance(entry[1], Exception):
-        raise copy.copy(entry[1])  # a copy, whose traceback holds no frames once it is handled
-    return entry[1]
-
-
 @dataclass(frozen=True, slots=True)
 class Operand:
     """An argument that the graph computes."""
@@ -84,7 +58,7 @@ class Operand:
 class Lookup:
     """An argument that the guards have found, or a symbolic size."""
 
-    find: Callable[[_native.Match], object]
+    find: Callable[[Frame], object]
 
 
 @dataclass
@@ -157,7 +131,7 @@ SEED = Host("seed", _draw_seed, results=[Packing(torch.int64, ())])
 
 def run_host(
     hosts: Sequence[Host],
-    match: _native.Match,
+    frame: Frame,
     journal: Journal,
     index: int,
     operands: list[torch.Tensor],
@@ -165,6 +139,6 @@ def run_host(
     """The callback of a running program, once the first three arguments are bound."""
     host = hosts[index]
     outcome = journal.once(
-        index, host.operator, lambda: host.call(operands, lambda lookup: lookup.find(match))
+        index, host.operator, lambda: host.call(operands, lambda lookup: lookup.find(frame))
     )
     return host.pack_results(outcome)

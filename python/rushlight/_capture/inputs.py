@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
+from collections.abc import Iterable
+from typing import Any, TypeAlias
 
 import torch
 
 from rushlight import _native
+from rushlight._autograd import Operand
 from rushlight._capture import strides as layouts
-from rushlight._capture.guards import Checks, Source
+from rushlight._capture.guards import Check, Checks, Source
 from rushlight._capture.holders import items_of, same_items
 from rushlight._capture.signals import Refusal, Restart
 from rushlight._capture.snapshot import Snapshot
@@ -16,8 +19,10 @@ from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Storage, Traced
 from rushlight._capture.wrapper import Wrapper
 from rushlight._ir.dtypes import CODES
-from rushlight._ir.sizes import Shape, is_static
+from rushlight._ir.sizes import Shape, hint, is_static
 from rushlight._ir.values import Value, dims
+
+Layout: TypeAlias = tuple[Shape, Shape]  # sizes and strides
 
 
 def obstacle(tensor: torch.Tensor) -> str | None:
@@ -48,41 +53,62 @@ def _outline(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg()
 
 
+def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+    return type(tensor), tensor.dtype, tensor.shape, tensor.stride()
+
+
 class Input:
     def __init__(
-        self, source: Source, tape: Tape, snapshot: Snapshot | None, *, varies: bool
+        self,
+        source: Source,
+        tape: Tape,
+        snapshot: Snapshot | None,
+        layout: Layout,
+        *,
+        requires_grad: bool,
     ) -> None:
         self.source = source
         self.tensor: torch.Tensor = source.value
-        self.requires_grad = self.tensor.requires_grad
         self.native = is_native(self.tensor)
         self.snapshot = snapshot if self.native else None  # set if it is frozen
         self.wrapper: Wrapper | None = None
-        self.node: Value | None = None
-        self.written = False
+        self.is_transient = source.is_given  # only its stand-in leads to it
         self.attributes = dict(vars(self.tensor))
-        self.shape, self.strides = self._layout(tape, varies=varies and self.native)
+        self.form = _form(self.tensor)
+        self.shape, self.strides = layout
+        self.checks: list[Check] = []
+        self.flag_check: Check | None = None
         storage = Storage(tape, None, layouts.order_of(self.shape, self.strides))
         storage.input = self
         self.traced = Traced(storage, self.tensor.dtype, self.shape, self.strides)
+        self.start_leg(requires_grad=requires_grad)
 
-    def _layout(self, tape: Tape, *, varies: bool) -> tuple[Shape, Shape]:
-        sizes, steps = tuple(self.tensor.shape), self.tensor.stride()
-        if not varies:
-            return sizes, steps
-        varying = tape.lessons.varying(
-            self.source.path, sizes + steps, argument=self.source.is_argument
-        )
-        if not any(varying) or 0 in sizes:
-            return sizes, steps
-        shape = tuple(tape.symbol(n, 1) if varying[axis] else n for axis, n in enumerate(sizes))
-        order = layouts.order_of(sizes, steps)
-        if layouts.is_dense(sizes, steps, order):
-            return shape, layouts.dense_strides(shape, order)
-        return shape, tuple(
-            tape.symbol(step, 0) if varying[axis] and step > 1 else step
-            for axis, step in enumerate(steps, len(sizes))
-        )
+    def start_leg(self, *, requires_grad: bool) -> None:
+        self.requires_grad = requires_grad  # when the leg began
+        self.shown_flag = self.tensor.requires_grad  # which differs only in a leg that has run
+        self.node: Value | None = None
+        self.is_looked_up = False  # by a host node
+        self.written = False
+        self.is_tracked = False  # autograd sees a write to it
+        self.overlaps = False  # another input, so that a write ends the leg
+        storage = self.traced.storage
+        storage.current, storage.doubts, storage.needs_grad = None, [], self.needs_grad
+        storage.version += 1
+
+    @property
+    def needs_grad(self) -> bool:
+        return self.requires_grad and self.snapshot is None
+
+    def new_flag(self) -> bool | None:
+        """What the function has set `requires_grad` to in this leg, if anything."""
+        if self.wrapper is not None and self.wrapper.requires_grad != self.traced.needs_grad:
+            return self.wrapper.requires_grad
+        flag = self.tensor.requires_grad
+        return None if flag == self.shown_flag else flag
+
+    def operand(self) -> Operand:
+        assert self.node is not None
+        return Operand(self.node, self.needs_grad, self.written)
 
     def read(self) -> Value:
         tape = self.traced.tape
@@ -106,6 +132,7 @@ class Input:
                 f"it writes to {self.source.path}, which is expanded or of an unusual dtype"
             )
         self.written = True
+        self.traced.tape.new_writes.append(self)
 
     def thaw(self) -> None:
         """Start again with this weight live, if it is frozen: the function changes it."""
@@ -119,6 +146,7 @@ class Input:
 
     def pin(self) -> None:
         """Guard on exact sizes, because Python may have seen those of the real tensor."""
+        self.is_transient = False
         for size in self.shape + self.strides:
             int(size)
 
@@ -129,7 +157,12 @@ class Inputs:
         self._tape = tape
         self._snapshot = snapshot
         self.by_id: dict[int, Input] = {}
-        self.unusable: dict[int, Source] = {}
+        self.earlier_flags: dict[int, bool] = {}  # `requires_grad`, in a leg that has run
+        self._unusable: dict[int, Source] = {}  # whose guards are yet to be written
+        self._slots = 0
+        # From the latest pause: the tensors that it carried, by id, and symbolic shapes by value.
+        self._carried: dict[int, tuple[Layout, Wrapper | None]] = {}
+        self._shapes: dict[tuple[int, ...], Shape] = {}
 
     def meet(self, source: Source, replaceable: bool) -> Any:
         """Take in a tensor that the call can reach. Returns what the function should see.
@@ -139,72 +172,176 @@ class Inputs:
         """
         tensor = source.value
         if obstacle(tensor):
-            self.unusable[id(tensor)] = source
+            self._unusable[id(tensor)] = source
             return tensor
         replaceable &= type(tensor) is torch.Tensor
-        found = self.by_id.get(id(tensor))
-        if found is None:
-            is_weight = source.is_weight or isinstance(tensor, torch.nn.Parameter)
-            frozen = (
-                self._snapshot is not None
-                and is_weight
-                and not source.is_argument
-                and source.path not in self._tape.lessons.changed_weights
-            )
-            snapshot = self._snapshot if frozen else None
-            found = Input(source, self._tape, snapshot, varies=replaceable and not frozen)
-            self.by_id[id(tensor)] = found
-            if replaceable and (source.is_argument or not is_static(found.shape + found.strides)):
-                found.wrapper = Wrapper.of(found.traced, requires_grad=found.requires_grad)
-                vars(found.wrapper).update(found.attributes)
+        found = self.by_id.get(id(tensor)) or self._add(source, replaceable=replaceable)
         if not replaceable:
             found.pin()
         return tensor if found.wrapper is None or not replaceable else found.wrapper
 
+    def _add(self, source: Source, *, replaceable: bool) -> Input:
+        tensor = source.value
+        is_weight = source.is_weight or isinstance(tensor, torch.nn.Parameter)
+        frozen = (
+            self._snapshot is not None
+            and is_weight
+            and not source.is_argument
+            and source.path not in self._tape.lessons.changed_weights
+        )
+        layout, wrapper = self._carried.get(id(tensor), (None, None))
+        if layout is None or not is_native(tensor):
+            layout = self._layout(source, varies=replaceable and not frozen and is_native(tensor))
+        elif tuple(map(hint, layout[0])) != tensor.shape:
+            raise Refusal("a hook changes the shape of a tensor in place")
+        snapshot = self._snapshot if frozen else None
+        found = Input(source, self._tape, snapshot, layout, requires_grad=self._flag(tensor))
+        self.by_id[id(tensor)] = found
+        if wrapper is None and replaceable:
+            is_wrapped = source.is_argument or not is_static(found.shape + found.strides)
+            wrapper = Wrapper.of(found.traced) if is_wrapped else None
+        if wrapper is not None:
+            found.wrapper, wrapper._traced = wrapper, found.traced
+            wrapper.requires_grad = found.needs_grad
+            vars(wrapper).update(found.attributes)
+        return found
+
+    def _flag(self, tensor: torch.Tensor) -> bool:
+        return self.earlier_flags.get(id(tensor), tensor.requires_grad)
+
+    def _layout(self, source: Source, *, varies: bool) -> Layout:
+        tape = self._tape
+        sizes, steps = tuple(source.value.shape), source.value.stride()
+        if not varies:
+            return sizes, steps
+        order = layouts.order_of(sizes, steps)
+        is_dense = layouts.is_dense(sizes, steps, order)
+        if source.is_argument and is_dense and sizes in self._shapes:  # a guess, which is guarded
+            return self._shapes[sizes], layouts.dense_strides(self._shapes[sizes], order)
+        varying = tape.lessons.varying(source.path, sizes + steps, argument=source.is_argument)
+        if not any(varying) or 0 in sizes:
+            return sizes, steps
+        shape = tuple(tape.symbol(n, 1) if varying[axis] else n for axis, n in enumerate(sizes))
+        if is_dense:
+            return shape, layouts.dense_strides(shape, order)
+        return shape, tuple(
+            tape.symbol(step, 0) if varying[axis] and step > 1 else step
+            for axis, step in enumerate(steps, len(sizes))
+        )
+
+    def learn_shapes(self, wrappers: Iterable[Wrapper]) -> None:
+        """Before a pause, whose results are likely to have the shapes of what it is shown."""
+        shapes = [wrapper._traced.shape for wrapper in wrappers]
+        self._shapes = {tuple(map(hint, s)): s for s in shapes if not is_static(s)}
+        self._carried = {}
+
+    def expect(self, real: torch.Tensor, traced: Traced, wrapper: Wrapper | None) -> None:
+        """Learn which tensor of the last leg a real one is, and its stand-in if that is alive."""
+        if wrapper is not None or id(real) not in self._carried:
+            self._carried[id(real)] = (traced.shape, traced.strides), wrapper
+
+    def start_leg(self) -> list[int]:
+        """Catch up with a pause. Returns the ids of what the function can no longer reach."""
+        gone: list[int] = []
+        for key, found in list(self.by_id.items()):
+            if found.is_transient and found.wrapper is not None:
+                wrapper_id, reference = id(found.wrapper), weakref.ref(found.wrapper)
+                found.wrapper = None
+                found.wrapper = reference()
+                if found.wrapper is None:
+                    self._checks.retire(self.by_id.pop(key).checks)
+                    gone += key, wrapper_id
+                    continue
+            if _form(found.tensor) != found.form:
+                raise Refusal(f"a hook changes the shape or the dtype of {found.source.path}")
+            flag = self._flag(found.tensor)
+            if flag != found.requires_grad and found.flag_check:
+                self._checks.retire([found.flag_check])
+                found.flag_check = None
+            found.start_leg(requires_grad=flag)
+            if found.wrapper is not None:
+                found.wrapper.requires_grad = found.needs_grad
+        return gone
+
+    def must_commit(self) -> bool:
+        """Whether the leg must end, so that what follows sees the latest writes in real tensors."""
+        written, self._tape.new_writes = self._tape.new_writes, []
+        for found in written:
+            others = [f.tensor for f in self._live() if f is not found]
+            found.overlaps = _native.overlaps([found.tensor, *others], (0,))
+        return any(found.overlaps or found.is_tracked for found in written)
+
     def check_unchanged(self) -> None:
         written = [found.tensor for found in self.by_id.values() if found.written]
         for found in self.by_id.values():
-            if any(torch._C._is_alias_of(found.tensor, other) for other in written):  # type: ignore[attr-defined]
+            if found.snapshot and any(torch._C._is_alias_of(found.tensor, t) for t in written):  # type: ignore[attr-defined]
                 found.thaw()
-            seen = found.tensor if found.wrapper is None else found.wrapper
-            if seen.requires_grad != found.requires_grad:
-                raise Refusal(f"it changes whether {found.source.path} requires a gradient")
             now = found.attributes if found.wrapper is None else found.wrapper.attributes()
             if not same_items(items_of(now), items_of(found.attributes)):
                 raise Refusal(f"it sets an attribute of the tensor {found.source.path}")
 
-    def restore(self) -> None:
+    def restore_flags(self) -> None:
         for found in self.by_id.values():
-            if found.tensor.requires_grad != found.requires_grad:
-                found.tensor.requires_grad = found.requires_grad
+            if found.tensor.requires_grad != found.shown_flag:
+                found.tensor.requires_grad = found.shown_flag
+
+    def release(self) -> None:
+        self._carried = {}
+        for found in self.by_id.values():
             found.wrapper = None
 
-    def in_slot_order(self) -> list[Input]:
-        """The live tensors that native code can read: first those that are the graph's inputs."""
-        live = [found for found in self.by_id.values() if found.native and found.snapshot is None]
-        return sorted(live, key=lambda found: found.node is None)
+    def _live(self) -> list[Input]:
+        """The tensors that native code can read where they lie."""
+        return [found for found in self.by_id.values() if found.native and found.snapshot is None]
+
+    def read(self) -> list[Input]:
+        """The inputs of this leg's graph, in the order of their first use."""
+        found = [found for found in self.by_id.values() if found.node is not None]
+        return sorted(found, key=lambda found: found.operand().value.id)
+
+    def arguments(self) -> list[Input]:
+        return [f for f in self._live() if f.source.is_argument and f.source.load.leg == 0]
 
     def guard(self, *, gradients: bool, shapes: bool) -> None:
+        """Guard the tensors that this leg has met. Its graph's inputs take the first slots."""
         checks = self._checks
-        outlined = [found.source for found in self.by_id.values() if not found.native]
-        for source in (*outlined, *self.unusable.values()):
-            outline = _outline if shapes else obstacle
-            found = checks.call(source, outline)
-            checks.test("equal", found, found.value)
-        for weight in self.by_id.values():
-            if weight.snapshot is not None:
-                checks.test("is", weight.source, weight.tensor)
-            elif gradients:
-                path = f"{weight.source.path}.requires_grad"
-                flag = checks.load("attribute", weight.source, path, None, "requires_grad")
-                checks.test("is", flag, weight.requires_grad)
-        slots = self.in_slot_order()
-        for slot, live in enumerate(slots):
-            checks.test("tensor", live.source, CODES[live.tensor.dtype], slot)
-            if live.source.is_argument:
-                negated = checks.load(
-                    "call", live.source, live.source.path, False, torch.Tensor.is_neg
-                )
-                checks.test("is", negated, False)
-        for slot, live in enumerate(slots if shapes else ()):
-            checks.test("shape", live.source, dims(live.shape + live.strides), slot)
+        new = [f for f in dict.fromkeys([*self.read(), *self.by_id.values()]) if not f.checks]
+        outline = _outline if shapes else obstacle
+        for source in self._unusable.values():
+            self._guard_outline(source, outline)
+        self._unusable = {}
+        live: list[tuple[Input, int]] = []
+        for found in new:
+            if found.snapshot is not None:
+                found.checks.append(checks.test("is", found.source, found.tensor))
+            elif not found.native:
+                found.checks += self._guard_outline(found.source, outline)
+            else:
+                live.append((found, self._guard_memory(found)))
+        for found in self.by_id.values():
+            if gradients and found.snapshot is None and found.flag_check is None:
+                self._guard_flag(found)
+        for found, slot in live if shapes else ():
+            layout = dims(found.shape + found.strides)
+            found.checks.append(checks.test("shape", found.source, layout, slot))
+
+    def _guard_outline(self, source: Source, outline: Any) -> list[Check]:
+        found = self._checks.call(source, outline)
+        return [found.load, self._checks.test("equal", found, found.value)]
+
+    def _guard_memory(self, found: Input) -> int:
+        checks, source, slot = self._checks, found.source, self._slots
+        self._slots += 1
+        found.checks.append(checks.test("tensor", source, CODES[found.tensor.dtype], slot))
+        if source.is_argument:
+            negated = checks.load("call", source, source.path, False, torch.Tensor.is_neg)
+            negated.load.once()
+            checks.test("is", negated, False).once()
+        return slot
+
+    def _guard_flag(self, found: Input) -> None:
+        path, wanted = f"{found.source.path}.requires_grad", found.requires_grad
+        flag = self._checks.load("attribute", found.source, path, wanted, "requires_grad")
+        flag.load.fleeting = self._checks.test("is", flag, wanted).fleeting = True
+        found.flag_check = flag.load
+        found.checks.append(flag.load)

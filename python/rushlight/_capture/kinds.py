@@ -41,6 +41,15 @@ _OPAQUE_MODULES = ("logging", "typing", "os", "torch._ops", "torch._library")
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "rushlight"}
 
 
+class Token:
+    """Only pauses look inside an instance, so any other of its class does as well."""
+
+    __slots__ = ()
+
+
+TOKENS = (Token, torch.utils.hooks.RemovableHandle)
+
+
 def is_library(module_name: object) -> bool:
     """Whether a module's globals and classes are taken not to change between calls."""
     if not isinstance(module_name, str):
@@ -96,6 +105,8 @@ _IMMUTABLE_TYPE = 1 << 8
 
 
 def slot_names(kind: type) -> list[str]:
+    if kind is types.CellType:
+        return ["cell_contents"]
     return [
         name
         for base in kind.__mro__

@@ -1,7 +1,10 @@
 """What a compiled function's earlier recordings have taught its later ones."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from types import CodeType
 
 
 @dataclass
@@ -18,8 +21,14 @@ class Lessons:
     # Memoised functions that have kept a recording's tensors: once, and so often as to be bypassed.
     leaked_into: set[object] = field(default_factory=set)
     bypassed: set[object] = field(default_factory=set)
+    # The code of the hooks that are part of the function, and are traced through.
+    traced_hooks: set[CodeType] = field(default_factory=set)
     # For each tensor's path and rank: its sizes and strides, with None for those that have varied.
     _layouts: dict[tuple[str, int], list[int | None]] = field(default_factory=dict)
+
+    def __copy__(self) -> Lessons:
+        """One that goes on making the same sizes symbolic, whatever this one learns."""
+        return replace(self, _layouts=dict(self._layouts))
 
     def blame(self, caches: set[object]) -> None:
         """A cache that fills once is left alone. One that keeps missing lets no graph stay."""

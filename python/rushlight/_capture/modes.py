@@ -1,7 +1,11 @@
 """PyTorch's global and per-thread settings that a recording depends on."""
 
+from __future__ import annotations
+
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -28,6 +32,48 @@ _OBSERVERS: dict[str, tuple[Callable[[], object], object]] = {
     "a torch.func transform": (torch._C._are_functorch_transforms_active, False),
     "forward-mode differentiation": (functools.partial(vars(forward_ad).get, "_current_level"), -1),
 }
+
+
+class Settings(NamedTuple):
+    """Those that a function may change for a part of its call."""
+
+    inference: bool
+    grad: bool
+    autocast: bool
+    autocast_dtype: torch.dtype
+    autocast_cache: bool
+
+    @staticmethod
+    def current() -> Settings:
+        return Settings(
+            torch.is_inference_mode_enabled(),
+            torch.is_grad_enabled(),
+            torch.is_autocast_enabled("cpu"),
+            torch.get_autocast_dtype("cpu"),
+            torch.is_autocast_cache_enabled(),
+        )
+
+    def install(self) -> None:
+        """Set all but the inference mode, which can only be entered and left."""
+        torch._C._set_grad_enabled(self.grad)
+        torch.set_autocast_enabled("cpu", self.autocast)
+        torch.set_autocast_dtype("cpu", self.autocast_dtype)
+        torch.set_autocast_cache_enabled(self.autocast_cache)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        before = Settings.current()
+        is_same = before.inference == self.inference
+        with contextlib.nullcontext() if is_same else torch.inference_mode(self.inference):
+            self.install()
+            try:
+                yield
+            finally:
+                before.install()
+
+
+def records_gradients() -> bool:
+    return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def observer() -> str | None:

@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.utils.checkpoint
 
+from rushlight._capture import gradients
 from rushlight._capture.fallback import packed
 from rushlight._capture.kinds import is_library
-from rushlight._capture.signals import Refusal
+from rushlight._capture.legs import Pause, call_with
 from rushlight._capture.wrapper import Wrapper
 
 if TYPE_CHECKING:
@@ -47,9 +50,20 @@ _REFUSED_METHODS = (
         "storage_offset",
     ),
     *("set_", "resize_", "resize_as_", "apply_", "map_", "map2_", "share_memory_"),
-    *("__deepcopy__", "__reduce_ex__", "backward", "register_hook", "retain_grad"),
+    *("__deepcopy__", "__reduce_ex__"),
 )
 _REFUSED_PROPERTIES = ("grad", "_version", "_base")
+_REFUSED_WITH_GRADIENTS = ("grad_fn", "is_leaf", "retains_grad")
+
+# Methods that must be called on real objects in every call.
+_PAUSING = {
+    torch.Tensor: ("register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
+    torch.nn.Module: (
+        *("register_forward_hook", "register_forward_pre_hook", "register_backward_hook"),
+        *("register_full_backward_hook", "register_full_backward_pre_hook"),
+    ),
+    torch.utils.hooks.RemovableHandle: ("remove",),
+}
 
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 
@@ -67,9 +81,9 @@ def is_recording() -> bool:
 
 def _recorder_for(tensor: torch.Tensor) -> Recorder | None:
     recorder = _active.recorder
-    if recorder is None or (recorder.watcher.paused and type(tensor) is not Wrapper):
+    if recorder is None or recorder.handover:
         return None
-    return recorder
+    return None if recorder.watcher.paused and type(tensor) is not Wrapper else recorder
 
 
 def _reader(name: str) -> Callable[..., Any]:
@@ -89,14 +103,11 @@ def _reader(name: str) -> Callable[..., Any]:
     return method
 
 
-def _refuse(what: str) -> None:
-    raise Refusal(f"it uses {what}")
-
-
 def _refused(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     def method(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        if recorder := _recorder_for(tensor):
-            recorder.intercept(_refuse, f"Tensor.{name}")
+        recorder = _recorder_for(tensor)
+        if recorder and (name not in _REFUSED_WITH_GRADIENTS or tensor.requires_grad):
+            recorder.refuse(f"it uses Tensor.{name}")
         return original(tensor, *args, **kwargs)
 
     return method
@@ -158,7 +169,7 @@ def _stand_ins() -> Iterator[tuple[Any, str, object]]:
         yield tensor, name, _reader(name)
     for name in _REFUSED_METHODS:
         yield tensor, name, _refused(name, getattr(tensor, name))
-    for name in _REFUSED_PROPERTIES:
+    for name in _REFUSED_PROPERTIES + _REFUSED_WITH_GRADIENTS:
         slot = getattr(tensor, name)
         yield (
             tensor,
@@ -180,6 +191,59 @@ def _stand_ins() -> Iterator[tuple[Any, str, object]]:
             yield symbolic, name, _deciding(getattr(symbolic, name))
 
 
+def _diverted(original: Callable[..., Any], recorded: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls by the recorded function go to `recorded`, with the recorder first."""
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        recorder = _active.recorder
+        if recorder is None or (recorder.watcher.paused and not recorder.handover):
+            return original(*args, **kwargs)
+        return recorded(recorder, *args, **kwargs)
+
+    return stand_in
+
+
+def _pausing(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    def recorded(recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
+        return recorder.pause(Pause(name, call_with), [original, args, kwargs])
+
+    return _diverted(original, recorded)
+
+
+def _call_impl(
+    module: torch.nn.Module,
+    original: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    recorder = _active.recorder
+    if recorder and recorder.handover:
+        args, kwargs = recorder.handover.real((args, kwargs))
+    if recorder is None or recorder.watcher.paused:
+        return original(module, *args, **kwargs)
+    return recorder.hooks.call(module, args, kwargs)
+
+
+def _autograd_stand_ins() -> Iterator[tuple[Any, str, object]]:
+    for owner, names in _PAUSING.items():
+        for name in names:
+            yield owner, name, _pausing(name, getattr(owner, name))
+    call = torch.nn.Module._call_impl
+    yield torch.nn.Module, "_call_impl", lambda m, /, *a, **k: _call_impl(m, call, a, k)
+    apply = _diverted(gradients.run_function, gradients.apply_function)
+    yield (
+        torch.autograd.function._SingleLevelFunction,
+        "apply",
+        classmethod(lambda kind, /, *args, **kwargs: apply(kind, args, kwargs)),
+    )
+    engine = torch.autograd._engine_run_backward
+    differentiate = functools.partial(gradients.differentiate, engine)
+    yield torch.autograd, "_engine_run_backward", _diverted(engine, differentiate)
+    # Callers hold `checkpoint` itself, but it looks here for what it is to run.
+    checkpoint = torch.utils.checkpoint.checkpoint.__wrapped__  # type: ignore[attr-defined]
+    yield checkpoint, "__dynamo_disable", _diverted(checkpoint, gradients.checkpoint)
+
+
 _ABSENT = object()
 
 
@@ -191,24 +255,28 @@ def _install(changes: Iterable[tuple[Any, str, object]], store: Any = setattr) -
             delattr(owner, name)
 
 
-@contextlib.contextmanager
-def patched(recorder: Recorder) -> Iterator[None]:
-    """The caller holds the lock that keeps recordings apart."""
-    stand_ins = list(_stand_ins())
-    originals = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in stand_ins]
+class Patches:
+    """Used by the thread that holds the lock that keeps recordings apart."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._stand_ins = [*_stand_ins(), *_autograd_stand_ins()]
+        self._originals = [
+            (owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in self._stand_ins
+        ]
+
+    def __enter__(self) -> None:
+        _install(self._stand_ins)
+        _active.recorder = self._recorder
+
+    def __exit__(self, *_: object) -> None:
+        _active.recorder = None
+        _install(self._originals)
 
     @contextlib.contextmanager
-    def unpatched() -> Iterator[None]:
-        _install(originals)
+    def lifted(self) -> Iterator[None]:
+        self.__exit__()
         try:
             yield
         finally:
-            _install(stand_ins)
-
-    try:
-        _install(stand_ins)
-        _active.recorder, recorder.watcher.unpatched = recorder, unpatched
-        yield
-    finally:
-        _active.recorder = None
-        _install(originals)
+            self.__enter__()

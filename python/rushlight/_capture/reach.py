@@ -16,13 +16,14 @@ import threading
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from rushlight._capture import kinds
 from rushlight._capture.built_ins import visit_built_in
-from rushlight._capture.guards import Checks, Source
+from rushlight._capture.guards import Check, Checks, Listing, Source
 from rushlight._capture.holders import (
     ABSENT,
     IN_CLASS,
@@ -63,6 +64,9 @@ class Namespace(Fields):
         super().__init__(target, lambda: entries.value, access, owner)
         self.entries = entries
         self.named: set[str] = set()  # every name looked up here, present or not
+        self.loads: dict[str, Check] = {}
+        # Each check that no watched name has been added, and the names that were there before.
+        self.vacancies: list[tuple[Check, frozenset[str]]] = []
         self.has_attributes = False  # whether any attribute name may be looked up here
         self.is_open = False  # whether code has taken the whole dict
 
@@ -76,6 +80,8 @@ class Reach:
         self.fields: list[Fields] = []
         self.contents: list[Contents] = []
         self.sealed: list[Sealed] = []
+        self.variables: list[tuple[Source, Any]] = []  # context variables, and their first values
+        self.is_suspended = False  # the state is the caller's again, for a pause
         self.attributes: set[str] = {"__call__", "__getattr__", "__getattribute__", "forward"}
         self._meet_tensor = meet_tensor
         self._bypassed = bypassed
@@ -98,6 +104,8 @@ class Reach:
             if type(value) is str and value.isidentifier():
                 self.name_attributes((value,))
             return value
+        if source.is_given and isinstance(value, tuple):  # not kept, so that its items can die
+            return self._visit_tuple(source, replaceable=replaceable)
         first = self.sources.setdefault(id(value), source)
         if first is not source:
             self.checks.test("same", source, None, first.register)
@@ -115,11 +123,16 @@ class Reach:
             self._visit_object(source)
             return value
         self.sources[id(substitute)] = source
-        self._substitutes[id(value)] = substitute
+        if not source.is_given:
+            self._substitutes[id(value)] = substitute
         return substitute
 
     def _visit_tensor(self, source: Source, *, replaceable: bool) -> Any:
-        self.checks.test("type", source, type(source.value))
+        is_tensor = self.checks.test("type", source, type(source.value))
+        source.is_given &= not vars(source.value)
+        if source.is_given:  # which may be another tensor again: a leg checks what it writes to
+            is_tensor.once()
+            return self._meet_tensor(source, replaceable)
         self.checks.test("distinct", source)
         substitute = self._meet_tensor(source, replaceable)
         self._visit_attributes(source)
@@ -139,21 +152,22 @@ class Reach:
         value = source.value
         self.checks.test("length", source, type(value), len(value))
         self._visit_class(type(value))
-        items = self._visit_items(source, list(value), replaceable=replaceable)
+        items, _ = self._visit_items(source, list(value), replaceable=replaceable)
         unchanged = all(map(operator.is_, items, value))
         return value if unchanged else kinds.rebuild_tuple(type(value), items)
 
-    def _visit_items(self, source: Source, items: list[Any], *, replaceable: bool) -> list[Any]:
+    def _visit_items(
+        self, source: Source, items: list[Any], *, replaceable: bool
+    ) -> tuple[list[Any], list[Any]]:
+        """What the function should see, and what a Listing holds."""
         if len(items) > _LONG and all(map(kinds.is_plain, items)):
             self.checks.test("equal", self.checks.call(source, list), items)
-            return items
-        return [
-            self.visit(
-                self.checks.load("index", source, f"{source.path}[{index}]", item, None, index),
-                replaceable=replaceable,
-            )
+            return items, items
+        found = [
+            self.checks.load("index", source, f"{source.path}[{index}]", item, None, index)
             for index, item in enumerate(items)
         ]
+        return [self.visit(s, replaceable=replaceable) for s in found], [s.load for s in found]
 
     def _visit_object(self, source: Source) -> None:
         value, kind = source.value, type(source.value)
@@ -161,6 +175,11 @@ class Reach:
             self._visit_container(source)
         elif kind is types.FunctionType:
             self._visit_function(source)
+        elif issubclass(kind, kinds.TOKENS):
+            self.checks.test("type", source, kind).once()
+        elif kind is types.CellType:
+            self.checks.test("type", source, kind).once()
+            self._visit_slots(source, source.path)
         elif kind in _LEADS:
             self.checks.test("type", source, kind)
             for name in _LEADS[kind]:
@@ -206,32 +225,37 @@ class Reach:
         if kind.__dictoffset__:
             self._visit_attributes(source)
         if slots:
-            self._visit_slots(source, slots, f"{source.path}.")
+            self._visit_slots(source, f"{source.path}.")
 
     def _visit_container(self, source: Source) -> None:
         value, path = source.value, source.path
-        if isinstance(value, deque | set):
-            listed = self.checks.call(source, tuple)
-            self.checks.test("length", listed, tuple, len(value))
-        else:
-            listed = source
-            self.checks.test("length", source, type(value), len(value))
-        if path.endswith(HOOK_TABLES):  # the watcher refuses a call that would run one
+        if path.endswith(HOOK_TABLES):  # whose hooks are guarded where they are called
+            self.checks.test("length", source, type(value), len(value)).once(fleeting=True)
             return
-        contents = Contents(source)
-        self.contents.append(contents)
         if not path.endswith(_MODULE_TABLES):
             self.checks.test("distinct", source)
-        if not isinstance(value, dict):
-            replaceable = not isinstance(value, set)
-            contents.substitute(self._visit_items(listed, contents.before, replaceable=replaceable))
-        elif value:
-            contents.substitute(self._visit_dict(source, contents.before))
+        self._visit_contents(source)
 
-    def _visit_dict(self, source: Source, items: list[Any]) -> list[Any]:
+    def _visit_contents(self, source: Source) -> None:
+        value = source.value
+        listed = self.checks.call(source, tuple) if isinstance(value, deque | set) else source
+        length = self.checks.test("length", listed, type(listed.value), len(value))
+        contents = Contents(source)
+        self.contents.append(contents)
+        if isinstance(value, dict):
+            shown, loads = self._visit_dict(source, contents.before)
+        else:
+            replaceable = not isinstance(value, set)
+            shown, loads = self._visit_items(listed, contents.before, replaceable=replaceable)
+        contents.substitute(shown)
+        self.checks.places.listings.append(Listing(length, source.register, loads))
+
+    def _visit_dict(self, source: Source, items: list[Any]) -> tuple[list[Any], list[Any]]:
         if len(items) > 2 * _LONG and all(map(kinds.is_plain, items)):
             self.checks.test("equal", self.checks.call(source, items_of), items)
-            return items
+            return items, items
+        if not items:
+            return items, items
         keys = tuple(items[::2])
         if isinstance(source.value, OrderedDict):
             self.checks.test("equal", self.checks.call(source, _ordered_keys), keys)
@@ -242,13 +266,15 @@ class Reach:
             if any(self._substitutes.get(id(key), key) is not key for key in keys):
                 raise Refusal(f"an argument is a key of {source.path}")
         owner = source.path.rpartition(".")[0] if source.path.endswith(_MODULE_TABLES) else None
-        result: list[Any] = []
+        shown: list[Any] = []
+        loads: list[Any] = []
         for key, item in zip(keys, items[1::2], strict=True):
             path = f"{owner}.{key}" if owner else f"{source.path}[{_label(key)}]"
             child = self.checks.load("item", source, path, item, key)
             child.is_weight = owner is not None
-            result += key, self.visit(child)
-        return result
+            shown += key, self.visit(child)
+            loads += key, child.load
+        return shown, loads
 
     def _visit_attributes(self, source: Source) -> None:
         value = source.value
@@ -258,7 +284,8 @@ class Reach:
         entries.is_argument &= not isinstance(value, torch.nn.Module)
         self._expose(self._namespace(entries, f"{source.path}."))
 
-    def _visit_slots(self, source: Source, names: Iterable[str], owner: str) -> None:
+    def _visit_slots(self, source: Source, owner: str) -> None:
+        names = kinds.slot_names(type(source.value))
         fields = Fields(source, lambda: read_slots(source.value, names), IN_SLOT, owner)
         self.fields.append(fields)
         for name, item in fields.before.items():
@@ -266,9 +293,10 @@ class Reach:
             substitute = self.visit(self.checks.load("attribute", source, path, item, name))
             if substitute is not item:
                 fields.substitute(name, substitute)
-        if len(fields.before) < len(list(names)):
-            filled = functools.partial(_filled_slots, names)
-            self.checks.test("equal", self.checks.call(source, filled), filled(source.value))
+        if empty := [name for name in names if name not in fields.before]:
+            filled = self.checks.call(source, functools.partial(_filled_slots, names))
+            check = self.checks.test("equal", filled, filled.value)
+            self.checks.places.empty_slots.append((check, source.register, empty))
 
     def _visit_function(self, source: Source) -> None:
         function = source.value
@@ -291,7 +319,7 @@ class Reach:
             for index, name in enumerate(function.__code__.co_freevars):
                 cell = self.checks.load("index", cells, name, cells.value[index], None, index)
                 if self.sources.setdefault(id(cell.value), cell) is cell:
-                    self._visit_slots(cell, ("cell_contents",), name)
+                    self._visit_slots(cell, name)
         if not kinds.is_library(function.__globals__.get("__name__")):
             for name in ("__defaults__", "__kwdefaults__"):
                 if getattr(function, name):
@@ -339,12 +367,24 @@ class Reach:
         if known:
             self.checks.test("same", entries, None, known.entries.register)
             return known
+        if of_class:
+            self.checks.places.classes[entries.register] = of_class.value
         namespace = Namespace(
             entries, owner, of_class or entries, IN_CLASS if of_class else IN_DICT
         )
         self._namespaces[id(entries.value)] = namespace
         self.fields.append(namespace)
+        self._guard_vacancies(namespace)
         return namespace
+
+    def _guard_vacancies(self, namespace: Namespace) -> None:
+        check = self.checks.test("lacks", namespace.entries, None, -1)
+        namespace.vacancies.append((check, frozenset(namespace.before)))
+
+    def entries_of(self, source: Source) -> Source:
+        """The `__dict__` of an object that has been visited."""
+        known = self._namespaces.get(id(vars(source.value)))
+        return known.entries if known else self.checks.call(source, _VARS)
 
     def _expose(self, namespace: Namespace) -> None:
         """Let every attribute name, known now or later, reach into a namespace."""
@@ -371,9 +411,9 @@ class Reach:
             item = namespace.before.get(name, ABSENT)
             if item is not ABSENT:
                 path = f"{namespace.owner}{name}"
-                substitute = self.visit(
-                    self.checks.load("item", namespace.entries, path, item, name)
-                )
+                source = self.checks.load("item", namespace.entries, path, item, name)
+                namespace.loads[name] = source.load
+                substitute = self.visit(source)
                 if substitute is not item and namespace.read().get(name) is item:
                     namespace.substitute(name, substitute)
 
@@ -404,28 +444,85 @@ class Reach:
             for namespace in self._namespaces.values():
                 namespace.names = None if namespace.is_open else names | namespace.named
 
-    def finish(self, stored: set[str]) -> None:
-        """Add the checks that depend on every name being known."""
+    def guard_stores(self, stored: set[str]) -> None:
+        """A store of the value that was already there leaves no change to repeat."""
         for namespace in list(self._namespaces.values()):
-            # A store of the value that was already there leaves no change to repeat.
             now = namespace.read()
             names = [name for name in stored & namespace.before.keys() if not name.startswith("__")]
             self.look_up(namespace, sorted(n for n in names if now.get(n) is namespace.before[n]))
+
+    def finish(self) -> None:
+        """Complete the checks that depend on every name being known."""
         attributes = frozenset(self.attributes)
         for namespace in self._namespaces.values():
-            watched: frozenset[str] | None = attributes if namespace.has_attributes else frozenset()
-            if namespace.is_open:
-                watched = None
-            elif watched is not None and (absent := namespace.named - namespace.before.keys()):
-                watched |= absent
-            if watched is None or watched:
-                state = [watched, frozenset(namespace.before), None]
-                self.checks.test("lacks", namespace.entries, state, -1)
+            for check, present in namespace.vacancies:
+                watched = attributes if namespace.has_attributes else frozenset()
+                if absent := namespace.named - present:
+                    watched |= absent
+                if watched or namespace.is_open:
+                    check.object = [None if namespace.is_open else watched, present, None]
+                else:
+                    check.until = check.leg
 
-    def undo(self) -> None:
+    def set_variables(self) -> dict[ContextVar[Any], str]:
+        """The context variables that the function has set, and their paths."""
+        return {s.value: s.path for s, first in self.variables if s.value.get(ABSENT) is not first}
+
+    def suspend(self) -> None:
+        """Undo what the function has done since the last pause."""
         holders: list[Fields | Contents | Sealed] = [*self.fields, *self.contents, *self.sealed]
         for holder in holders:
             holder.undo()
+        self.is_suspended = True
+
+    def resume(self) -> None:
+        """Take in what a leg's effects and its pause have changed, and guard it afresh."""
+        fields = [(holder, holder.rebase()) for holder in self.fields]
+        refilled = {id(holder): holder.target for holder in self.contents if not holder.rebase()}
+        self.contents = [holder for holder in self.contents if id(holder) not in refilled]
+        self.fields = [h for h, changed in fields if isinstance(h, Namespace) or not changed]
+        sealed, self.sealed = self.sealed, []
+        self.is_suspended = False
+        self.sealed = [holder.rebased() for holder in sealed]
+        for holder, changed in fields:
+            if changed and isinstance(holder, Namespace):
+                self._renew(holder, changed)
+            elif changed:
+                self.checks.retire_contents(holder.target)
+                self._visit_slots(holder.target, holder.owner)
+        for source in refilled.values():
+            self.checks.retire_contents(source)
+            self._visit_contents(source)
+
+    def _renew(self, namespace: Namespace, changed: set[str]) -> None:
+        check, present = namespace.vacancies[-1]
+        if present != namespace.before.keys():
+            self.checks.retire([check])
+            self._guard_vacancies(namespace)
+        for name in sorted(changed):
+            if name in namespace.loads:
+                self.checks.retire([namespace.loads.pop(name)])
+            is_watched = namespace.has_attributes and name in self.attributes
+            if is_watched or namespace.is_open or name in namespace.named:
+                namespace.named.discard(name)
+                self.look_up(namespace, (name,))
+            elif namespace.has_attributes:
+                self._unnamed[name].append(namespace)
+
+    def forget(self, *keys: int) -> None:
+        """Let go of a tensor that a pause gave, and of its stand-in, by their ids."""
+        for key in keys:
+            self.sources.pop(key, None)
+
+    def release(self) -> None:
+        """End the recording, undoing what it has done since the last pause."""
+        if not self.is_suspended:
+            self.suspend()
+            for source, first in self.variables:
+                if first is not ABSENT and source.value.get() is not first:
+                    source.value.set(first)
+        for holder in (*self.fields, *self.contents):
+            holder.release()
         self._substitutes.clear()
 
 

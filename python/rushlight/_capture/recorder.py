@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,21 +14,28 @@ from rushlight._aten.table import Row
 from rushlight._capture.exclusion import Exclusion
 from rushlight._capture.fallback import Fallback, packing_of, unpacked
 from rushlight._capture.guards import Checks
+from rushlight._capture.handover import Handover
+from rushlight._capture.hooks import Hooks
 from rushlight._capture.inputs import Inputs, obstacle
+from rushlight._capture.legs import Pause
+from rushlight._capture.modes import records_gradients
 from rushlight._capture.origins import Origins
+from rushlight._capture.outcome import Outcome
 from rushlight._capture.reach import Reach
 from rushlight._capture.signals import Decline, Refusal, Restart
 from rushlight._capture.snapshot import Snapshot
-from rushlight._capture.symbolic import SYMBOLIC_TYPES, Real, from_torch, to_torch
+from rushlight._capture.symbolic import SYMBOLIC_TYPES, Real, from_torch
 from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
 from rushlight._capture.trees import leaves, map_leaves
 from rushlight._capture.watcher import Watcher
 from rushlight._capture.wrapper import Wrapper
 from rushlight._errors import Error
-from rushlight._ir.sizes import Size
-from rushlight._ir.values import Value
 
+if TYPE_CHECKING:
+    from rushlight._capture.pauses import Pauses
+
+_LIFT = torch.ops.aten.lift_fresh.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -64,8 +71,15 @@ class _NotNative(BaseException):
 
 
 class Recorder(TorchDispatchMode):
+    pauses: Pauses
+
     def __init__(
-        self, checks: Checks, tape: Tape, snapshot: Snapshot | None, exclusion: Exclusion
+        self,
+        checks: Checks,
+        tape: Tape,
+        snapshot: Snapshot | None,
+        exclusion: Exclusion,
+        compile_part: Callable[[int], Callable[..., Any]],
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tape = tape
@@ -73,9 +87,13 @@ class Recorder(TorchDispatchMode):
         self.reach = Reach(checks, self.inputs.meet, tape.lessons.bypassed)
         self.watcher = Watcher(self.reach, self.note_refusal)
         self.origins = Origins()
+        self.hooks = Hooks(self)
+        self.compile_part = compile_part
+        self.handover: Handover | None = None  # set once PyTorch has taken the call over
+        self.failure: Exception | None = None  # of a leg's run
         self.refusal = ""  # kept here too, in case the function swallows the exception
         self.restart = False
-        self.saw_grad_mode = False
+        self.saw_grad_mode = records_gradients()
         self.operator_raised = False
         self.diagnosis = ""  # the native complaint about an operator that PyTorch then rejected too
         self._exclusion = exclusion
@@ -108,12 +126,63 @@ class Recorder(TorchDispatchMode):
             self.operator_raised = True
             raise
         finally:
-            watcher.paused = False
+            watcher.paused = self.handover is not None
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.note_refusal(reason)
+        raise Refusal(reason)
+
+    def pause(self, pause: Pause, arguments: list[Any]) -> Any:
+        """Call some Python on real objects, in this call and in each later one."""
+        if self.handover:
+            return self.handover.call(pause.function, arguments, {})
+        if torch._C._are_functorch_transforms_active():
+            self.refuse("it uses a torch.func transform")
+        return self.intercept(self.pauses.pause, pause, arguments)
+
+    def hand_over(self, handover: Handover) -> None:
+        self.handover = handover
+        handover.__enter__()  # type: ignore[no-untyped-call]
+
+    def may_depend_on_flags(self) -> bool:
+        """Whether it has mattered so far which tensors require a gradient."""
+        names = self.reach.attributes | self.watcher.stored
+        return self.saw_grad_mode or not names.isdisjoint(("requires_grad", "requires_grad_"))
+
+    def differentiates(self, tensors: list[torch.Tensor]) -> bool:
+        """Whether autograd would record an operation on these, or else PyTorch has taken over."""
+        if not records_gradients():
+            return False
+        self.catch_up(tensors)
+        return bool(self.handover) or any(self.trace(tensor).needs_grad for tensor in tensors)
+
+    def catch_up(self, tensors: list[torch.Tensor]) -> None:
+        """A tensor whose `requires_grad` the function has set must become real before it is used."""
+        self.saw_grad_mode = True
+        if any(map(self._has_new_flag, tensors)):
+            self.pause(Pause("requires_grad_", _nothing), [])
+
+    def _has_new_flag(self, tensor: torch.Tensor) -> bool:
+        if type(tensor) is Wrapper:
+            return tensor.requires_grad != tensor._traced.needs_grad
+        found = self.inputs.by_id.get(id(tensor))
+        return found is not None and found.new_flag() is not None
 
     def __torch_dispatch__(
         self, func: Any, _types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return self.intercept(self._record, func, args, kwargs or {})
+        return self.intercept(self._dispatch, func, args, kwargs or {})
+
+    def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.handover and records_gradients() and func is not _LIFT:
+            self.catch_up(_tensors((args, kwargs)))
+        if self.handover:
+            return self.handover.call(func, args, kwargs)
+        result = self._record(func, args, kwargs)
+        if self.tape.new_writes and not (self._on_trial or self.handover):
+            if self.inputs.must_commit():
+                self.pause(Pause("a write", _nothing), [])
+        return result
 
     def trace(self, tensor: torch.Tensor) -> Traced:
         if type(tensor) is Wrapper:
@@ -132,8 +201,10 @@ class Recorder(TorchDispatchMode):
         return found.traced
 
     def _record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if func is torch.ops.aten.lift_fresh.default and type(args[0]) is not Wrapper:
+        if func is _LIFT and type(args[0]) is not Wrapper:
             return self._lift(args[0])
+        if func is torch.ops.aten.detach_.default and self.trace(args[0]).needs_grad:
+            return self.pause(Pause("detach_", func), [args[0]])
         if func.namespace == "profiler":
             return func(*args, **kwargs)
         operator = _look_up(func)
@@ -159,7 +230,9 @@ class Recorder(TorchDispatchMode):
         except _NotNative:
             if self._on_trial:
                 raise
-        except Exception as error:  # noqa: BLE001 - PyTorch now decides whether it is an error
+        except Exception as error:  # PyTorch now decides whether it is an error
+            if self.handover:
+                raise
             if isinstance(error, Decline | Error):
                 reason = str(error)
             else:
@@ -192,7 +265,9 @@ class Recorder(TorchDispatchMode):
             raise _NotNative(excluded=excluded)
         if torch.Tag.inplace_view in func.tags:
             raise Refusal(f"{func._schema.name} changes the shape of a tensor in place")
-        self._refuse_gradients([t for t in leaves((args, kwargs)) if isinstance(t, torch.Tensor)])
+        if self.differentiates(_tensors((args, kwargs))):
+            pause = Pause(func._schema.name, _run_operator, reason, self.tape.origin)
+            return self.pause(pause, [func, args, kwargs])
         return Fallback(self.tape, self.reach, self.trace).record(func, args, kwargs, reason)
 
     def _decompose(
@@ -204,7 +279,7 @@ class Recorder(TorchDispatchMode):
         def cover(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor) or type(leaf) is Wrapper:
                 return leaf
-            wrapper = Wrapper.of(self.trace(leaf), requires_grad=leaf.requires_grad)
+            wrapper = Wrapper.of(self.trace(leaf))
             originals[id(wrapper)] = leaf
             return wrapper
 
@@ -266,54 +341,18 @@ class Recorder(TorchDispatchMode):
         result = (
             row.build(self.tape, *given, **named) if row.takes_tape else row.build(*given, **named)
         )
-        if row.has_gradient and any(
-            isinstance(leaf, Traced | Value) and leaf.dtype.is_floating_point
-            for leaf in leaves(result)
-        ):
-            self._refuse_gradients(tensors)
-        if in_place:
-            return _store(tensors[0], operands, result, row)
-
-        def present(leaf: Any) -> Any:
-            if isinstance(leaf, Value):
-                return Wrapper.of(Traced.new(self.tape, leaf, row.order(leaf, operands)))
-            if isinstance(leaf, Traced):
-                same = [tensor for tensor, t in zip(tensors, operands, strict=True) if t is leaf]
-                return same[0] if same else Wrapper.of(leaf)
-            return to_torch(leaf) if isinstance(leaf, Size) else leaf
-
-        return map_leaves(present, result)
-
-    def _refuse_gradients(self, tensors: list[torch.Tensor]) -> None:
-        if not torch.is_grad_enabled():
-            return
-        self.saw_grad_mode = True
-        for tensor in tensors:
-            given = self.trace(tensor).storage.input
-            if tensor.requires_grad and not (given and given.snapshot):
-                name = given.source.path if given else "a tensor"
-                raise Refusal(f"{name} needs a gradient (use torch.no_grad() for inference)")
+        outcome = Outcome(self.tape, row, tensors, operands)
+        return outcome.store(result) if in_place else map_leaves(outcome.present, result)
 
 
-def _store(
-    tensor: torch.Tensor, operands: list[Traced], result: Value | Traced, row: Row
-) -> torch.Tensor:
-    """Finish an in-place operator, given the result of its functional form."""
-    target = operands[0]
-    if result is target:
-        return tensor
-    if row.is_view:
-        assert isinstance(result, Traced)
-        given = target.storage.input
-        if given is not None and given.traced is target:
-            raise Refusal(f"it changes the shape of {given.source.path} in place")
-        assert isinstance(tensor, Wrapper)
-        tensor.retarget(result)
-        return tensor
-    value = result.value if isinstance(result, Traced) else result
-    if value.shape != target.shape or not torch.can_cast(value.dtype, target.dtype):
-        raise Decline("the result does not fit the tensor that it is written to")
-    if any(target.overlaps_in_part(other) for other in operands[1:]):
-        raise Refusal("it writes to a tensor that overlaps another operand")
-    target.write(value.cast(target.dtype))
-    return tensor
+def _nothing() -> None:
+    """A pause for the sake of the effects before it."""
+
+
+def _run_operator(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with torch._C._DisableAutocast():  # its casts are in the graph
+        return func(*args, **kwargs)
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]

@@ -7,26 +7,28 @@ import dataclasses
 import gc
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from rushlight import _native
 from rushlight._capture import modes
 from rushlight._capture.built_ins import seal, seal_generator
+from rushlight._capture.environment import Environment
 from rushlight._capture.exclusion import Exclusion
 from rushlight._capture.fallback import packed
 from rushlight._capture.guards import Checks, Guards
-from rushlight._capture.hosts import Host, Journal
+from rushlight._capture.handover import Replay
+from rushlight._capture.hosts import Host
+from rushlight._capture.journal import Journal
+from rushlight._capture.legs import Leg, Pause
 from rushlight._capture.lessons import Lessons
-from rushlight._capture.patches import patched
+from rushlight._capture.pauses import Pauses
 from rushlight._capture.recorder import Recorder
-from rushlight._capture.signals import Refusal, Restart
+from rushlight._capture.signals import Abort, Refusal, Restart
 from rushlight._capture.snapshot import Snapshot
 from rushlight._capture.tape import Tape
-from rushlight._capture.template import Build, Template
 from rushlight._capture.wrapper import Wrapper
 from rushlight._errors import Error
 
@@ -42,22 +44,32 @@ class Subject:
     snapshot: Snapshot | None
 
 
+class Call(Journal):
+    """A call in progress."""
+
+    __slots__ = ("args", "compile_part", "kwargs")
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    # Gives the compiled form of `lambda function, *args: function(*args)` that serves one leg.
+    compile_part: Callable[[int], Callable[..., Any]]
+
+
 @dataclass(slots=True)
 class Recording:
     """A call that can run natively whenever its guards pass."""
 
     guards: Guards
-    program: _native.Program
-    hosts: Sequence[Host]
-    result: Build | None  # None if it is the program's only output
-    effects: Sequence[Build]
-    written: tuple[int, ...]  # the slots of the tensors that it writes to
-    registers: tuple[int, ...]
-    input_count: int
-    guard_origins: Sequence[str]
+    legs: Sequence[Leg]
     signature: str
     # The function kept one of its tensors somewhere unseen, which a replay would not do again.
     leaks: bool = False
+
+    def fallbacks(self) -> list[tuple[str, str]]:
+        """The name of each operator that is left to PyTorch, and why."""
+        found: list[Host | Pause] = []
+        for leg in self.legs:
+            found += [*leg.hosts, leg.ending.pause] if leg.ending else leg.hosts
+        return [(left.name, left.why) for left in found if left.reason]
 
 
 @dataclass(slots=True)
@@ -68,20 +80,24 @@ class Refused:
     reason: str
     raised: bool = False  # the function raised, as it may well do in PyTorch too
     diagnosis: str = ""
+    needs_numbers: bool = False  # perhaps only because sizes were symbolic
 
 
-def record(
-    subject: Subject, args: tuple[Any, ...], kwargs: dict[str, Any], journal: Journal
-) -> Recording | Refused:
-    """Record a call, leaving no trace of it but in the journal. One thread records at a time."""
+class Finished(NamedTuple):
+    """A call that PyTorch took over at a pause, and has finished."""
+
+    result: Any
+
+
+def record(subject: Subject, call: Call) -> Recording | Refused | Finished:
+    """Record a call, making its pauses and the legs before them. The caller holds the lock."""
     lessons = subject.lessons
     while True:
-        with _recording_environment():
-            outcome, had_symbols = _Attempt(subject, lessons, args, kwargs, journal).run()
+        outcome = _attempt(subject, lessons, call, hands_over=False)
         if outcome is None:
             continue
         failed = isinstance(outcome, Refused) and outcome.raised
-        if failed and had_symbols and not lessons.needs_numbers:
+        if isinstance(outcome, Refused) and outcome.needs_numbers and not call.passed:
             lessons = dataclasses.replace(lessons, needs_numbers=True)
             continue
         if not failed:
@@ -89,22 +105,25 @@ def record(
         return outcome
 
 
-@contextlib.contextmanager
-def _recording_environment() -> Iterator[None]:
-    """Show operators whole, and free the recording's cycles, which hold the caller's tensors.
+def finish_eagerly(subject: Subject, call: Call) -> Any:
+    """Have PyTorch do what is left of a call. If a leg has passed, the caller holds the lock."""
+    if not call.passed:
+        with Replay(call.done).if_needed():
+            return subject.function(*call.args, **call.kwargs)
+    outcome = _attempt(subject, subject.lessons, call, hands_over=True)
+    assert isinstance(outcome, Finished)
+    return outcome.result
 
-    With the collector off meanwhile they are all young, and so quick to collect.
-    """
-    collecting, caching = gc.isenabled(), torch.is_autocast_cache_enabled()
-    grad_mode = torch.is_grad_enabled()
+
+def _attempt(
+    subject: Subject, lessons: Lessons, call: Call, *, hands_over: bool
+) -> Recording | Refused | Finished | None:
+    """None asks for another. With the collector off, the cycles that it leaves are all young."""
+    collecting = gc.isenabled()
     gc.disable()
-    torch.set_autocast_cache_enabled(False)
     try:
-        with torch._C._AutoDispatchBelowADInplaceOrView():
-            yield
+        return _Attempt(subject, lessons, call, hands_over=hands_over).run()
     finally:
-        torch.set_grad_enabled(grad_mode)
-        torch.set_autocast_cache_enabled(caching)
         gc.collect(1)
         if collecting:
             gc.enable()
@@ -117,43 +136,61 @@ def _summary(error: Exception) -> str:
 
 
 class _Attempt:
-    def __init__(
-        self,
-        subject: Subject,
-        lessons: Lessons,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        journal: Journal,
-    ) -> None:
+    def __init__(self, subject: Subject, lessons: Lessons, call: Call, *, hands_over: bool) -> None:
         self._subject = subject
-        self._checks = Checks(args, kwargs)
-        self._tape = Tape(lessons, journal)
-        self._recorder = Recorder(self._checks, self._tape, subject.snapshot, subject.exclusion)
+        self._checks = Checks(call.args, call.kwargs)
+        self._tape = Tape(lessons, call)
+        self._recorder = recorder = Recorder(
+            self._checks, self._tape, subject.snapshot, subject.exclusion, call.compile_part
+        )
+        self._environment = Environment(recorder)
+        recorder.pauses = Pauses(recorder, call, self._environment.outside, hands_over=hands_over)
         self._grad_mode = torch.is_grad_enabled()
 
-    def run(self) -> tuple[Recording | Refused | None, bool]:
-        """The outcome, where None asks for another attempt, and whether any size was symbolic."""
-        outcome: Recording | Refused | None = None
+    def run(self) -> Recording | Refused | Finished | None:
+        recorder = self._recorder
         modes.guard_modes(self._checks)
         try:
-            outcome = self._compile(self._call())
-        except Restart:
-            pass
-        except Refusal as refusal:
-            outcome = self._refuse(self._recorder.refusal or str(refusal))
-        except MemoryError:
-            raise
-        except Exception as error:  # noqa: BLE001 - the call is tried again in PyTorch
-            outcome = self._refuse(f"recording it raised {_summary(error)}")
-            outcome.raised, outcome.diagnosis = True, self._recorder.diagnosis
+            with self._environment.below_autograd():
+                outcome = self._record()
         finally:
-            self._recorder.reach.undo()
-            self._recorder.inputs.restore()
-        if self._release_wrappers() and isinstance(outcome, Recording):
+            if not recorder.reach.is_suspended:
+                recorder.inputs.restore_flags()
+            recorder.reach.release()
+            recorder.inputs.release()
+            if recorder.handover:
+                recorder.handover.finish()
+            recorder.pauses.finish()
+        kept = self._release_wrappers()
+        if isinstance(outcome, Recording) and kept:
+            if any(kept):
+                return self._refuse("it keeps a tensor that needs a gradient where it is not seen")
             outcome.leaks = True
-            if not self._tape.hosts:  # with none, what a cache holds is what it would compute again
-                self._tape.lessons.blame(self._recorder.reach.filled_caches())
-        return outcome, self._tape.has_symbols
+            if not any(leg.hosts or leg.ending for leg in outcome.legs):
+                # What a cache holds is then what it would compute again.
+                self._tape.lessons.blame(recorder.reach.filled_caches())
+        return outcome
+
+    def _record(self) -> Recording | Refused | Finished | None:
+        recorder = self._recorder
+        try:
+            result = self._call()
+            return (
+                Finished(recorder.handover.real(result)) if recorder.handover else self._end(result)
+            )
+        except Abort as abort:
+            raise abort.error from abort.error.__cause__
+        except Restart:
+            recorder.reach.finish()
+            return None
+        except Refusal as refusal:
+            if recorder.failure:
+                return self._fail(recorder.failure, str(recorder.failure))
+            return self._refuse(recorder.refusal or str(refusal))
+        except Exception as error:
+            if recorder.handover or isinstance(error, MemoryError):
+                raise
+            return self._fail(error, recorder.diagnosis)
 
     def _call(self) -> Any:
         subject, checks, recorder = self._subject, self._checks, self._recorder
@@ -169,78 +206,49 @@ class _Attempt:
         reach.visit(checks.constant("the function", subject.function))
         try:
             recorder.origins.outermost = sys._getframe()
-            with patched(recorder), recorder, recorder.watcher:
-                result = subject.function(*args, **kwargs)
+            with self._environment.inside():
+                return subject.function(*args, **kwargs)
         except Exception:
-            if not (recorder.refusal or recorder.restart):
+            if recorder.handover or not (recorder.refusal or recorder.restart):
                 raise
+            return None  # the function turned a signal into an error of its own
         finally:
             recorder.origins.outermost = None
             reach.disown_unnamed_changes(recorder.watcher.stored)
-        if recorder.restart:
-            raise Restart
-        if recorder.refusal:
-            raise Refusal(recorder.refusal)
-        if recorder.watcher.tests_for_int and self._tape.has_symbols:
-            raise TypeError("it tests whether a type is int, which a symbolic size's is not")
-        if recorder.operator_raised:
-            raise Refusal("it catches an operator's exception")
+
+    def _end(self, result: Any) -> Recording:
+        recorder = self._recorder
         if torch.is_grad_enabled() != self._grad_mode:
             raise Refusal("it leaves the grad mode changed")
-        return result
+        recorder.pauses.end(result)
+        recorder.reach.finish()
+        legs = recorder.pauses.legs
+        program = legs[-1].program
+        signature = ", ".join(found.describe(program) for found in recorder.inputs.arguments())
+        return Recording(self._checks.finish(program), legs, signature)
 
-    def _compile(self, result: Any) -> Recording:
-        recorder, tape = self._recorder, self._tape
-        inputs, reach = recorder.inputs, recorder.reach
-        tape.set_origin("")
-        inputs.check_unchanged()
-        template = Template(recorder)
-        build = template.describe_call(result)
-        reach.finish(recorder.watcher.stored)
-        gradients = self._grad_mode or recorder.saw_grad_mode or "requires_grad" in reach.attributes
-        slots = inputs.in_slot_order()
-        program = tape.native.compile(
-            tuple(found.node.id for found in slots if found.node is not None),
-            tuple(value.id for value in template.outputs),
-            True,
-        )
-        inputs.guard(gradients=gradients, shapes=True)
-        arguments = [found for found in slots if found.source.is_argument]
-        return Recording(
-            guards=self._checks.finish(program),
-            program=program,
-            hosts=tape.hosts,
-            result=None if template.is_first_output else build,
-            effects=template.effects,
-            written=tuple(slot for slot, found in enumerate(slots) if found.written),
-            registers=tuple(found.source.register for found in slots),
-            input_count=sum(found.node is not None for found in slots),
-            guard_origins=tape.guard_origins,
-            signature=", ".join(found.describe(program) for found in arguments),
-        )
+    def _fail(self, error: Exception, diagnosis: str) -> Refused:
+        refused = self._refuse(f"recording it raised {_summary(error)}")
+        refused.raised, refused.diagnosis = True, diagnosis
+        refused.needs_numbers = self._tape.has_symbols and not self._tape.lessons.needs_numbers
+        return refused
 
     def _refuse(self, reason: str) -> Refused:
-        with contextlib.suppress(Refusal, Exception):
-            self._recorder.reach.finish(set())
+        self._recorder.reach.finish()
         self._recorder.inputs.guard(gradients=True, shapes=False)
         return Refused(self._checks.finish(None), reason)
 
-    def _release_wrappers(self) -> bool:
-        """Make real tensors of the stand-ins that something still holds. True if there were any."""
-
-        def survivors() -> list[Wrapper]:
-            return [wrapper for ref in self._tape.wrappers if (wrapper := ref()) is not None]
-
-        if survivors():
+    def _release_wrappers(self) -> list[bool]:
+        """Make real tensors of the stand-ins that are still held. Says if each needed a gradient."""
+        if self._tape.live_wrappers():
             gc.collect(0)
-        kept = survivors()
-        self._tape.wrappers.clear()
+        kept = [wrapper for wrapper in self._tape.live_wrappers() if type(wrapper) is Wrapper]
+        needs = [wrapper._traced.needs_grad and not wrapper._traced.whole_input for wrapper in kept]
         for wrapper in kept:
-            given = wrapper._traced.storage.input
             with contextlib.suppress(Error, Refusal):  # it then raises if it is ever used
-                if given is not None and given.traced is wrapper._traced:
-                    wrapper.become(given.tensor.detach())
+                if older := wrapper._traced.whole_input:
+                    wrapper.become(older.tensor.view_as(older.tensor))
                 else:
                     value, packing = packed(wrapper._traced)
                     wrapper.become(packing.unpack(self._tape.evaluate([value])[0].clone()))
-        return bool(kept)
+        return needs

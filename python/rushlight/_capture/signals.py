@@ -14,3 +14,10 @@ class Refusal(BaseException):
 
 class Restart(BaseException):
     """The recording made a hopeful assumption that it has since withdrawn, and starts again."""
+
+
+class Abort(BaseException):
+    """A leg raised after it had begun to make its effects, so the call can only end with that."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error

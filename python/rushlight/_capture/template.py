@@ -3,50 +3,44 @@
 from __future__ import annotations
 
 import copy
+import functools
+import operator
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rushlight import _native
+from rushlight._autograd import Result
 from rushlight._capture import kinds
 from rushlight._capture.fallback import packed
-from rushlight._capture.holders import ABSENT, Access, container_base, items_of, read_slots, refill
-from rushlight._capture.inputs import Input
-from rushlight._capture.recorder import Recorder
+from rushlight._capture.holders import (
+    ABSENT,
+    IN_SLOT,
+    Access,
+    container_base,
+    items_of,
+    read_slots,
+    refill,
+)
+from rushlight._capture.legs import Build, Frame, in_register
 from rushlight._capture.signals import Refusal
+from rushlight._capture.strides import row_major
 from rushlight._capture.symbolic import SYMBOLIC_TYPES, Real, from_torch
 from rushlight._capture.traced import Storage, Traced
 from rushlight._capture.wrapper import Wrapper
 from rushlight._ir.sizes import Size
-from rushlight._ir.values import Value, dims
+from rushlight._ir.values import dims
+
+if TYPE_CHECKING:
+    from rushlight._capture.recorder import Recorder
 
 _UNCHANGING = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 
 
-class Frame:
-    """One call's materials."""
-
-    __slots__ = ("made", "match", "outputs", "size")
-
-    def __init__(self, match: _native.Match, size: Callable[[int], int]) -> None:
-        self.match = match
-        self.size = size
-        self.outputs: list[torch.Tensor] = []
-        self.made: dict[int, Any] = {}  # so that an object which appears twice is made once
-
-
-Build: TypeAlias = Callable[[Frame], Any]
-
-
 def _constant(value: object) -> Build:
     return lambda _: value
-
-
-def _register(index: int) -> Build:
-    return lambda frame: frame.match[index]
 
 
 def _once(key: int, build: Build) -> Build:
@@ -70,20 +64,36 @@ class Template:
         self._kept: list[object] = []  # so that no id is used twice
         # Tensors are settled last, once it is known which of them share a storage.
         self._tensors: defaultdict[Storage, list[tuple[Traced, list[Build]]]] = defaultdict(list)
-        self.outputs: list[Value] = []
+        self.outputs: list[Result] = []
+        self.made: list[Any] = []  # the new objects that can change
         self.effects: list[Build] = []
         self.is_first_output = False  # whether the whole result is the graph's output as it comes
 
     def describe_call(self, result: object) -> Build:
-        """Describe the result, and gather the outputs and the effects."""
+        """Describe the function's result, and gather the outputs and the effects."""
+        for path in self._recorder.reach.set_variables().values():
+            raise Refusal(f"it sets {path}")
         build = self._describe(result)
+        self._gather()
+        if type(result) is Wrapper and not self.effects and _stands_alone(result._traced):
+            is_plain = result._traced.needs_grad or packed(result._traced)[1].is_plain
+            self.is_first_output = is_plain and not (result.attributes() or _is_new_leaf(result))
+        return build
+
+    def describe_pause(
+        self, arguments: tuple[Any, ...], values: tuple[Any, ...], carried: Sequence[Wrapper]
+    ) -> Build:
+        """The same for a leg that a pause ends. All that it makes anew is given last."""
+        parts = [self._describe(part) for part in (arguments, values, tuple(carried))]
+        self._gather()
+        made = [self._builds[id(value)] for value in self.made]
+        return lambda frame: (*[part(frame) for part in parts], tuple([b(frame) for b in made]))
+
+    def _gather(self) -> None:
         self._describe_changes()
         self._describe_writes()
         for storage, tensors in self._tensors.items():
             self._settle(storage, tensors)
-        if type(result) is Wrapper and not self.effects and _stands_alone(result._traced):
-            self.is_first_output = packed(result._traced)[1].is_plain and not result.attributes()
-        return build
 
     def _describe(self, value: Any) -> Build:
         if value is ABSENT or kinds.is_plain(value):
@@ -92,7 +102,7 @@ class Template:
             self._kept.append(value)
             source = self._recorder.reach.sources.get(id(value))
             self._builds[id(value)] = (
-                _register(source.register) if source else self._describe_new(value)
+                in_register(source.register) if source else self._describe_new(value)
             )
         return self._builds[id(value)]
 
@@ -111,17 +121,17 @@ class Template:
             return _once(
                 id(value), lambda frame: kinds.rebuild_tuple(kind, [b(frame) for b in items])
             )
-        if kind is slice:
-            parts = self._describe((value.start, value.stop, value.step))
-            return lambda frame: slice(*parts(frame))
-        if kind is types.FunctionType and value.__closure__:
-            raise Refusal("it returns or stores a closure")
+        if kind is types.FunctionType and "<" in value.__code__.co_qualname:  # local, or a lambda
+            return self._describe_function(value)
+        if recipe := _recipe(value):
+            make, parts = recipe[0], self._describe(recipe[1:])
+            return _once(id(value), lambda frame: make(*parts(frame)))
         if isinstance(value, _UNCHANGING) or kinds.is_opaque(kind) or kind is object:
             return _constant(value)
         if kinds.is_array(value) and not value.dtype.hasobject:
             array = value.copy()
             return _once(id(value), lambda _: copy.copy(array))
-        if not kinds.is_transparent(kind):
+        if not kinds.is_transparent(kind) and kind is not types.CellType:
             raise Refusal(f"it returns or stores a {kind.__name__}, which cannot be made again")
         return self._describe_instance(value)
 
@@ -136,7 +146,7 @@ class Template:
         def build(frame: Frame) -> Any:
             if key in frame.made:
                 return frame.made[key]
-            made = frame.made[key] = blank()
+            made = frame.made[key] = frame.blanks[key] if key in frame.blanks else blank()
             if items:
                 refill(made, [item(frame) for item in items])
             if attributes:
@@ -147,6 +157,7 @@ class Template:
             return made
 
         self._builds[key] = build
+        self.made.append(value)
         if isinstance(value, kinds.CONTAINERS):
             items += map(self._describe, items_of(value))
         if kind.__dictoffset__:
@@ -156,33 +167,62 @@ class Template:
         slots += [(name, self._describe(item)) for name, item in filled.items()]
         return build
 
+    def _describe_function(self, function: types.FunctionType) -> Build:
+        code, entries, name = function.__code__, function.__globals__, function.__name__
+        parts: list[Build] = []
+
+        def build(frame: Frame) -> Any:
+            closure, defaults, keywords, attributes = parts[0](frame)
+            made = types.FunctionType(code, entries, name, defaults, closure)
+            made.__kwdefaults__ = dict(keywords) or None
+            made.__dict__.update(attributes)
+            return made
+
+        self._builds[id(function)] = once = _once(id(function), build)  # its cells may hold it
+        keywords, attributes = (
+            tuple(d.items()) for d in (function.__kwdefaults__ or {}, vars(function))
+        )
+        parts.append(
+            self._describe((function.__closure__, function.__defaults__, keywords, attributes))
+        )
+        return once
+
     def _describe_tensor(self, tensor: torch.Tensor) -> Build:
         if type(tensor) is not Wrapper:
             self._recorder.reach.visit(
                 source := self._recorder.reach.checks.constant("a captured tensor", tensor),
                 replaceable=False,
             )
-            return _register(source.register)
-        attributes = tensor.attributes()
-        if tensor.requires_grad or not all(map(kinds.is_plain, attributes.values())):
-            raise Refusal("it returns or stores a tensor that holds objects or needs a gradient")
+            return in_register(source.register)
         traced = self._recorder.trace(tensor)
+        if older := traced.whole_input:
+            return in_register(older.source.register)
+        attributes, is_new_leaf = tensor.attributes(), _is_new_leaf(tensor)
+        if not all(map(kinds.is_plain, attributes.values())):
+            raise Refusal("it returns or stores a tensor that holds objects")
+        if traced.needs_grad and not tensor.requires_grad:
+            raise Refusal("it clears requires_grad of a tensor that is no leaf")
         settled: list[Build] = []
         self._tensors[traced.storage].append((traced, settled))
 
         def build(frame: Frame) -> Any:
             made: torch.Tensor = settled[0](frame)
+            if is_new_leaf:
+                made = made.detach().requires_grad_()
             if attributes:
                 made.__dict__.update(attributes)
             return made
 
         return _once(id(tensor), build)
 
-    def _output(self, traced: Traced) -> Build:
-        value, packing = packed(traced)
+    def _output(self, traced: Traced, *, needs_grad: bool) -> Build:
         index = len(self.outputs)
-        self.outputs.append(value)
-        if packing.is_plain:
+        value, packing = packed(traced)
+        if needs_grad:
+            self.outputs.append(Result(traced.value, packing.order, True))
+        else:
+            self.outputs.append(Result(value, row_major(value.rank), False))
+        if needs_grad or packing.is_plain:
             return lambda frame: frame.outputs[index]
         return lambda frame: packing.unpack(frame.outputs[index])
 
@@ -190,21 +230,27 @@ class Template:
         storage.settle_doubts()
         first, settled = tensors[0]
         if len(tensors) == 1 and _stands_alone(first):
-            settled.append(self._output(first))
+            settled.append(self._output(first, needs_grad=first.needs_grad))
             return
         if storage.input is not None:
-            base = _register(storage.input.source.register)
+            base = in_register(storage.input.source.register)
         else:
             whole = Traced.new(storage.tape, storage.value, storage.order)
-            base = _once(id(storage), self._output(whole))
+            needs_grad = any(traced.needs_grad for traced, _ in tensors)
+            base = _once(id(storage), self._output(whole, needs_grad=needs_grad))
         for traced, settled in tensors:
-            settled.append(
-                _view_of(base, dims(traced.shape), dims(traced.strides), dims([traced.offset]))
-            )
+            settled.append(_view_of(base, traced) if traced.steps else base)
 
     def _describe_writes(self) -> None:
-        written = [found for found in self._recorder.inputs.by_id.values() if found.written]
-        self.effects[:0] = [_commit(found, self._output(found.traced)) for found in written]
+        writes = []
+        for found in self._recorder.inputs.by_id.values():
+            register = found.source.register
+            if found.written:
+                new = self._output(found.traced, needs_grad=found.is_tracked)
+                writes.append(_commit(register, new, is_tracked=found.is_tracked))
+            if (flag := found.new_flag()) is not None:
+                writes.append(_put(IN_SLOT, register, "requires_grad", _constant(flag)))
+        self.effects[:0] = writes
 
     def _describe_changes(self) -> None:
         reach, inputs = self._recorder.reach, self._recorder.inputs
@@ -231,8 +277,34 @@ def _stands_alone(traced: Traced) -> bool:
     return traced.storage.input is None and traced.is_dense(traced.order)
 
 
+def _is_new_leaf(tensor: Wrapper) -> bool:
+    return tensor.requires_grad and not tensor._traced.needs_grad
+
+
+def _recipe(value: Any) -> tuple[Any, ...] | None:
+    """For an object that cannot change: a function that makes it, and that function's arguments."""
+    kind = type(value)
+    if kind is slice:
+        return slice, value.start, value.stop, value.step
+    if kind is types.MethodType:
+        return types.MethodType, value.__func__, value.__self__
+    if kind is functools.partial:
+        return _partial, value.func, value.args, tuple(value.keywords.items())
+    if kind is types.BuiltinMethodType and isinstance(
+        value.__self__, (*kinds.CONTAINERS, torch.Tensor)
+    ):
+        return operator.attrgetter(value.__name__), value.__self__
+    return None
+
+
+def _partial(function: Any, args: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]) -> Any:
+    return functools.partial(function, *args, **dict(keywords))
+
+
 def _blank_maker(value: Any) -> Callable[[], Any]:
     kind = type(value)
+    if kind is types.CellType:
+        return types.CellType
     if not isinstance(value, kinds.CONTAINERS):
         base = types.SimpleNamespace if isinstance(value, types.SimpleNamespace) else object
         return lambda: base.__new__(kind)
@@ -250,21 +322,27 @@ def _blank_maker(value: Any) -> Callable[[], Any]:
     return blank
 
 
-def _view_of(
-    base: Build, shape: Sequence[int], strides: Sequence[int], offset: Sequence[int]
-) -> Build:
+def _view_of(base: Build, view: Traced) -> Build:
+    shape, strides, (offset,) = dims(view.shape), dims(view.strides), dims([view.offset])
+    needs_grad = view.needs_grad
+
     def build(frame: Frame) -> torch.Tensor:
         tensor: torch.Tensor = base(frame)
         size = frame.size
-        start = tensor.storage_offset() + size(offset[0])
-        return tensor.detach().as_strided(list(map(size, shape)), list(map(size, strides)), start)
+        form = list(map(size, shape)), list(map(size, strides))
+        start = tensor.storage_offset() + size(offset)
+        with torch.set_grad_enabled(needs_grad):
+            return (tensor if needs_grad else tensor.detach()).as_strided(*form, start)
 
     return build
 
 
-def _commit(found: Input, new: Build) -> Build:
-    register = found.source.register
-    return lambda frame: frame.match[register].detach().copy_(new(frame))  # type: ignore[attr-defined]
+def _commit(register: int, new: Build, *, is_tracked: bool) -> Build:
+    def commit_tracked(frame: Frame) -> None:
+        with torch.enable_grad():  # type: ignore[no-untyped-call]
+            frame.match[register].copy_(new(frame))
+
+    return commit_tracked if is_tracked else lambda f: f.match[register].detach().copy_(new(f))
 
 
 def _put(access: Access, register: int, key: str, value: Build) -> Build:

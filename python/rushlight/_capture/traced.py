@@ -101,12 +101,26 @@ class Pick:
         return updated.reshape(base.shape)
 
 
+class Detach:
+    """No gradient flows from this view. A write through it leaves the base's gradient as it was."""
+
+    def read(self, base: Value) -> Value:
+        return base.detach()
+
+    def write(self, base: Value, part: Value) -> Value:
+        return part.detach(base)
+
+
+_DETACH = Detach()
+
+
 class Storage:
     __slots__ = (
         "__weakref__",
         "current",
         "doubts",
         "input",
+        "needs_grad",
         "order",
         "read_only",
         "tape",
@@ -119,6 +133,8 @@ class Storage:
         self.order = order
         self.version = 0
         self.input: Input | None = None
+        # If not, its value has no gradient with respect to any input that needs one.
+        self.needs_grad = False
         self.read_only: str | None = None  # why a write cannot be recorded
         # Storages with which eager might share this one, and whether guards could settle that.
         self.doubts: list[tuple[weakref.ref[Storage], bool]] = []
@@ -204,6 +220,20 @@ class Traced:
         return self.storage.tape
 
     @property
+    def is_detached(self) -> bool:
+        return any(step is _DETACH for step in self.steps)
+
+    @property
+    def needs_grad(self) -> bool:
+        return self.storage.needs_grad and not self.is_detached
+
+    @property
+    def whole_input(self) -> Input | None:
+        """The tensor from before this leg that this one is, if it is no mere view of it."""
+        found = self.storage.input
+        return found if found is not None and found.traced is self else None
+
+    @property
     def foreign(self) -> bool:
         return self.dtype not in CODES
 
@@ -244,6 +274,17 @@ class Traced:
         if not any(isinstance(step, Pick) for step in self.steps):
             self._value, self._version = value, storage.version
 
+    def overwrite(self, value: Value) -> None:
+        """A write that autograd does not see, of a value that has no gradient."""
+        (self.detached() if self.needs_grad else self).write(value)
+
+    def stand_apart(self) -> None:
+        """Take a value that no other tensor has, so that this one has a gradient of its own."""
+        value = self.value.detach(self.value)
+        if not self.steps:
+            self.storage.current = value
+        self._value = value
+
     def overlaps_in_part(self, other: Traced) -> bool:
         """Whether eager would refuse to write one of these while it reads the other."""
         if other.storage is not self.storage or other is self:
@@ -267,6 +308,11 @@ class Traced:
 
     def alias(self) -> Traced:
         return self._view(Reshape(self.shape), self.strides, self.offset)
+
+    def detached(self) -> Traced:
+        if not self.dtype.is_floating_point:
+            return self.alias()
+        return self._view(_DETACH, self.strides, self.offset)
 
     def permute(self, axes: Sequence[int]) -> Traced:
         return self._view(Permute(tuple(axes)), [self.strides[a] for a in axes], self.offset)
@@ -311,7 +357,8 @@ class Traced:
         if product(shape) != 0 and reach >= product(storage.value.shape):
             raise Decline("the view reaches past its storage")
         steps = (Permute(storage.order), self._pick(shape, strides, offset))
-        return Traced(storage, self.dtype, shape, strides, offset, steps)
+        view = Traced(storage, self.dtype, shape, strides, offset, steps)
+        return view.detached() if self.is_detached else view
 
     def _pick(self, shape: Shape, strides: Shape, start: Int) -> Pick:
         positions = self.tape.scalar(start, torch.int64)

@@ -7,7 +7,7 @@ import functools
 import os
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -15,22 +15,24 @@ import torch
 
 from rushlight._capture import kinds
 from rushlight._capture.names import exact_types_tested, names_in
-from rushlight._capture.reach import HOOK_TABLES, Reach
+from rushlight._capture.reach import Reach
 from rushlight._capture.signals import Refusal
 
 # Functions whose effect a graph would not repeat.
 _RESEEDS = (torch.manual_seed, torch.seed, torch.get_rng_state, torch.set_rng_state)
 
-_UNSEEN_WORK = ("Thread.start", "ThreadPoolExecutor.submit", "_Environ.__setitem__")
-
-# Module.__call__ names these tables, but reads them only if there are hooks.
-_HOOK_DETAILS = {"_forward_hooks_with_kwargs", "_forward_hooks_always_called"}
+_UNSEEN_WORK = (
+    *("Thread.start", "ThreadPoolExecutor.submit", "_Environ.__setitem__"),
+    *("register_module_forward_hook", "register_module_forward_pre_hook"),
+    *("register_module_backward_hook", "register_module_full_backward_hook"),
+    *("register_module_full_backward_pre_hook", "saved_tensors_hooks.__enter__"),
+)
 
 _IMPORT = sys.modules["importlib._bootstrap"]._find_and_load.__code__
 
 
 def _is_switch(name: str, value: object) -> bool:
-    return type(value) is bool or name.endswith(HOOK_TABLES) or value is torch.nn.functional
+    return type(value) is bool or value is torch.nn.functional
 
 
 class Watcher:
@@ -62,23 +64,32 @@ class Watcher:
         sys.settrace(self._outer)
         self._handlers.clear()
 
+    @contextlib.contextmanager
+    def off(self) -> Iterator[None]:
+        tracer = sys.gettrace()
+        sys.settrace(self._outer)
+        try:
+            yield
+        finally:
+            sys.settrace(tracer)
+
     def _on_start(self, frame: FrameType, event: str, arg: Any) -> Any:
         if frame.f_code is _IMPORT and not self._importing:
             return self._pause_for_import()
         if not self.paused:
             key = id(frame.f_code), id(frame.f_globals)
             if key not in self._handlers:
-                self._handlers[key] = self._guarded(self._first_start, frame)
+                self._handlers[key] = self.unwatched(self._first_start, frame)
             handler = self._handlers[key]
             if handler is not None:
-                self._guarded(handler, frame)
+                self.unwatched(handler, frame)
         if self._outer is None:
             return None
         local = self._outer(frame, event, arg)
         sys.settrace(self._on_start)  # coverage.py's tracer reinstalls itself when called
         return local
 
-    def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
+    def unwatched(self, action: Callable[..., Any], *args: Any) -> Any:
         """Do the watcher's own work, unwatched. Its faults must not look like the function's."""
         self.paused = True
         try:
@@ -96,11 +107,11 @@ class Watcher:
     def name_attribute(self, name: object) -> None:
         """Learn a name that was computed, as for `getattr`."""
         if not self.paused and isinstance(name, str) and name not in self.reach.attributes:
-            self._guarded(self.reach.name_attributes, (name,))
+            self.unwatched(self.reach.name_attributes, (name,))
 
     def open(self, value: object) -> None:
         if not self.paused:
-            self._guarded(self.reach.open, value)
+            self.unwatched(self.reach.open, value)
 
     def _first_start(self, frame: FrameType) -> Callable[[FrameType], Any] | None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
@@ -119,13 +130,10 @@ class Watcher:
         names, reach = names_in(code), self.reach
         self.stored |= names.stored | names.stored_globals
         reach.start(code)
-        is_module_call = code is torch.nn.Module._call_impl.__code__
-        reach.name_attributes(
-            names.attributes - _HOOK_DETAILS if is_module_call else names.attributes
-        )
+        reach.name_attributes(names.attributes)
         if kinds.is_library(module):
             self._guard_switches(module, frame.f_globals, names.globals)
-            return self._refuse_hooks if is_module_call else None
+            return None
         if "type" in names.globals:
             if "Tensor" in exact_types_tested(code):
                 raise Refusal("it tests whether a type is exactly Tensor")
@@ -171,14 +179,6 @@ class Watcher:
             self._variables.add(key)
             read = functools.partial(vars(os.environ)["_data"].get, os.fsencode(key))
             self.reach.checks.expect(f"os.environ[{key!r}]", read)
-
-    def _refuse_hooks(self, frame: FrameType) -> None:
-        module = frame.f_locals["self"]
-        if any(frame.f_globals[f"_global{name}"] for name in HOOK_TABLES):
-            raise Refusal("a global module hook is registered")
-        if any(getattr(module, name) for name in HOOK_TABLES):
-            source = self.reach.sources.get(id(module))
-            raise Refusal(f"{source.path if source else type(module).__name__} has a hook")
 
     def _pause_for_import(self) -> Any:
         """A module's first import is no part of the call, and must see no stand-in."""

@@ -23,7 +23,7 @@ class Wrapper(torch.Tensor):
     _traced: Traced
 
     @staticmethod
-    def of(traced: Traced, *, requires_grad: bool = False) -> Wrapper:
+    def of(traced: Traced) -> Wrapper:
         wrapper: Wrapper = torch.Tensor._make_wrapper_subclass(
             Wrapper,
             [to_torch(size) for size in traced.shape],
@@ -31,7 +31,7 @@ class Wrapper(torch.Tensor):
             storage_offset=to_torch(traced.offset),
             dtype=traced.dtype,
             device=_CPU,
-            requires_grad=requires_grad,
+            requires_grad=traced.needs_grad,
             storage_size=_PRETENDED_BYTES,
         )
         wrapper._traced = traced

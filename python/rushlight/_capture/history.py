@@ -1,0 +1,145 @@
+"""Putting Python's objects back, for a moment, as a call's earlier legs found them.
+
+The guards loaded all that those legs could read, so their registers are a snapshot that cost
+nothing to take.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from rushlight import _native
+from rushlight._capture import kinds
+from rushlight._capture.guards import Check, Places, Registers
+from rushlight._capture.holders import (
+    ABSENT,
+    IN_CLASS,
+    IN_DICT,
+    IN_SLOT,
+    Access,
+    items_of,
+    read_slots,
+    refill,
+    same_items,
+)
+
+
+class History(NamedTuple):
+    checks: Sequence[Check]
+    places: Places
+    registers: _native.Match | Registers
+
+
+class _Change(NamedTuple):
+    check: Check  # whose legs saw `then`
+    target: Any
+    put: Callable[[Any, Any], None]
+    then: Any
+    now: Any
+
+
+class Past:
+    """The state of a call whose first `present` legs are over. `show(present)` must come last."""
+
+    def __init__(self, history: History, present: int) -> None:
+        self._history = history
+        self._present = present
+        self._changes = [*self._find_fields(), *self._find_items()]
+        self._twins: dict[int, tuple[Any, Any]] = {}
+        # By id, whether tensors required a gradient, if that cannot be put back.
+        self.flags: dict[int, bool] = {}
+
+    def show(self, leg: int) -> None:
+        self.flags = {}
+        for change in self._changes:
+            self._put(change, change.now)
+        for change in self._changes:
+            if change.check.leg <= leg < min(change.check.until, self._present):
+                self._put(change, change.then)
+        for original, twin in self._twins.values():
+            self._copy(original, twin)
+
+    def replace(self, originals: Sequence[Any], twins: Sequence[Any]) -> None:
+        """Let objects that the function has made a second time take the place of the first."""
+        self._twins.update((id(o), (o, twin)) for o, twin in zip(originals, twins, strict=True))
+        self._changes += self._find_fields(holding=set(map(id, originals)))
+        self._changes += self._find_items(holding=set(map(id, originals)))
+
+    def translate(self, value: Any) -> Any:
+        if id(value) in self._twins:
+            return self._twins[id(value)][1]
+        if not isinstance(value, tuple) or not self._twins:
+            return value
+        items = list(map(self.translate, value))
+        return value if same_items(items, list(value)) else kinds.rebuild_tuple(type(value), items)
+
+    def _put(self, change: _Change, value: Any) -> None:
+        is_listing = change.put is refill
+        value = list(map(self.translate, value)) if is_listing else self.translate(value)
+        if change.check.object == "requires_grad" and isinstance(change.target, torch.Tensor):
+            self.flags[id(change.target)] = value
+            if not change.target.is_leaf:
+                return
+        change.put(change.target, value)
+
+    def _copy(self, original: Any, twin: Any) -> None:
+        if isinstance(original, kinds.CONTAINERS):
+            refill(twin, list(map(self.translate, items_of(original))))
+        if type(original).__dictoffset__:
+            entries = object.__getattribute__(twin, "__dict__")
+            entries.clear()
+            for name, value in object.__getattribute__(original, "__dict__").items():
+                entries[name] = self.translate(value)
+        for name, value in read_slots(original, kinds.slot_names(type(original))).items():
+            object.__setattr__(twin, name, self.translate(value))
+
+    def _find_fields(self, holding: set[int] | None = None) -> Iterator[_Change]:
+        """Fields that have changed; or else those that have not, and hold one of some objects."""
+        classes, registers = self._history.places.classes, self._history.registers
+        for check, register, key, then in self._fields():
+            target = registers[register]
+            if check.kind in ("item", "lacks"):
+                now = dict.get(target, key, ABSENT)
+                access = IN_CLASS if register in classes else IN_DICT
+                target = classes.get(register, target)
+            else:
+                now, access = read_slots(target, (key,)).get(key, ABSENT), IN_SLOT
+            if now is not then if holding is None else now is then and id(now) in holding:
+                yield _Change(check, target, functools.partial(_put, access, key), then, now)
+
+    def _fields(self) -> Iterator[tuple[Check, int, Any, Any]]:
+        checks, places, registers = self._history
+        listed = {listing.register for listing in places.listings}
+        for check in checks:
+            if check.leg >= self._present:
+                continue
+            if check.kind == "attribute" or (check.kind == "item" and check.subject not in listed):
+                yield check, check.subject, check.object, registers[check.target]
+            elif check.kind == "lacks" and check.object:
+                watched, allowed, _ = check.object
+                for key in registers[check.subject].keys() - allowed:
+                    if watched is None or key in watched:
+                        yield check, check.subject, key, ABSENT
+        for check, register, names in places.empty_slots:
+            if check.leg < self._present:
+                yield from ((check, register, name, ABSENT) for name in names)
+
+    def _find_items(self, holding: set[int] | None = None) -> Iterator[_Change]:
+        registers = self._history.registers
+        for check, register, items in self._history.places.listings:
+            if check.leg < self._present:
+                then = [registers[i.target] if type(i) is Check else i for i in items]
+                now = items_of(registers[register])
+                same = same_items(then, now)
+                if not same if holding is None else same and holding.intersection(map(id, now)):
+                    yield _Change(check, registers[register], refill, then, now)
+
+
+def _put(access: Access, key: Any, target: Any, value: Any) -> None:
+    with contextlib.suppress(AttributeError):  # deleting what is already absent
+        access.put(target, key, value)

@@ -1,0 +1,183 @@
+"""A leg of a call at run time: one native program, its effects, and the pause that may follow.
+
+A pause is Python that must run on real objects in every call: hooks, a custom `Function`, or an
+operator that is left to PyTorch and needs a gradient.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import get_num_threads
+
+from rushlight import _native
+from rushlight._autograd import Segment
+from rushlight._capture.guards import Miss, Registers
+from rushlight._capture.hosts import Host, run_host
+from rushlight._capture.journal import Given, Journal, Passed
+from rushlight._capture.lessons import Lessons
+from rushlight._capture.modes import Settings
+from rushlight._counters import counts
+from rushlight._timing import ProfileRow
+
+
+class Frame:
+    """One call's materials."""
+
+    __slots__ = ("blanks", "made", "match", "outputs", "program", "symbols")
+    outputs: list[torch.Tensor]
+    program: _native.Program
+    made: dict[int, Any]  # so that an object which appears twice is made once
+
+    def __init__(self, match: _native.Match | Registers, symbols: bytearray) -> None:
+        self.match = match
+        self.symbols = symbols
+        self.blanks: dict[int, Any] = {}  # objects to fill, in place of new ones
+
+    def size(self, dim: int) -> int:
+        return self.program.size(dim, self.symbols)
+
+
+Build: TypeAlias = Callable[[Frame], Any]
+
+
+def in_register(index: int) -> Build:
+    return lambda frame: frame.match[index]
+
+
+class Halfway(NamedTuple):
+    """A leg was given up before it had any effect, because the call is not like the recorded one."""
+
+    cause: str | Miss
+    is_of_hosts: bool = False  # a host node's result has other sizes
+
+
+class Failure(NamedTuple):
+    """A kernel, a host node or a pause raised."""
+
+    error: Exception
+
+
+class Pause(NamedTuple):
+    name: str  # such as "the hooks of self.encoder"
+    function: Callable[..., Any]
+    reason: str = ""  # why an operator is left to PyTorch; empty for anything else
+    origin: str = ""
+
+    @property
+    def why(self) -> str:
+        return self.reason if self.origin in self.reason else f"{self.reason}, in {self.origin}"
+
+
+def call_with(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+class Ending(NamedTuple):
+    """A pause, with what the function had set by then."""
+
+    pause: Pause
+    settings: Settings
+    variables: tuple[ContextVar[Any], ...]
+
+
+@dataclass(slots=True)
+class Leg:
+    program: _native.Program
+    segment: Segment | None  # if some output needs a gradient
+    inputs: tuple[int, ...]  # the registers of the program's inputs
+    touched: tuple[int, ...]  # those, then the registers of the other tensors that it uses
+    written: tuple[int, ...]  # the places among these of those that may overlap no other
+    hosts: Sequence[Host]
+    guard_origins: Sequence[str]
+    effects: Sequence[Build]
+    # The function's result, or None if that is the program's only output. Before a pause, it is the
+    # pause's arguments, the variables' values, and what is carried and what was made.
+    result: Build | None
+    ending: Ending | None
+    bound: Sequence[int]  # the symbols that its run binds
+    # What lets the function be taken along this leg again, with nothing computed.
+    answers: Sequence[Any]
+    lessons: Lessons
+    # Shared by the recordings of one path, any of which can carry on from where another stopped.
+    key: object = field(default_factory=object)
+
+    def run(
+        self, frame: Frame, journal: Journal, rows: list[ProfileRow] | None
+    ) -> Halfway | Failure | None:
+        """Run the program and make the effects."""
+        match = frame.match
+        if self.written and _native.overlaps(match.take(self.touched), self.written):
+            return Halfway("a tensor that it writes to now shares memory with another")
+        tensors = match.take(self.inputs)
+        frame.program, frame.made = self.program, {}
+        host = functools.partial(run_host, self.hosts, frame, journal) if self.hosts else None
+        try:
+            outputs = self.program.run(tensors, frame.symbols, get_num_threads(), host, rows)
+        except MemoryError:
+            raise
+        except Exception as error:  # noqa: BLE001 - the caller decides what it means
+            return Failure(error)
+        if isinstance(outputs, int):
+            return self._explain(outputs)
+        if self.segment is not None:
+            outputs = self.segment.attach(_in_order_of_use(tensors), outputs, frame.symbols)
+        frame.outputs = outputs
+        for effect in self.effects:
+            effect(frame)
+        return None
+
+    def _explain(self, guard: int) -> Halfway:
+        if guard < 0:
+            return Halfway("a size or a number that depends on tensors' values has changed", True)
+        origin = self.guard_origins[guard] or "the function"
+        return Halfway(f"a value that Python reads has changed, in {origin}")
+
+    def pause(self, frame: Frame, journal: Journal) -> Passed:
+        """Make the pause that follows this leg's run, and enter both in the journal."""
+        assert self.ending is not None
+        assert self.result is not None
+        pause, settings, variables = self.ending
+        arguments, values, carried, made = self.result(frame)
+        if pause.reason:
+            counts[pause.name] += 1
+        outcome, error = None, None
+        with contextlib.ExitStack() as restore:
+            for variable, value in zip(variables, values, strict=True):
+                restore.callback(variable.reset, variable.set(value))
+            restore.enter_context(settings.applied())
+            try:
+                outcome = pause.function(*arguments)
+            except Exception as raised:  # noqa: BLE001 - it is raised again inside the function
+                error = raised
+            given = Given(outcome, Settings.current(), carried, made)
+        symbols = memoryview(frame.symbols).cast("q")
+        passed = Passed(self, journal.done, [symbols[i] for i in self.bound], given, error)
+        journal.passed.append(passed)
+        journal.done = []
+        return passed
+
+    def skip(self, frame: Frame, passed: Passed) -> None:
+        """Bind what a run would, from one that a leg with the same key has made."""
+        symbols = memoryview(frame.symbols).cast("q")
+        for index, size in zip(self.bound, passed.sizes, strict=True):
+            symbols[index] = size
+
+
+def _in_order_of_use(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Make the hooks of leaves fire as in eager, the last used first.
+
+    One node gives all their gradients at once. Autograd runs its newer nodes first, so a view of
+    each, made in order, decides theirs.
+    """
+    for place, tensor in enumerate(tensors):
+        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            with torch.enable_grad():
+                tensors[place] = tensor.view_as(tensor)
+    return tensors
