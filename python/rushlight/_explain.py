@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -12,18 +13,37 @@ from rushlight._entry import Entry
 from rushlight._timing import ProfileRow
 
 _PROFILE_ROWS = 40
+_SIGNATURE_WIDTH = 400
 
 
 def explain(compiled: object, *, profile: bool = False) -> str:
     """Say what runs natively, what is left to PyTorch and why, and the cause of each recompile.
 
     Args:
-        compiled: A result of `compile`, after one call or more.
+        compiled: A result of `compile`, after one call or more. For one of `torch.compile`, all
+            the backend's graphs are described, since Dynamo shares them among its results.
         profile: Add the time of each kernel of the graph that ran last. Some calls are timed as
             they run, so this runs nothing.
 
     """
-    cache = cache_of(compiled)
+    if not _is_from_dynamo(compiled):
+        return _account(cache_of(compiled), profile=profile)
+    from rushlight._backend import backend
+
+    accounts = [_account(cache, profile=profile) for cache in backend.caches()]
+    return "\n\n".join(accounts) or "torch.compile has given Rushlight no graph"
+
+
+def _is_from_dynamo(compiled: object) -> bool:
+    """A function or a wrapper that `torch.compile` made, or a module after its `compile` method."""
+    calls = (
+        compiled,
+        *(getattr(compiled, name, None) for name in ("forward", "_compiled_call_impl")),
+    )
+    return any(hasattr(call, "_torchdynamo_orig_callable") for call in calls)
+
+
+def _account(cache: Cache, *, profile: bool) -> str:
     lines = list(_summary(cache))
     if profile and cache.entries:
         entry = cache.entries[0]
@@ -75,7 +95,7 @@ def _graph(entry: Entry, cause: str | None) -> Iterator[str]:
     share = f"native but for {_count(left.total(), 'operator')}" if left else "all native"
     yield f"Graph {entry.number}: {share}, {_count(entry.calls, 'run')}"
     if recording.signature:
-        yield f"  for {recording.signature}"
+        yield f"  for {textwrap.shorten(recording.signature, _SIGNATURE_WIDTH)}"
     if cause:
         yield f"  recompiled because {cause}"
     for origin in dict.fromkeys(origin for leg in recording.legs for origin in leg.guard_origins):

@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import random
+import re
 import weakref
 
 import pytest
@@ -323,6 +324,24 @@ def test_an_operator_left_to_pytorch_is_named_with_the_users_line():
     assert left_to_pytorch() == {"aten::sin": 2}
     with pytest.raises(rushlight.Error, match=WAVY_LINE):
         compiled(wavy, exclude=[torch.ops.aten.sin])(torch.ones(3))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_explain_lists_each_graph_under_its_line(freeze):
+    fast = compiled(wavy, exclude=[torch.ops.aten.sin], fullgraph=False, freeze=freeze)
+    assert "no graph" in rushlight.explain(fast)
+    with falls_back("aten::sin"):
+        fast(torch.ones(3))
+    assert re.match(rf"{WAVY_LINE} on .*1 graph compiled", rushlight.explain(fast))
+    assert "aten::sin runs in PyTorch" in rushlight.explain(fast)
+
+
+def test_explain_takes_a_module_that_was_wrapped_or_compiled_in_place():
+    wrapped, in_place = compiled(mlp()), Stateful()
+    in_place.compile(backend="rushlight")
+    wrapped(torch.ones(2, 6)), in_place(torch.ones(3))
+    for model in (wrapped, in_place):
+        assert rushlight.explain(model, profile=True).count("Kernels of graph 1") == 2
 
 
 def test_cond_takes_each_branch_natively():

@@ -14,6 +14,7 @@ from torch import fx
 
 from rushlight._backend import frozen
 from rushlight._backend.graph import CompiledGraph
+from rushlight._cache import Cache
 from rushlight._compile import OptionError, compile
 
 _OPTIONS = ("freeze", "precision", "exclude", "fullgraph")
@@ -41,6 +42,9 @@ class Backend:
         graph = CompiledGraph(module, options)
         self.graphs[graph] = None
         return graph.run
+
+    def caches(self) -> list[Cache]:
+        return [cache for graph in list(self.graphs) for cache in graph.caches()]
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from rushlight._backend.interpreter import example
+from rushlight._backend.nodes import example
 from rushlight._capture.snapshot import Snapshot
 
 

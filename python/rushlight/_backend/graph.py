@@ -11,14 +11,8 @@ from torch import fx
 
 from rushlight._backend import frozen, numbers
 from rushlight._backend.higher_order import obstacle
-from rushlight._backend.interpreter import (
-    Interpreter,
-    example,
-    operations,
-    placeholders,
-    places,
-    result_of,
-)
+from rushlight._backend.interpreter import Interpreter
+from rushlight._backend.nodes import example, operations, placeholders, places, result_of
 from rushlight._cache import Cache
 from rushlight._capture.patches import is_recording
 from rushlight._capture.signals import Refusal
@@ -40,11 +34,7 @@ class CompiledGraph:
         self._options = options
         inputs, nodes, result = placeholders(module), operations(module), result_of(module)
         self.name = str(places(nodes[0])[0]) if nodes else "an empty graph"
-        found = obstacle(module)
-        self._refusal = found and f"{found[0]}, in {places(found[1])[-1]}"
-        self._modules = [
-            module.get_submodule(str(node.target)) for node in nodes if node.op == "call_module"
-        ]
+        self._refusal = obstacle(module)
 
         arithmetic = numbers.find_float_arithmetic(inputs, nodes)
         outside = set(arithmetic)
@@ -115,8 +105,8 @@ class CompiledGraph:
         self, weights: Mapping[int, torch.Tensor], buffers: Mapping[int, torch.Tensor]
     ) -> _Variant:
         passed = [index for index in self._needed if index not in weights]
-        # The recording follows a partial's arguments, so it guards the weights and the modules.
-        function = functools.partial(_Recorded(self, passed), weights, self._modules)
+        # The recording follows a partial's arguments, and so finds the weights and the bodies.
+        function = functools.partial(_Recorded(self, passed), self._body, weights)
         function.__qualname__ = self.name  # type: ignore[attr-defined]
         compiled = compile(function, **self._options)
         self._foretell_sizes(cache_of(compiled), passed)
@@ -143,7 +133,7 @@ class _Recorded:
         self._graph = graph
         self._passed = passed
 
-    def __call__(self, weights: Mapping[int, torch.Tensor], _modules: object, *args: Any) -> Any:
+    def __call__(self, body: Interpreter, weights: Mapping[int, torch.Tensor], *args: Any) -> Any:
         graph = self._graph
         if graph._refusal and is_recording():
             raise Refusal(graph._refusal)
@@ -152,4 +142,4 @@ class _Recorded:
             values[index] = numbers.carried(values[index])
         for index, (tensor, axis) in graph._sizes.items():
             values[index] = values[tensor].shape[axis]
-        return graph._body(*map(values.get, range(len(graph._nodes))))
+        return body(*map(values.get, range(len(graph._nodes))))

@@ -7,15 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._functorch.autograd_function import autograd_function_apply
-from torch._higher_order_ops.cond import cond_op
-from torch._higher_order_ops.invoke_subgraph import invoke_subgraph
-from torch._higher_order_ops.wrap import tag_activation_checkpoint, wrap
 from torch.utils.checkpoint import checkpoint
 
-Body = Callable[..., Any]
+from rushlight._backend import numbers
+from rushlight._backend.nodes import higher_order_name, operations, places
 
-FUNCTION_APPLY = autograd_function_apply
+Body = Callable[..., Any]
 
 # These modules' functions switch transforms on and off, which an abandoned recording cannot undo.
 _TRANSFORMS = ("torch._functorch", "torch._C._functorch", "torch.autograd.forward_ad")
@@ -60,33 +57,56 @@ def _apply_function(forward: Body, backward: Body, *args: Any, **indices: Sequen
 
 
 def _checkpoint(body: Body, *args: Any, **settings: Any) -> Any:
+    """The body is compiled as a function of its own, so symbolic ints must be carried into it."""
+    packed = [numbers.carry(arg) if isinstance(arg, torch.SymInt) else arg for arg in args]
     preserve = settings.get("preserve_rng_state", True)
-    return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=preserve)
+    return checkpoint(_unpack, body, *packed, use_reentrant=False, preserve_rng_state=preserve)
+
+
+def _unpack(body: Body, *packed: Any) -> Any:
+    return body(*map(numbers.carried, packed))
 
 
 def _cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
     return if_true(*operands) if predicate else if_false(*operands)
 
 
-REPLACEMENTS: dict[object, Body] = {
-    FUNCTION_APPLY: _apply_function,
-    tag_activation_checkpoint: _checkpoint,
-    cond_op: _cond,
-    invoke_subgraph: lambda body, _identifier, *args: body(*args),
-    wrap: lambda body, *args: body(*args),
+def _register_hook(tensor: torch.Tensor, body: Body, *captured: Any) -> torch.Tensor:
+    tensor.register_hook(lambda gradient: body(gradient, *captured))  # type: ignore[no-untyped-call]
+    return tensor
+
+
+REPLACEMENTS: dict[str | None, Body] = {
+    "autograd_function_apply": _apply_function,
+    "cond": _cond,
+    "invoke_subgraph": lambda body, _identifier, *args: body(*args),
+    "register_hook": _register_hook,
+    "tag_activation_checkpoint": _checkpoint,
+    "wrap": lambda body, *args: body(*args),
 }
 
 
-def obstacle(module: fx.GraphModule) -> tuple[str, fx.Node] | None:
-    """What in a graph or its bodies cannot be recorded, and the node that does it."""
-    for body in module.modules():
-        for node in body.graph.nodes if isinstance(body, fx.GraphModule) else ():
-            target = node.target
-            if target in REPLACEMENTS or isinstance(target, str):
-                continue
-            if isinstance(target, torch._ops.HigherOrderOperator):
-                if target.name() != "register_hook":  # which only calls the method of that name
-                    return f"it uses the higher-order operator {target.name()}", node
-            elif str(getattr(target, "__module__", "")).startswith(_TRANSFORMS):
-                return "it uses a torch.func transform or forward-mode differentiation", node
+def body_of(module: fx.GraphModule, reference: fx.Node) -> list[fx.Node]:
+    """A body's operations, less the `no_grad` that Dynamo puts around those of a custom Function.
+
+    Autograd turns gradients off itself, unless the backward pass is to be differentiated again.
+    """
+    nodes = operations(module)
+    if "autograd_function_apply" not in map(higher_order_name, reference.users):
+        return nodes
+    switches = [node for node in nodes if node.target is torch._C._set_grad_enabled]
+    if switches and (switches[0].args, switches[-1].args) == ((False,), (True,)):
+        return [node for node in nodes if node not in (switches[0], switches[-1])]
+    return nodes
+
+
+def obstacle(module: fx.GraphModule) -> str | None:
+    """What in a graph or its bodies cannot be recorded."""
+    bodies = [body for body in module.modules() if isinstance(body, fx.GraphModule)]
+    for node in (node for body in bodies for node in operations(body)):
+        if name := higher_order_name(node):
+            if name not in REPLACEMENTS:
+                return f"it uses the higher-order operator {name}, in {places(node)[-1]}"
+        elif str(getattr(node.target, "__module__", "")).startswith(_TRANSFORMS):
+            return f"it uses a torch.func transform or dual tensors, in {places(node)[-1]}"
     return None

@@ -5,19 +5,15 @@ from __future__ import annotations
 import builtins
 import functools
 import operator
-import re
 import types
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from rushlight._backend.higher_order import FUNCTION_APPLY, REPLACEMENTS
-
-_TORCH = f"{Path(torch.__file__).parent}/"
-_FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
+from rushlight._backend.higher_order import REPLACEMENTS, body_of
+from rushlight._backend.nodes import Place, higher_order_name, placeholders, places, result_of
 
 # Dynamo spells a `with` block as two calls, so an exception between them would leave it open.
 _CLOSERS = {
@@ -40,13 +36,14 @@ class _Instruction(NamedTuple):
 class Interpreter:
     """Some nodes of a graph, as a function from the values of `inputs` to those of `result`."""
 
-    __slots__ = ("_inputs", "_instructions", "_result")
+    __slots__ = ("__wrapped__", "_inputs", "_instructions", "_result")
 
     def __init__(self, inputs: Sequence[fx.Node], nodes: Iterable[fx.Node], result: Any) -> None:
+        self.__wrapped__: list[object] = []  # leads a recording to the bodies and modules it uses
         self._inputs = inputs
         self._result = result
         self._instructions = [
-            _Instruction(node, _function_of(node), _caller_at(places(node)[-1]), [])
+            _Instruction(node, self._function_of(node), _caller_at(places(node)[-1]), [])
             for node in nodes
         ]
         needed: set[fx.Node] = set()
@@ -76,37 +73,19 @@ class Interpreter:
             raise
         return fx.map_arg(self._result, look_up)
 
-
-def placeholders(module: fx.GraphModule) -> list[fx.Node]:
-    return list(module.graph.find_nodes(op="placeholder"))
-
-
-def operations(module: fx.GraphModule) -> list[fx.Node]:
-    return [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
-
-
-def result_of(module: fx.GraphModule) -> Any:
-    return module.graph.output_node().args[0]
-
-
-def example(node: object) -> Any:
-    """What stood for a node's value while Dynamo traced: a fake tensor or a symbolic number."""
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
-
-
-class Place(NamedTuple):
-    file: str = ""
-    line: int = 0
-    function: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.function} ({Path(self.file).name}:{self.line})" if self.file else "forward"
-
-
-def places(node: fx.Node) -> list[Place]:
-    """The calls that led to a node, outermost first. PyTorch's own count if no others do."""
-    found = [Place(f, int(line), name) for f, line, name in _FRAME.findall(node.stack_trace or "")]
-    return [place for place in found if not place.file.startswith(_TORCH)] or found or [Place()]
+    def _function_of(self, node: fx.Node) -> Callable[..., Any]:
+        target = node.target
+        if not isinstance(target, str):
+            return REPLACEMENTS.get(higher_order_name(node), target)
+        if node.op == "call_method":
+            return _method(target)
+        found: Any = operator.attrgetter(target)(node.graph.owning_module)
+        if isinstance(found, fx.GraphModule) and node.op == "get_attr":
+            if not all(higher_order_name(user) in REPLACEMENTS for user in node.users):
+                return lambda: found  # for PyTorch's own operator
+            found = Interpreter(placeholders(found), body_of(found, node), result_of(found))
+        self.__wrapped__.append(found)
+        return found if node.op == "call_module" else lambda: found
 
 
 @functools.lru_cache(maxsize=1024)
@@ -121,30 +100,5 @@ def _caller_at(place: Place) -> Caller:
     return types.FunctionType(code, {"__builtins__": builtins})
 
 
-def _function_of(node: fx.Node) -> Callable[..., Any]:
-    target = node.target
-    if not isinstance(target, str):
-        return REPLACEMENTS.get(target, target)
-    if node.op == "call_method":
-        return lambda owner, /, *args, **kwargs: getattr(owner, target)(*args, **kwargs)
-    found = operator.attrgetter(target)(node.graph.owning_module)
-    if node.op == "call_module":
-        return found  # type: ignore[no-any-return]
-    if isinstance(found, fx.GraphModule) and all(
-        user.target in REPLACEMENTS for user in node.users
-    ):
-        found = Interpreter(placeholders(found), _body(node, found), result_of(found))
-    return lambda: found
-
-
-def _body(reference: fx.Node, module: fx.GraphModule) -> list[fx.Node]:
-    """Dynamo wraps a custom Function's two bodies in `no_grad`. Autograd knows better.
-
-    It turns gradients off itself, except in a backward pass that is to be differentiated again.
-    """
-    nodes = operations(module)
-    switches = [node for node in nodes if node.target is torch._C._set_grad_enabled]
-    in_function = any(user.target is FUNCTION_APPLY for user in reference.users)
-    if in_function and switches and switches[0].args == (False,) and switches[-1].args == (True,):
-        return [node for node in nodes if node not in (switches[0], switches[-1])]
-    return nodes
+def _method(name: str) -> Callable[..., Any]:
+    return lambda owner, /, *args, **kwargs: getattr(owner, name)(*args, **kwargs)

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import fx
 
-from rushlight._backend.interpreter import example
+from rushlight._backend.nodes import example
 
 _LARGEST_CARRIED = 1 << 61
 _PADDING = 2  # a size of 0 is never symbolic, and one of 1 broadcasts
@@ -42,14 +43,14 @@ def find_axes(inputs: Sequence[fx.Node]) -> dict[fx.Node, tuple[fx.Node, int]]:
     return {node: axes[key] for node in integers if (key := example(node).node.expr) in axes}
 
 
-def carry(number: int) -> int | tuple[int, torch.Tensor]:
+def carry(number: Any) -> int | tuple[int, torch.Tensor]:
     """Any other int, as its sign and a tensor of that length which takes no memory."""
     if abs(number) > _LARGEST_CARRIED:
-        return number
+        return int(number)
     return -1 if number < 0 else 1, _CARRIER.expand(abs(number) + _PADDING)
 
 
-def carried(packed: int | tuple[int, torch.Tensor]) -> int:
+def carried(packed: Any) -> Any:
     if not isinstance(packed, tuple):
         return packed
     sign, carrier = packed

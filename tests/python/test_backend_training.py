@@ -1,0 +1,230 @@
+"""Gradients and hooks through `torch.compile(backend="rushlight")`."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import rushlight
+from checks import assert_same, count, left_to_pytorch
+
+pytestmark = pytest.mark.usefixtures("_fresh_dynamo")
+
+
+@pytest.fixture(autouse=True)
+def _gradients_on(_fresh_inference_state):
+    with torch.enable_grad():
+        yield
+    assert count("runs") > 0
+    assert left_to_pytorch() == {}
+
+
+def compiled(function, dynamic=None, **options):
+    return torch.compile(function, backend="rushlight", dynamic=dynamic, options=options)
+
+
+def leaf(*shape):
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+
+def derivatives(function, x, order):
+    results = [function(x)]
+    for _ in range(order):
+        results += torch.autograd.grad(results[-1].sin().sum(), x, create_graph=True)
+    return results
+
+
+def check_derivatives(function, order=1):
+    fast = compiled(function)
+    for _ in range(2):
+        x = leaf(3, 3)
+        assert_same(derivatives(fast, x, order), derivatives(function, x, order))
+
+
+def network():
+    layers = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 2)
+    return nn.Sequential(*layers).double()
+
+
+@pytest.mark.parametrize(("dynamic", "compiling_steps"), [(True, 1), (None, 2)])
+def test_training_on_changing_batches_follows_eager(dynamic, compiling_steps):
+    ours = network()
+    theirs, fast = copy.deepcopy(ours), compiled(ours, dynamic)
+    optimizer = torch.optim.SGD([*ours.parameters(), *theirs.parameters()], lr=0.1)
+    compiles = []
+    for batch in range(3, 12):
+        x = torch.randn(batch, 4, dtype=torch.float64)
+        optimizer.zero_grad()
+        for model in (fast, theirs):
+            model(x).square().mean().backward()
+        optimizer.step()
+        assert_same(dict(ours.state_dict()), dict(theirs.state_dict()))
+        compiles.append(count("compiles"))
+    assert len(set(compiles)) == compiling_steps
+
+
+def test_a_whole_step_may_be_compiled_with_its_backward_pass():
+    def step(model, x):
+        model.zero_grad()
+        model(x).square().mean().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    ours = network()
+    theirs, fast = copy.deepcopy(ours), compiled(step)
+    for x in torch.randn(3, 5, 4, dtype=torch.float64):
+        assert_same(fast(ours, x), step(theirs, x))
+    assert "parts.py" not in rushlight.explain(fast)  # Dynamo has not traced Rushlight's own code
+
+
+def test_derivatives_of_the_third_order_cross_a_graph_break():
+    def function(x):
+        y = (x @ x).tanh()
+        torch._dynamo.graph_break()
+        return y * x.softmax(1)
+
+    check_derivatives(function, order=3)
+
+
+def test_no_grad_and_detach_stop_gradients():
+    def function(x):
+        with torch.no_grad():
+            scale = x.exp()
+        return x * scale + x.detach() * x
+
+    check_derivatives(function)
+
+
+def test_a_write_to_an_argument_is_differentiated():
+    fast = compiled(lambda y, x: y.mul_(x).sum())
+    for _ in range(2):
+        x = leaf(3)
+        y = x + 1
+        (fast(y, x) + y.sum()).backward()
+        assert_same(x.grad, 2 * (2 * x.detach() + 1))
+
+
+def test_frozen_weights_get_no_gradient_but_the_input_does():
+    model = network().eval()
+    fast, x = compiled(model, freeze=True), leaf(3, 4)
+    fast(x).sum().backward()
+    assert [parameter.grad for parameter in model.parameters()] == [None] * 6
+    assert_same(x.grad, torch.autograd.grad(model(x).sum(), x)[0])
+
+
+class Skewed(torch.autograd.Function):
+    """Its backward is not its forward's derivative, so that using the wrong one shows."""
+
+    @staticmethod
+    def forward(ctx, x, factor):
+        positive = x > 0
+        ctx.save_for_backward(x)
+        ctx.mark_non_differentiable(positive)
+        ctx.factor, ctx.positive = factor, positive
+        return x * factor, positive
+
+    @staticmethod
+    def backward(ctx, gradient, _):
+        return gradient * ctx.saved_tensors[0].cos() * ctx.positive * ctx.factor, None
+
+
+def skewed(x):
+    y, positive = Skewed.apply(x * 2, 3)
+    return y.tanh() + positive
+
+
+def test_a_custom_function_keeps_its_backward_to_the_second_order():
+    check_derivatives(skewed, order=2)
+
+
+def test_each_call_of_a_custom_function_keeps_its_own_saved_tensors():
+    fast, a, b = compiled(skewed), leaf(5), leaf(5)
+    ours, theirs = (torch.autograd.grad((f(a) + f(b)).sum(), (a, b)) for f in (fast, skewed))
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_the_same_dropout(reentrant):
+    def function(x):
+        return checkpoint(lambda y: nn.functional.dropout(y.exp()), x, use_reentrant=reentrant)
+
+    fast = compiled(function)
+    for _ in range(2):
+        x = leaf(100)
+        y = fast(x)
+        y.sum().backward()
+        assert 20 < y.count_nonzero() < 80
+        assert_same(x.grad, y.detach())
+
+
+def test_a_checkpoint_with_symbolic_sizes_stops_compiling():
+    def function(x):
+        rows = x.shape[0]
+        return checkpoint(lambda y: skewed(y.view(rows, 2)), x.flatten(), use_reentrant=False)
+
+    fast, compiles = compiled(function, dynamic=True), []
+    for rows in range(3, 16):
+        x = leaf(rows, 2)
+        assert_same(derivatives(fast, x, 1), derivatives(function, x, 1))
+        compiles.append(count("compiles"))
+    assert compiles[2] == compiles[-1]
+
+
+def test_cond_is_differentiated_along_the_branch_taken():
+    fast = compiled(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.square, (x,)))
+    for sign in (1, -1, 1):
+        x = (sign * torch.rand(3)).requires_grad_()
+        fast(x).sum().backward()
+        assert_same(x.grad, x.cos() if sign > 0 else 2 * x)
+
+
+def test_a_tensor_hook_inside_the_graph_changes_the_gradient():
+    def function(x):
+        y, scale = x * 2, x.detach().cos()
+        y.register_hook(lambda gradient: gradient * scale)
+        return y.tanh()
+
+    check_derivatives(function)
+
+
+class Double(nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+def test_hooks_that_are_there_before_the_first_call_run_in_every_call():
+    module, seen = Double(), []
+    module.register_forward_pre_hook(lambda _, inputs: seen.append("before"))
+    module.register_forward_hook(lambda _, inputs, output: output * 2)
+    module.register_full_backward_hook(lambda _, *pair: seen.append([g.item() for (g,) in pair]))
+    fast = compiled(nn.Sequential(module))
+    for _ in range(3):
+        loss = 2 * fast(torch.tensor(1.0, requires_grad=True))
+        loss.backward()
+        assert loss == 8
+    assert seen == ["before", [8, 2]] * 3
+
+
+def test_a_stored_activation_is_each_calls_own_and_carries_gradients():
+    def gradients(model, stored, x):
+        loss = model(x).sum() + stored["inner"].square().sum()
+        return torch.autograd.grad(loss, [x, stored["inner"]])
+
+    model, stored = network(), {}
+    model[0].register_forward_hook(lambda _, inputs, output: stored.update(inner=output))
+    fast = compiled(model)
+    for _ in range(2):
+        x = leaf(3, 4)
+        assert_same(gradients(fast, stored, x), gradients(model, stored, x))
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_dynamo_sees_a_later_hook_only_if_it_guards_hooks(guarded):
+    model, x = nn.Sequential(Double()), torch.ones(1)
+    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=not guarded):
+        fast = compiled(model)
+        assert fast(x) == 2
+        with model[0].register_forward_hook(lambda _, inputs, output: output + 1):
+            assert fast(x) == (3 if guarded else 2)
+        assert fast(x) == 2
