@@ -216,7 +216,7 @@ rush_status rush_graph_gradients(rush_graph *g, const rush_value *outputs, const
     TRY(import_values(g, inputs, input_count, "input", &xs));
     TRY(check_list((const void *)results, input_count, "results"));
     TRY(graph_gradients(graph_of(g), ys, dys, (int)output_count, xs, (int)input_count, xs));
-    for (size_t i = 0; i < input_count; i++)
+    for (size_t i = 0; xs && i < input_count; i++)
         results[i] = (rush_value)xs[i];
     return RUSH_OK;
 }

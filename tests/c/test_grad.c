@@ -70,10 +70,10 @@ static void elementwise_operators_match_finite_differences(void **state) {
         "%y = sub(%column, %row)",
         "%y = mul(%number, %x)",
         "%less = lt(%x, %row)\n%y = where(%less, %column, %row)",
-        "%y = fused(%x, %row) {\n%a = input f64[n, 4]\n%b = input f64[4]\n%c = mul(%a, %b)\n"
-        "%d = tanh(%c)\noutput %d\n}",
     };
     check_each(cases, COUNT_OF(cases));
+    check_statements("%y = fused(%x, %row) {\n%a = input f64[n, 4]\n%b = input f64[4]\n"
+                     "%c = mul(%a, %b)\n%d = tanh(%c)\noutput %d\n}");
 }
 
 static void reductions_and_scans_match_finite_differences_even_at_zeros(void **state) {

@@ -72,12 +72,12 @@ static value row_index_in_step(const reversal *v, value row) {
     return v->step.replay.from->nodes[row->is.operands[1]->id];
 }
 
-static void differentiate_step(reversal *v) {
+static bool differentiate_step(reversal *v) {
     const graph *body = v->body;
     bool *reached = new_list(v, body->node_count, sizeof(bool));
     bool *chosen = new_list(v, body->node_count, sizeof(bool));
     if (graph_failed(v->graph))
-        return;
+        return false;
     find_seeded_outputs(v, reached);
     for (int id = 0; id < body->node_count; id++)
         chosen[id] = source_of_row(v, body->nodes[id]) > 0;
@@ -85,11 +85,12 @@ static void differentiate_step(reversal *v) {
         chosen[body->inputs[i]->id] = i < v->first_fixed ? v->seeded[i] : v->p->wanted[i];
     v->step = differentiate_region(v->graph, body, v->seeded, chosen);
     if (graph_failed(v->graph))
-        return;
+        return false;
     for (int id = 0; id < body->node_count; id++)
         if (is_row_with_gradient(v, body->nodes[id]))
             replay_want(&v->step.replay, row_index_in_step(v, body->nodes[id]));
     replay_complete(v->graph, &v->step.replay);
+    return !graph_failed(v->graph);
 }
 
 /* The carried values of each iteration. */
@@ -280,8 +281,7 @@ void grad_while(graph *g, const pullback *p) {
                   .trips = p->is->attrs[WHILE_TRIPS]};
     v.seeded = new_list(&v, v.body->output_count, sizeof(bool));
     v.histories = (value *)new_list(&v, v.first_fixed, sizeof(value));
-    differentiate_step(&v);
-    if (graph_failed(g))
+    if (!differentiate_step(&v))
         return;
     find_histories(&v);
     run_backwards(&v);

@@ -11,7 +11,7 @@ derivative differentiate_region(graph *g, const graph *region, const bool *seede
     derivative d = {.gradients = (value *)graph_alloc(g, node_count, sizeof(value))};
     graph *draft = graph_region(g);
     graph_copy_all(draft, region);
-    if (graph_failed(g))
+    if (!seeded || !chosen || graph_failed(g))
         return d;
 
     int seed_count = 0;
@@ -116,7 +116,7 @@ void grad_if(graph *g, const pullback *p) {
             differentiate_for_operands(g, p->is->regions[side], seeded, p->wanted + 1);
         b.regions[side] = graph_region(g);
     }
-    if (graph_failed(g))
+    if (!b.derivatives[0].replay.from || !b.derivatives[1].replay.from || graph_failed(g))
         return;
 
     operands[0] = p->x[0];
