@@ -93,6 +93,8 @@ F.scaled_dot_product_attention(x, y[:, :2], x[:, :2], m[:, :1, :, :1].mT, enable
 F.scaled_dot_product_attention(x, y[:1], y[:1, ..., :3], w(6, 6), scale=0.3)
 (F.dropout(x, 0.5, False), F.dropout(x, 1.0), F.dropout2d(x, 0.0), torch.equal(x, y))
 (F.mse_loss(x, y), F.smooth_l1_loss(x, y), F.softshrink(x), F.unfold(x, 2), x.logit(1e-3))
+(F.huber_loss(x, y, "none", delta=0.5), F.binary_cross_entropy(x.sigmoid(), m.float(), w(5)))
+((x * m).xlogy(y), torch.xlogy(2, y), torch.cat([i[:0], x], 1), F.mse_loss(x, y, reduction="none"))
 F.grid_sample(x, y[:, :3, :, :2] / 2, align_corners=False)
 """.strip().splitlines()
 

@@ -42,6 +42,34 @@ ROWS: dict[str, Row] = merge(
     views.rows,
 )
 
+# Those of PyTorch's Python decompositions whose gradients are known to be the operator's own, at
+# ties and bounds too. Others, such as sinc's at zero, are right only for values.
+_DIFFERENTIABLE = frozenset(
+    """
+    _addmm_activation _chunk_cat _reshape_alias _unsafe_masked_index
+    _unsafe_masked_index_put_accumulate _upsample_nearest_exact3d _weight_norm_interface addr
+    affine_grid_generator alias_copy as_strided_copy as_strided_scatter
+    binary_cross_entropy_with_logits block_diag bucketize channel_shuffle col2im diag_embed
+    diagonal_copy dist expand_copy hardshrink im2col isin ldexp linalg_cross logaddexp logaddexp2
+    max_pool3d_with_indices max_unpool2d max_unpool3d nansum narrow_copy new_empty_strided
+    norm permute_copy renorm rot90 round soft_margin_loss softshrink split_with_sizes_copy
+    squeeze_copy t_copy trace transpose_copy unbind_copy unfold_copy unsqueeze_copy
+    upsample_nearest3d upsample_trilinear3d view_copy
+    """.split()  # noqa: SIM905
+)
+
+
+def gradient_obstacle(
+    operator: Any, row: Row | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> str | None:
+    """Why the row, or without one the Python decomposition, cannot give eager's gradient."""
+    if row is not None:
+        is_sparse = row.has_sparse_gradient is not None and row.has_sparse_gradient(*args, **kwargs)
+        return "its gradient is sparse" if is_sparse else None
+    if operator.overloadpacket.__name__ in _DIFFERENTIABLE or decomposition(operator) is None:
+        return None
+    return "no native form of its gradient"
+
 
 def decomposition(operator: Any) -> Callable[..., Any] | None:
     """PyTorch's own Python decomposition of an operator that has no row.

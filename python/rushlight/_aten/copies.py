@@ -101,11 +101,16 @@ def _promoted(parts: Sequence[Value]) -> list[Value]:
 @rows("cat prims::cat", order=_all_channels_last)
 def cat(parts: Sequence[Value], dim: int = 0) -> Value:
     parts = _promoted(parts)
-    real = [part for part in parts if part.rank != 1 or part.shape[0] != 0]
-    if not real:
-        return parts[0]
-    require(real[0].rank)
-    return concat(real, axis_of(dim, real[0].rank))
+    # An empty vector goes with any shape, and still gets a gradient.
+    fits_any = [part.rank == 1 and part.shape[0] == 0 for part in parts]
+    if all(fits_any):
+        return concat(parts, 0)
+    shape = list(parts[fits_any.index(False)].shape)
+    require(shape)
+    axis = axis_of(dim, len(shape))
+    shape[axis] = 0
+    shaped = zip(parts, fits_any, strict=True)
+    return concat([part.reshape(shape) if fits else part for part, fits in shaped], axis)
 
 
 @rows("stack")

@@ -36,7 +36,13 @@ def _scatter(x: Value, index: Value, updates: Value, axis: int, mode: str) -> Va
     return x.emit("scatter", index, updates, at=(axis, _MODES[mode]))
 
 
-@rows("embedding")
+def _is_sparse_embedding(
+    _weight: object, _index: object, _padding: Int = -1, _scale: bool = False, sparse: bool = False
+) -> bool:
+    return sparse
+
+
+@rows("embedding", has_sparse_gradient=_is_sparse_embedding)
 def embedding(
     weight: Value,
     index: Value,
@@ -79,7 +85,7 @@ def _cropped(x: Value, shape: Shape, keep: int | None = None) -> Value:
     return x
 
 
-@rows("gather")
+@rows("gather", has_sparse_gradient=lambda *_, sparse_grad=False: sparse_grad)
 def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:  # noqa: ARG001
     require(x.rank)
     axis = axis_of(dim, x.rank)

@@ -1,10 +1,15 @@
-"""Cross-entropy and the negative log-likelihood."""
+"""Losses: cross-entropy, the negative log-likelihood, and distances."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import torch
 
-from rushlight._aten.table import Rows, require, same_dtype
+from rushlight._aten.gradients import differentiated_as
+from rushlight._aten.table import Rows, like_operands, promote, require, same_dtype
+from rushlight._capture.strides import Order
+from rushlight._capture.traced import Traced
 from rushlight._ir.sizes import Int, product
 from rushlight._ir.values import Value
 
@@ -12,6 +17,8 @@ rows = Rows()
 
 # PyTorch's codes for a reduction.
 _NONE, _MEAN, _SUM = range(3)
+
+_LEAST_VARIANCE = 9.999999960041972e-13  # eager's 1e-12, which is a float32
 
 
 def _classes_last(x: Value) -> Value:
@@ -100,3 +107,61 @@ def cross_entropy(
     gains = logs * chances if weight is None else logs * chances * weight
     losses = -gains.reduce("sum", [-1]).squeeze(-1)
     return _reduced(losses, reduction, product(losses.shape)).cast(x.dtype)
+
+
+@rows("binary_cross_entropy")
+def binary_cross_entropy(
+    x: Value, target: Value, weight: Value | None = None, reduction: int = _MEAN
+) -> Value:
+    same_dtype(x, target, weight)
+    require(x.dtype.is_floating_point and x.shape == target.shape)
+    p, t = x.widen(), target.widen()
+    yes, no = p.map("log"), (-p).map("log1p")
+
+    def model() -> Value:
+        """The slope is (p - t) / (p (1 - p)), but eager keeps that divisor away from zero."""
+        saturated = p * (1 - p) < _LEAST_VARIANCE
+        safe = saturated.where(0.5, p)
+        exact = (t - 1) * (-safe).map("log1p") - t * safe.map("log")
+        by_p = p * ((p.detach() - t.detach()) / _LEAST_VARIANCE)
+        return saturated.where(by_p + t * (no - yes).detach(), exact)
+
+    losses = differentiated_as((t - 1) * no.map("max", -100) - t * yes.map("max", -100), model)
+    if weight is not None:
+        losses = losses * weight.widen().expand(x.shape)
+    return _reduced(losses, reduction, product(x.shape)).cast(x.dtype)
+
+
+def _of_errors(x: Value, target: Value, reduction: int, loss: Callable[[Value], Value]) -> Value:
+    x, target = promote(x, target)
+    require(x.dtype.is_floating_point)
+    losses = loss(x.widen() - target.widen())
+    return _reduced(losses, reduction, product(losses.shape)).cast(x.dtype)
+
+
+def _like_errors(result: Value, operands: Sequence[Traced]) -> Order | None:
+    return like_operands(result, operands) if result.rank else None
+
+
+def _huber(error: Value, limit: float) -> Value:
+    size = error.map("abs")
+    return (size < limit).where(error * error * 0.5, (size - limit / 2) * limit)
+
+
+@rows("mse_loss", order=_like_errors)
+def mse_loss(x: Value, target: Value, reduction: int = _MEAN) -> Value:
+    return _of_errors(x, target, reduction, lambda error: error * error)
+
+
+@rows("huber_loss", order=_like_errors)
+def huber_loss(x: Value, target: Value, reduction: int = _MEAN, delta: float = 1.0) -> Value:
+    require(delta > 0)
+    return _of_errors(x, target, reduction, lambda error: _huber(error, delta))
+
+
+@rows("smooth_l1_loss", order=_like_errors)
+def smooth_l1_loss(x: Value, target: Value, reduction: int = _MEAN, beta: float = 1.0) -> Value:
+    require(beta >= 0)
+    return _of_errors(
+        x, target, reduction, lambda error: _huber(error, beta) / beta if beta else error.map("abs")
+    )

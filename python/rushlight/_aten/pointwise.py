@@ -63,6 +63,13 @@ def _on_floats(formula: Callable[..., Value]) -> Callable[..., Value]:
     return build
 
 
+def _core_on_floats(operator: str) -> Callable[..., Value]:
+    """It rounds once by itself, and its gradient reads the rounded result, as eager's does."""
+    return lambda *operands: _core(operator)(
+        *promote(*operands, dtype=floating(common_dtype(*operands)))
+    )
+
+
 def _promoting(formula: Callable[..., Value]) -> Callable[..., Value]:
     return lambda *operands: formula(*promote(*operands))
 
@@ -95,11 +102,11 @@ def _log2(x: Value) -> Value:
     return differentiated_as(is_exact.where(whole, estimate), lambda: estimate)
 
 
+_CORE = ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "atan2")
+for _name in _CORE:
+    rows.add(_name, _core_on_floats(_name), order=like_operands)
+
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
-    **{
-        name: _core(name) for name in ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh")
-    },
-    **{name: _core(name) for name in ("erf", "sigmoid", "atan2")},
     "rsqrt": lambda x: 1 / x.map("sqrt"),
     "reciprocal": lambda x: 1 / x,
     "exp2": lambda x: x.like(2.0).map("pow", x),
@@ -117,6 +124,17 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
 }
 for _name, _formula in _FUNCTIONS.items():
     rows.add(_name, _on_floats(_formula), order=like_operands)
+
+
+def _xlogy(x: Value, y: Value) -> Value:
+    log, zero = y.map("log"), x.equals(0)
+    result = (zero & ~y.is_nan()).where(0, x * log)
+    return differentiated_as(result, lambda: (zero & (y <= 0)).where(0, x) * log)
+
+
+rows.add(
+    "xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other", _on_floats(_xlogy), order=like_operands
+)
 
 _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
     **{name: _core(name) for name in ("eq", "ne", "lt", "le")},
@@ -234,7 +252,9 @@ def div(x: Value, y: Value | Scalar, *, rounding_mode: str | None = None) -> Val
     a, b = promote(x, y)
     if rounding_mode == "floor":
         return a.map("floor_div", b)
-    return (a / b).map("trunc") if dtype.is_floating_point else a / b
+    if not dtype.is_floating_point:
+        return a / b
+    return differentiated_as((a / b).map("trunc"), lambda: a.map("floor_div", b))
 
 
 _POWERS: dict[float, Callable[[Value], Value]] = {
@@ -372,7 +392,7 @@ def addcdiv(x: Value, a: Value, b: Value, *, value: Scalar = 1) -> Value:
 
 
 # The primitives through which PyTorch's Python decompositions reach the rows above.
-for _name in (*_FUNCTIONS, *_UNARY, "floor", "ceil", "trunc", "round", "sign"):
+for _name in (*_CORE, *_FUNCTIONS, *_UNARY, "floor", "ceil", "trunc", "round", "sign"):
     if _name not in ("sigmoid", "deg2rad", "rad2deg", "isnan", "frac"):
         rows[f"prims::{_name}.default"] = rows[f"{_name}.default"]
 for _name in (*_COMPARISONS, "add", "sub", "mul", "pow", "fmod", "remainder"):

@@ -55,6 +55,8 @@ class Row:
     takes_nested: bool = False
     is_view: bool = False
     has_gradient: bool = True
+    # Given the operator's arguments, whether its gradient would be a sparse tensor.
+    has_sparse_gradient: Callable[..., bool] | None = None
 
 
 class Rows(dict[str, Row]):

@@ -218,6 +218,9 @@ class Recorder(TorchDispatchMode):
         if row and exclusion.operators and self._hides_exclusion(operator, func, args, kwargs):
             row = None
 
+        if hindrance := self._gradient_obstacle(operator, func, args, kwargs):
+            return self._leave(func, args, kwargs, hindrance)
+
         takes_generator = kwargs.get("generator") is not None
         reason, complaint = "it is given a generator" if takes_generator else "no native form", None
         try:
@@ -243,6 +246,14 @@ class Recorder(TorchDispatchMode):
         except Exception:
             self.diagnosis = complaint or self.diagnosis
             raise
+
+    def _gradient_obstacle(
+        self, operator: _Operator, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> str | None:
+        if not records_gradients() or (operator.is_composite and operator.row is None):
+            return None
+        reason = _aten.gradient_obstacle(func, operator.row, args, kwargs)
+        return reason if reason and self.differentiates(_tensors((args, kwargs))) else None
 
     def _lift(self, tensor: torch.Tensor) -> Wrapper:
         """A tensor that was just made from Python's data is a constant."""

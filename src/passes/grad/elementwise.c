@@ -171,7 +171,8 @@ static value base_gradient(graph *g, const pullback *p) {
     if (!p->wanted[1] && value_as_real(p->is->operands[1], &fixed)) {
         if (fixed == 0)
             return emit_zeros(g, base->type);
-        value lower = emit_binary(g, OP_POW, base, emit_number(g, base, fixed - 1));
+        value lower = fixed == 1.5 ? emit_unary(g, OP_SQRT, base)
+                                   : emit_binary(g, OP_POW, base, emit_number(g, base, fixed - 1));
         return emit_mul(g, p->dy, emit_scale(g, lower, fixed));
     }
     value lower = emit_binary(g, OP_POW, base, emit_offset(g, exponent, -1));
