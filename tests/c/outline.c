@@ -68,7 +68,13 @@ static void run_as_it_is(const graph *g, trial *t) {
     }
     program *p = NULL;
     assert_ok(program_create_unoptimized(g, best_backend(), &p));
-    call c = {tensors, symbols, 1, t, allocate_sample, echo_operands, &t->profile, 0};
+    call c = {.inputs = tensors,
+              .symbols = symbols,
+              .threads = 1,
+              .context = t,
+              .allocate = allocate_sample,
+              .host = echo_operands,
+              .profile = &t->profile};
     assert_ok(program_run(p, &c));
     program_destroy(p);
 }
