@@ -226,7 +226,7 @@ static conv_case random_case(rng *r, bool transposed) {
         c.stride[axis] = rng_int(r, 1, 3);
         c.dilation[axis] = rng_int(r, 1, 2);
         c.before[axis] = rng_int(r, 0, 3);
-        c.after[axis] = rng_int(r, transposed ? -2 : 0, 3);
+        c.after[axis] = rng_int(r, -2, 3);
     }
     return c;
 }

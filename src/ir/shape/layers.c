@@ -46,9 +46,15 @@ static bool need_two_images(rule *r) {
            need_pair(r, CONV_BEFORE, 0, "a padding");
 }
 
-static bool need_convolution(rule *r, int64_t least_after) {
-    if (!need_two_images(r) || !need_pair(r, CONV_AFTER, least_after, "a padding"))
+static bool need_convolution(rule *r) {
+    if (!need_two_images(r))
         return false;
+    /* Kernels see the padding after only in the result's size, so a symbolic one needs no guard. */
+    for (int attr = CONV_AFTER; attr < CONV_AFTER + 2; attr++) {
+        if (dim_is_number(r->attrs[attr]) &&
+            !need_number(r, attr, -INT32_MAX, INT32_MAX, "a padding"))
+            return false;
+    }
     dim groups = r->attrs[CONV_GROUPS];
     return divides(r, groups, operand_size(r, 1, 0)) ||
            reject(r, "%D groups do not divide the weight's first axis", groups);
@@ -70,7 +76,7 @@ static bool need_channels(rule *r, dim expected) {
 }
 
 bool rule_conv(rule *r) {
-    if (!need_convolution(r, 0) ||
+    if (!need_convolution(r) ||
         !need_channels(r, times(r, operand_size(r, 1, 1), r->attrs[CONV_GROUPS])))
         return false;
     r->shape[CHANNELS] = operand_size(r, 1, 0);
@@ -87,7 +93,7 @@ bool rule_conv(rule *r) {
 }
 
 bool rule_conv_transpose(rule *r) {
-    if (!need_convolution(r, -INT32_MAX) || !need_channels(r, operand_size(r, 1, 0)))
+    if (!need_convolution(r) || !need_channels(r, operand_size(r, 1, 0)))
         return false;
     r->shape[CHANNELS] = times(r, operand_size(r, 1, 1), r->attrs[CONV_GROUPS]);
     for (int side = 0; side < 2; side++) {

@@ -19,27 +19,23 @@ static dim padding_after(graph *g, const dim *attrs, value fine, value w, value 
     return size_sub(g, size_add(g, last, 1), before_and_picture);
 }
 
+static value emit_between(graph *g, opcode op, const dim *geometry, value fine, value w,
+                          value coarse) {
+    dim attrs[CONV_ATTRS];
+    memcpy(attrs, geometry, sizeof attrs);
+    for (int side = 0; side < 2; side++)
+        attrs[CONV_AFTER + side] = padding_after(g, attrs, fine, w, coarse, side);
+    return emit_node(g, op, (value[]){op == OP_CONV ? fine : coarse, w}, 2, attrs, CONV_ATTRS);
+}
+
 /* These three take the attributes of any convolution, and give the shape of `like`. */
 
 static value emit_conv(graph *g, const dim *geometry, value fine, value w, value like) {
-    dim attrs[CONV_ATTRS];
-    memcpy(attrs, geometry, sizeof attrs);
-    for (int side = 0; side < 2; side++)
-        attrs[CONV_AFTER + side] =
-            size_apply(g->sizes, SIZE_LARGER, padding_after(g, attrs, fine, w, like, side), 0);
-    value y = emit_node(g, OP_CONV, (value[]){fine, w}, 2, attrs, CONV_ATTRS);
-    for (int axis = HEIGHT; axis < HEIGHT + 2; axis++)
-        if (size_along(g, y, axis) != size_along(g, like, axis))
-            y = emit_slice(g, y, axis, 0, size_along(g, like, axis), 1);
-    return y;
+    return emit_between(g, OP_CONV, geometry, fine, w, like);
 }
 
 static value emit_conv_transpose(graph *g, const dim *geometry, value coarse, value w, value like) {
-    dim attrs[CONV_ATTRS];
-    memcpy(attrs, geometry, sizeof attrs);
-    for (int side = 0; side < 2; side++)
-        attrs[CONV_AFTER + side] = padding_after(g, attrs, like, w, coarse, side);
-    return emit_node(g, OP_CONV_TRANSPOSE, (value[]){coarse, w}, 2, attrs, CONV_ATTRS);
+    return emit_between(g, OP_CONV_TRANSPOSE, geometry, like, w, coarse);
 }
 
 static value emit_weight_grad(graph *g, const dim *geometry, value fine, value coarse, value like) {
