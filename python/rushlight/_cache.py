@@ -36,7 +36,7 @@ from rushlight._entry import Entry
 # Graphs that a function keeps. The one that has gone unused for longest makes room.
 MAX_GRAPHS = 32
 
-# Recordings for one cause, other than sizes and hooks, after which that cause leaves calls to PyTorch.
+# Recordings for one cause, other than sizes and hooks, after which it leaves calls to PyTorch.
 MAX_RECOMPILES = 8
 
 _CATCHES = "it catches an exception of an operator or a hook"
@@ -126,7 +126,7 @@ class Cache:
                 raise
             error.args = (f"{error}\nPyTorch says: {eager_error}",)
             raise error from None
-        self._count_eager(_CATCHES)
+        self.count_eager(_CATCHES)
         return result
 
     def _miss(self, call: _Call, tried: tuple[Entry, ...]) -> Any:
@@ -155,7 +155,7 @@ class Cache:
         if isinstance(outcome, Refused):
             return self._refuse(outcome, cause, call)
         if isinstance(outcome, Finished):
-            self._count_eager(_CATCHES)
+            self.count_eager(_CATCHES)
             return outcome.result
         if entry is None:  # another thread has compiled a graph meanwhile
             return self.call(*call.args, **call.kwargs)
@@ -239,7 +239,7 @@ class Cache:
             if refused.diagnosis and type(error) is RuntimeError:
                 raise _errors.Error(f"{refused.diagnosis}\nPyTorch says: {error}") from error
             raise
-        self._count_eager(refused.reason)
+        self.count_eager(refused.reason)
         self._strike(cause)
         if refused.needs_numbers:
             self.subject.lessons.needs_numbers = True
@@ -258,10 +258,10 @@ class Cache:
                     self.subject.snapshot.settle()
 
     def _eager(self, reason: str, call: _Call) -> Any:
-        self._count_eager(reason)
+        self.count_eager(reason)
         return self._call_eagerly(call)
 
-    def _count_eager(self, reason: str) -> None:
+    def count_eager(self, reason: str) -> None:
         self._report(_whole_call(reason))
         self.eager_calls[reason] += 1
         counts["eager_calls"] += 1

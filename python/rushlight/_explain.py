@@ -79,10 +79,9 @@ def _summary(cache: Cache) -> Iterator[str]:
     if dropped := Counter(cause for number, cause in causes.items() if number not in kept):
         yield "\nGraphs no longer kept were compiled because:"
         yield from (f"  {cause} ({_count(times, 'graph')})" for cause, times in dropped.items())
-    for part in cache.parts.values():
-        for entry in part.entries:
-            yield "\nIn a checkpoint:"
-            yield from _graph(entry, None)
+    parts = [entry for part in cache.parts.values() for entry in part.entries]
+    for text, times in Counter("\n".join(_graph(entry, None)) for entry in parts).items():
+        yield f"\nIn {_count(times, 'checkpoint')}:\n{text}"
     if cache.eager_calls:
         yield "\nCalls left to PyTorch:"
         for reason, calls in cache.eager_calls.most_common():

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-import sys
 import types
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +12,11 @@ import torch
 from torch.nn.modules import module as module_globals
 
 from rushlight import _native
+from rushlight._capture.containers import HOOK_TABLES
 from rushlight._capture.guards import Checks
-from rushlight._capture.reach import HOOK_TABLES
+from rushlight._capture.hook_calls import PARTIAL_HOOK, call_around
+from rushlight._capture.hooks import GLOBAL_TABLES
+from rushlight._capture.patches import is_recording
 from rushlight._function import CompiledFunction, Options
 
 
@@ -73,6 +74,11 @@ def _copy(module: Any) -> torch.nn.Module:
     return compile_module(copy.copy(state.original), state.compiled._options)
 
 
+def _equals(module: Any, other: object) -> bool:
+    state = state_of(other)
+    return module._rushlight.original is (state.original if state else other)
+
+
 @functools.cache
 def _compiled_class(kind: Any) -> Any:
     """A subclass under the same name, whose other methods therefore call the compiled `forward`."""
@@ -90,6 +96,8 @@ def _compiled_class(kind: Any) -> Any:
         "__deepcopy__": None,
         "forward": _Forward(kind),
     }
+    if kind.__eq__ is object.__eq__:  # so that either finds the other's entry in a hook's tables
+        members |= {"__eq__": _equals, "__hash__": lambda module: hash(module._rushlight.original)}
     bases = (_Twin,) if kind is torch.nn.Module else (kind, _Twin)
     return types.new_class(kind.__name__, bases, exec_body=lambda body: body.update(members))
 
@@ -103,6 +111,16 @@ def _caller(module: torch.nn.Module, state: State) -> Callable[..., Any]:
             _follow_class(module, type(state.original))
         return type(state.original).__call__(module, *args, **kwargs)
 
+    def with_hooks(*args: Any, **kwargs: Any) -> Any:
+        """Hooks are given the original, as they are when it is called."""
+        original = state.original
+        if is_recording() or type(original) is not kind:
+            return ordinary(*args, **kwargs)
+        if original._get_backward_hooks()[1] and torch.is_grad_enabled():
+            state.compiled._cache.count_eager(PARTIAL_HOOK)
+            return original(*args, **kwargs)
+        return call_around(original, state.forward, args, kwargs)
+
     if any(getattr(kind, n) is not getattr(torch.nn.Module, n) for n in ("__call__", "_call_impl")):
         return ordinary
     checks = Checks((), {})
@@ -111,12 +129,9 @@ def _caller(module: torch.nn.Module, state: State) -> Callable[..., Any]:
     checks.test("type", checks.constant("", state.original), kind)
     forward = checks.load("attribute", checks.constant("", state), "", None, "forward")
     checks.test("is", forward, state.compiled)
-    for owner, prefix in ((module, ""), (module_globals, "_global")):
-        entries = checks.constant("", vars(owner))
-        for name in HOOK_TABLES:
-            table = checks.load("item", entries, "", None, sys.intern(prefix + name))
-            checks.test("length", table, OrderedDict, 0)
-    return _native.Gate(checks.finish(None).native, state.compiled._cache.shortcut, ordinary)
+    for owner, tables in ((module, HOOK_TABLES), (module_globals, GLOBAL_TABLES)):
+        checks.test("empty", checks.constant("", vars(owner)), tables)
+    return _native.Gate(checks.finish(None).native, state.compiled._cache.shortcut, with_hooks)
 
 
 def _current_forward(original: torch.nn.Module) -> Callable[..., Any]:

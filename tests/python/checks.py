@@ -2,10 +2,13 @@
 
 import contextlib
 import copy
+import functools
+import inspect
+import warnings
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves, tree_structure
+from torch.utils._pytree import tree_leaves, tree_map, tree_structure
 
 import rushlight
 
@@ -54,3 +57,47 @@ def falls_back(reason):
     with pytest.warns(rushlight.Warning, match=reason) as caught:
         yield
     assert len([w for w in caught if w.category is rushlight.Warning]) == 1
+
+
+def as_in_eager(scenario=None, *, fullgraph=True, **options):
+    """Make a test of a generator that is given `compile`: it must yield what it does without one.
+
+    Gradients are on. With `fullgraph`, nothing may be left to PyTorch.
+    """
+    if scenario is None:
+        return functools.partial(as_in_eager, fullgraph=fullgraph, **options)
+
+    def seen(compiler, arguments):
+        torch.manual_seed(0)
+        with torch.enable_grad():
+            return [tree_map(_snapshot, item) for item in scenario(compiler, **arguments)]
+
+    def test(**arguments):
+        expected = seen(lambda target: target, arguments)
+        compiler = functools.partial(rushlight.compile, fullgraph=fullgraph, **options)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", rushlight.Warning)
+            actual = seen(compiler, arguments)
+        assert expected
+        assert_same(actual, expected)
+        assert count("runs") or not fullgraph
+
+    parameters = list(inspect.signature(scenario).parameters.values())
+    test.__signature__ = inspect.Signature(parameters[1:])
+    return test
+
+
+def _snapshot(leaf):
+    return (leaf.detach().clone(), leaf.requires_grad) if isinstance(leaf, torch.Tensor) else leaf
+
+
+def gradients(module):
+    return {name: parameter.grad for name, parameter in module.named_parameters()}
+
+
+def error_of(function, *args, **kwargs):
+    """The built-in class of what a call raises, and the start of its message."""
+    with pytest.raises(Exception, match=r".") as caught:
+        function(*args, **kwargs)
+    kind = next(k for k in reversed(caught.type.__mro__) if Exception in k.__bases__)
+    return kind.__name__, str(caught.value).rpartition("PyTorch says: ")[2][:40]

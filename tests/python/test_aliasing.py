@@ -213,6 +213,13 @@ def test_arguments_that_overlap_see_each_others_writes():
         assert fast(whole[:3], whole[1:]).tolist() == [1, 1, 0]
 
 
+def test_an_out_argument_is_written_natively():
+    def function(x, out):
+        return torch.div(x, torch.mul(x, x, out=x).sum(), out=out[1])
+
+    check_native(function, *[(torch.rand(3), torch.rand(2, 3)) for _ in range(2)])
+
+
 def test_a_partly_overlapping_write_raises_as_in_eager():
     def shift(x):
         y = x + 1

@@ -273,7 +273,11 @@ def test_another_threads_write_during_a_recording_is_not_the_calls():
 
 
 def test_a_returned_closure_is_each_calls_own():
-    fast = rushlight.compile(lambda x: (lambda y: lambda: y.sum().item())(x + 1), fullgraph=True)
+    @rushlight.compile(fullgraph=True)
+    def fast(x):
+        y = x + 1
+        return lambda: y.sum().item()
+
     closures = [fast(torch.zeros(length)) for length in (2, 3, 4)]
     assert [closure() for closure in closures] == [2, 3, 4]
 

@@ -78,6 +78,7 @@ def test_an_out_argument_is_written():
     def function(x):
         y = torch.zeros(2, 3)
         torch.add(x, 1, out=y[1])
+        torch.special.bessel_j0(y[1], out=y[0])
         return y
 
     check_calls(function, torch.rand(3), torch.rand(3))

@@ -109,7 +109,7 @@ def _differentiate_graph(
 
 
 def _stays_in_leg(recorder: Recorder, targets: Sequence[Traced]) -> bool:
-    """Whether this leg's graph holds every path to the targets, and none has a hook. Guards that."""
+    """Guards whether this leg's graph holds every path to the targets, and none has a hook."""
     older = {found for traced in targets if (found := traced.whole_input)}
     if not older:
         return True

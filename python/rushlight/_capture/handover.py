@@ -54,7 +54,7 @@ class Handover(TorchFunctionMode):
     def __init__(
         self, outside: Callable[[], contextlib.AbstractContextManager[None]], done: list[Done]
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._outside = outside
         self._replay = Replay(done)
         self.reals: dict[int, tuple[Wrapper, torch.Tensor]] = {}  # by the stand-in's id
@@ -93,6 +93,6 @@ class Handover(TorchFunctionMode):
     def finish(self) -> None:
         """Make each stand-in a view of its tensor, for whoever keeps it."""
         for wrapper, real in self.reals.values():
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 wrapper.become(real.view_as(real))
         self.reals.clear()

@@ -16,13 +16,16 @@ from rushlight._capture.kinds import Token
 
 Hook = Callable[..., Any]
 
+# Such a hook belongs to the last operator's own node in autograd, which a native leg does not have.
+PARTIAL_HOOK = "a module has a hook from register_backward_hook"
+
 
 class Place(NamedTuple):
     """All that a recording depends on of the hooks around one `forward`, global ones included."""
 
     before: bool
     before_takes_kwargs: bool
-    # For the gaps before, between and after the forward hooks that are traced: if any hook is there.
+    # Whether any hook is in each gap: before, between and after the forward hooks that are traced.
     after: tuple[bool, ...]
     after_takes_kwargs: bool
     always: bool
@@ -79,14 +82,14 @@ def _is_always_called(module: Module, key: int) -> bool:
 def place_of(traced: Collection[CodeType], module: Module) -> Place:
     gaps = _gaps(traced, module)
     keys = [key for gap in gaps for key, _ in gap]
-    full, partial = module._get_backward_hooks()  # type: ignore[no-untyped-call]
+    full, partial = module._get_backward_hooks()
     return Place(
         before=bool(module._forward_pre_hooks or everywhere._global_forward_pre_hooks),
         before_takes_kwargs=bool(module._forward_pre_hooks_with_kwargs),
         after=tuple(map(bool, gaps)),
         after_takes_kwargs=any(_takes_kwargs(module, key) for key in keys),
         always=any(_is_always_called(module, key) for key in keys),
-        backward=bool(full or module._get_backward_pre_hooks()),  # type: ignore[no-untyped-call]
+        backward=bool(full or module._get_backward_pre_hooks()),
         partial_backward=bool(partial),
     )
 
@@ -95,8 +98,8 @@ def call_before(
     module: Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None
 ) -> tuple[tuple[Any, ...], dict[str, Any] | None, Link | None]:
     """Run the pre-hooks, and tie the backward hooks to the arguments that come of them."""
-    full, _ = module._get_backward_hooks()  # type: ignore[no-untyped-call]
-    early = module._get_backward_pre_hooks()  # type: ignore[no-untyped-call]
+    full, _ = module._get_backward_hooks()
+    early = module._get_backward_pre_hooks()
     hooks = everywhere._global_forward_pre_hooks | module._forward_pre_hooks
     for key, hook in hooks.items():
         if key not in module._forward_pre_hooks_with_kwargs:
@@ -111,8 +114,8 @@ def call_before(
             args, kwargs = new
     if not (full or early) or not torch.is_grad_enabled():
         return args, kwargs, None
-    link = Link(BackwardHook(module, full, early))  # type: ignore[no-untyped-call]
-    return link.hook.setup_input_hook(args), kwargs, link  # type: ignore[no-untyped-call]
+    link = Link(BackwardHook(module, full, early))
+    return link.hook.setup_input_hook(args), kwargs, link
 
 
 class Call(NamedTuple):
@@ -144,11 +147,25 @@ def call_after(
                 f"Tensors but received {type(result)}",
                 stacklevel=2,
             )
-        return link.hook.setup_output_hook(result)  # type: ignore[no-untyped-call]
+        return link.hook.setup_output_hook(result)
     except Exception:
         called.update(key for early in _gaps(traced, call.module)[:gap] for key, _ in early)
         call_after_error(call, result, called)
         raise
+
+
+def call_around(
+    module: Module, forward: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call a module with all its hooks, and with another `forward`."""
+    try:
+        args, keywords, link = call_before(module, args, kwargs)
+        kwargs = keywords or {}
+        result = forward(*args, **kwargs)
+    except Exception:
+        call_after_error(Call(module, args, kwargs))
+        raise
+    return call_after((), 0, Call(module, args, kwargs), result, link)
 
 
 def call_after_error(call: Call, result: Any = None, called: Collection[int] = ()) -> None:

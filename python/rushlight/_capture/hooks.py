@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextvars
 import functools
+import sys
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -12,19 +13,19 @@ from torch.nn import Module
 from torch.nn.modules import module as everywhere
 
 from rushlight._capture import hook_calls, kinds
+from rushlight._capture.containers import HOOK_TABLES
 from rushlight._capture.guards import HOOKS, Source
 from rushlight._capture.hook_calls import Call, Hook, Place
 from rushlight._capture.legs import Pause
 from rushlight._capture.modes import records_gradients
 from rushlight._capture.names import names_in
-from rushlight._capture.reach import HOOK_TABLES
 from rushlight._capture.trees import leaves
 from rushlight._capture.wrapper import Wrapper
 
 if TYPE_CHECKING:
     from rushlight._capture.recorder import Recorder
 
-GLOBAL_TABLES = tuple(f"_global{name}" for name in HOOK_TABLES)
+GLOBAL_TABLES = tuple(sys.intern(f"_global{name}") for name in HOOK_TABLES)
 
 _BARE = Module()
 
@@ -72,7 +73,7 @@ class Hooks:
             return place.before
         self._recorder.saw_grad_mode = True
         if place.partial_backward:
-            self._recorder.refuse("a module has a hook from register_backward_hook")
+            self._recorder.refuse(hook_calls.PARTIAL_HOOK)
         # A view that a forward hook gets must have been what the module used, in autograd's eyes.
         has_view = any(
             type(arg) is Wrapper and arg._traced.needs_grad and arg._traced.steps
@@ -112,7 +113,7 @@ class Hooks:
         self._guard_common(common)
         if source := recorder.reach.sources.get(id(module)):
             self._guard(source, own)
-        return own or common  # type: ignore[no-any-return]
+        return own or common
 
     def _own(self, module: Module) -> Place | None:
         if not _has_any(vars(module), HOOK_TABLES):

@@ -93,6 +93,7 @@ class Input:
         self.overlaps = False  # another input, so that a write ends the leg
         storage = self.traced.storage
         storage.current, storage.doubts, storage.needs_grad = None, [], self.needs_grad
+        storage.is_saved = False
         storage.version += 1
 
     @property
@@ -265,7 +266,10 @@ class Inputs:
 
     def must_commit(self) -> bool:
         """Whether the leg must end, so that what follows sees the latest writes in real tensors."""
-        written, self._tape.new_writes = self._tape.new_writes, []
+        written = self._tape.new_writes
+        if not written:
+            return False
+        self._tape.new_writes = []
         for found in written:
             others = [f.tensor for f in self._live() if f is not found]
             found.overlaps = _native.overlaps([found.tensor, *others], (0,))

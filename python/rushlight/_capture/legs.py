@@ -52,7 +52,7 @@ def in_register(index: int) -> Build:
 
 
 class Halfway(NamedTuple):
-    """A leg was given up before it had any effect, because the call is not like the recorded one."""
+    """A leg was given up before it had any effect: the call is not like the recorded one."""
 
     cause: str | Miss
     is_of_hosts: bool = False  # a host node's result has other sizes

@@ -58,7 +58,7 @@ class Settings(NamedTuple):
         torch._C._set_grad_enabled(self.grad)
         torch.set_autocast_enabled("cpu", self.autocast)
         torch.set_autocast_dtype("cpu", self.autocast_dtype)
-        torch.set_autocast_cache_enabled(self.autocast_cache)
+        torch._C.set_autocast_cache_enabled(self.autocast_cache)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

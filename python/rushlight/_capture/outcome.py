@@ -1,4 +1,4 @@
-"""Turning what a row has built into the operator's result, with the gradient that eager gives it."""
+"""Turning what a row has built into the operator's result, with eager's gradient."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from rushlight._aten.table import Row
 from rushlight._capture.modes import records_gradients
+from rushlight._capture.operators import Operator
 from rushlight._capture.signals import Decline, Refusal
 from rushlight._capture.symbolic import to_torch
 from rushlight._capture.tape import Tape
@@ -21,14 +21,19 @@ class Outcome:
     """One call of a row, on these tensors."""
 
     def __init__(
-        self, tape: Tape, row: Row, tensors: list[torch.Tensor], operands: list[Traced]
+        self, tape: Tape, operator: Operator, tensors: list[torch.Tensor], operands: list[Traced]
     ) -> None:
+        assert operator.row is not None
         self._tape = tape
-        self._row = row
+        self._row = row = operator.row
+        self._saves_result = operator.saves_result
         self._tensors = tensors
         self._operands = operands
         self._reads_gradient = any(operand.needs_grad for operand in operands)
         self._is_tracked = self._reads_gradient and row.has_gradient and records_gradients()
+        if self._is_tracked and operator.saves_operands:
+            for operand in operands[operator.in_place :]:  # what is overwritten is saved as a copy
+                operand.storage.is_saved = True
 
     def present(self, leaf: Any) -> Any:
         if isinstance(leaf, Value):
@@ -46,6 +51,7 @@ class Outcome:
         is_view = any(operand.storage is storage for operand in self._operands)
         if self._is_tracked:
             storage.needs_grad |= not is_view
+            storage.is_saved |= self._saves_result
             if result.needs_grad and self._is_shared(result.value):
                 result.stand_apart()
         elif is_view:
@@ -88,11 +94,22 @@ class Outcome:
             target.overwrite(value.detach())
         return tensor
 
+    def store_out(self, out: torch.Tensor, target: Traced, result: Any) -> torch.Tensor:
+        value = result.value if isinstance(result, Traced) else result
+        is_differentiated = records_gradients() and (self._reads_gradient or target.needs_grad)
+        if is_differentiated or (value.shape, value.dtype) != (target.shape, target.dtype):
+            raise Decline("no native form for this `out`")
+        if any(other.storage is target.storage and other is not target for other in self._operands):
+            raise Decline("`out` shares memory with an operand")
+        target.overwrite(value.detach() if value.dtype.is_floating_point else value)
+        return out
+
     def _write_tracked(self, target: Traced, value: Value) -> None:
         storage = target.storage
         if target.is_detached:
             raise Refusal("it writes a tensor that needs a gradient into a detached one")
         target.write(value)
+        storage.is_saved |= self._saves_result
         if storage.input is not None:
             storage.input.is_tracked = True
         if not storage.needs_grad:

@@ -228,6 +228,9 @@ def _autograd_stand_ins() -> Iterator[tuple[Any, str, object]]:
     for owner, names in _PAUSING.items():
         for name in names:
             yield owner, name, _pausing(name, getattr(owner, name))
+    # The cache of casts would keep stand-ins, which all pass for leaves.
+    caching = torch.set_autocast_cache_enabled
+    yield torch, "set_autocast_cache_enabled", _diverted(caching, lambda *_: None)
     call = torch.nn.Module._call_impl
     yield torch.nn.Module, "_call_impl", lambda m, /, *a, **k: _call_impl(m, call, a, k)
     apply = _diverted(gradients.run_function, gradients.apply_function)
@@ -236,7 +239,7 @@ def _autograd_stand_ins() -> Iterator[tuple[Any, str, object]]:
         "apply",
         classmethod(lambda kind, /, *args, **kwargs: apply(kind, args, kwargs)),
     )
-    engine = torch.autograd._engine_run_backward
+    engine = torch.autograd.graph._engine_run_backward
     differentiate = functools.partial(gradients.differentiate, engine)
     yield torch.autograd, "_engine_run_backward", _diverted(engine, differentiate)
     # Callers hold `checkpoint` itself, but it looks here for what it is to run.

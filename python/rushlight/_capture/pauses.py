@@ -179,7 +179,7 @@ class Pauses:
                 if stop is None:
                     self._has_passed = True
                     return leg.pause(frame, self._journal)
-            except Exception as error:
+            except Exception as error:  # noqa: BLE001 - the function must not catch it
                 raise Abort(error) from None
         if isinstance(stop, Failure):
             recorder.failure = stop.error

@@ -14,7 +14,7 @@ import gc
 import operator
 import threading
 import types
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
@@ -23,26 +23,17 @@ import torch
 
 from rushlight._capture import kinds
 from rushlight._capture.built_ins import visit_built_in
-from rushlight._capture.guards import Check, Checks, Listing, Source
+from rushlight._capture.containers import visit_container, visit_contents, visit_items, visit_slots
+from rushlight._capture.guards import Check, Checks, Source
 from rushlight._capture.holders import (
     ABSENT,
     IN_CLASS,
     IN_DICT,
-    IN_SLOT,
     Access,
     Contents,
     Fields,
     Sealed,
-    items_of,
-    read_slots,
 )
-from rushlight._capture.signals import Refusal
-
-# A longer container of plain values is compared in one step, with a copy.
-_LONG = 32
-
-_MODULE_TABLES = ("._modules", "._parameters", "._buffers")
-HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 _MEMOISED = type(functools.cache(int))
 
@@ -127,6 +118,9 @@ class Reach:
             self._substitutes[id(value)] = substitute
         return substitute
 
+    def is_substituted(self, value: object) -> bool:
+        return self._substitutes.get(id(value), value) is not value
+
     def _visit_tensor(self, source: Source, *, replaceable: bool) -> Any:
         is_tensor = self.checks.test("type", source, type(source.value))
         source.is_given &= not vars(source.value)
@@ -152,34 +146,21 @@ class Reach:
         value = source.value
         self.checks.test("length", source, type(value), len(value))
         self._visit_class(type(value))
-        items, _ = self._visit_items(source, list(value), replaceable=replaceable)
+        items, _ = visit_items(self, source, list(value), replaceable=replaceable)
         unchanged = all(map(operator.is_, items, value))
         return value if unchanged else kinds.rebuild_tuple(type(value), items)
-
-    def _visit_items(
-        self, source: Source, items: list[Any], *, replaceable: bool
-    ) -> tuple[list[Any], list[Any]]:
-        """What the function should see, and what a Listing holds."""
-        if len(items) > _LONG and all(map(kinds.is_plain, items)):
-            self.checks.test("equal", self.checks.call(source, list), items)
-            return items, items
-        found = [
-            self.checks.load("index", source, f"{source.path}[{index}]", item, None, index)
-            for index, item in enumerate(items)
-        ]
-        return [self.visit(s, replaceable=replaceable) for s in found], [s.load for s in found]
 
     def _visit_object(self, source: Source) -> None:
         value, kind = source.value, type(source.value)
         if kind in (dict, list, OrderedDict):
-            self._visit_container(source)
+            visit_container(self, source)
         elif kind is types.FunctionType:
             self._visit_function(source)
         elif issubclass(kind, kinds.TOKENS):
             self.checks.test("type", source, kind).once()
         elif kind is types.CellType:
             self.checks.test("type", source, kind).once()
-            self._visit_slots(source, source.path)
+            visit_slots(self, source, source.path)
         elif kind in _LEADS:
             self.checks.test("type", source, kind)
             for name in _LEADS[kind]:
@@ -219,62 +200,13 @@ class Reach:
             return
         self.checks.test("type", source, kind)
         if isinstance(value, kinds.CONTAINERS):
-            self._visit_container(source)
+            visit_container(self, source)
         else:
             self.checks.test("distinct", source)
         if kind.__dictoffset__:
             self._visit_attributes(source)
         if slots:
-            self._visit_slots(source, f"{source.path}.")
-
-    def _visit_container(self, source: Source) -> None:
-        value, path = source.value, source.path
-        if path.endswith(HOOK_TABLES):  # whose hooks are guarded where they are called
-            self.checks.test("length", source, type(value), len(value)).once(fleeting=True)
-            return
-        if not path.endswith(_MODULE_TABLES):
-            self.checks.test("distinct", source)
-        self._visit_contents(source)
-
-    def _visit_contents(self, source: Source) -> None:
-        value = source.value
-        listed = self.checks.call(source, tuple) if isinstance(value, deque | set) else source
-        length = self.checks.test("length", listed, type(listed.value), len(value))
-        contents = Contents(source)
-        self.contents.append(contents)
-        if isinstance(value, dict):
-            shown, loads = self._visit_dict(source, contents.before)
-        else:
-            replaceable = not isinstance(value, set)
-            shown, loads = self._visit_items(listed, contents.before, replaceable=replaceable)
-        contents.substitute(shown)
-        self.checks.places.listings.append(Listing(length, source.register, loads))
-
-    def _visit_dict(self, source: Source, items: list[Any]) -> tuple[list[Any], list[Any]]:
-        if len(items) > 2 * _LONG and all(map(kinds.is_plain, items)):
-            self.checks.test("equal", self.checks.call(source, items_of), items)
-            return items, items
-        if not items:
-            return items, items
-        keys = tuple(items[::2])
-        if isinstance(source.value, OrderedDict):
-            self.checks.test("equal", self.checks.call(source, _ordered_keys), keys)
-        else:
-            self.checks.test("keys", source, keys)
-        if not all(map(kinds.is_plain, keys)):
-            self.visit(self.checks.call(source, tuple), replaceable=False)
-            if any(self._substitutes.get(id(key), key) is not key for key in keys):
-                raise Refusal(f"an argument is a key of {source.path}")
-        owner = source.path.rpartition(".")[0] if source.path.endswith(_MODULE_TABLES) else None
-        shown: list[Any] = []
-        loads: list[Any] = []
-        for key, item in zip(keys, items[1::2], strict=True):
-            path = f"{owner}.{key}" if owner else f"{source.path}[{_label(key)}]"
-            child = self.checks.load("item", source, path, item, key)
-            child.is_weight = owner is not None
-            shown += key, self.visit(child)
-            loads += key, child.load
-        return shown, loads
+            visit_slots(self, source, f"{source.path}.")
 
     def _visit_attributes(self, source: Source) -> None:
         value = source.value
@@ -283,20 +215,6 @@ class Reach:
         )
         entries.is_argument &= not isinstance(value, torch.nn.Module)
         self._expose(self._namespace(entries, f"{source.path}."))
-
-    def _visit_slots(self, source: Source, owner: str) -> None:
-        names = kinds.slot_names(type(source.value))
-        fields = Fields(source, lambda: read_slots(source.value, names), IN_SLOT, owner)
-        self.fields.append(fields)
-        for name, item in fields.before.items():
-            path = owner + name if owner.endswith(".") else owner
-            substitute = self.visit(self.checks.load("attribute", source, path, item, name))
-            if substitute is not item:
-                fields.substitute(name, substitute)
-        if empty := [name for name in names if name not in fields.before]:
-            filled = self.checks.call(source, functools.partial(_filled_slots, names))
-            check = self.checks.test("equal", filled, filled.value)
-            self.checks.places.empty_slots.append((check, source.register, empty))
 
     def _visit_function(self, source: Source) -> None:
         function = source.value
@@ -319,7 +237,7 @@ class Reach:
             for index, name in enumerate(function.__code__.co_freevars):
                 cell = self.checks.load("index", cells, name, cells.value[index], None, index)
                 if self.sources.setdefault(id(cell.value), cell) is cell:
-                    self._visit_slots(cell, name)
+                    visit_slots(self, cell, name)
         if not kinds.is_library(function.__globals__.get("__name__")):
             for name in ("__defaults__", "__kwdefaults__"):
                 if getattr(function, name):
@@ -489,10 +407,10 @@ class Reach:
                 self._renew(holder, changed)
             elif changed:
                 self.checks.retire_contents(holder.target)
-                self._visit_slots(holder.target, holder.owner)
+                visit_slots(self, holder.target, holder.owner)
         for source in refilled.values():
             self.checks.retire_contents(source)
-            self._visit_contents(source)
+            visit_contents(self, source)
 
     def _renew(self, namespace: Namespace, changed: set[str]) -> None:
         check, present = namespace.vacancies[-1]
@@ -521,7 +439,8 @@ class Reach:
             for source, first in self.variables:
                 if first is not ABSENT and source.value.get() is not first:
                     source.value.set(first)
-        for holder in (*self.fields, *self.contents):
+        holders: list[Fields | Contents] = [*self.fields, *self.contents]
+        for holder in holders:
             holder.release()
         self._substitutes.clear()
 
@@ -531,15 +450,3 @@ _VARS = operator.attrgetter("__dict__")
 
 def _has_dict(value: Any) -> bool:
     return type(getattr(value, "__dict__", None)) is dict
-
-
-def _ordered_keys(ordered: OrderedDict[Any, Any]) -> tuple[Any, ...]:
-    return tuple(OrderedDict.keys(ordered))
-
-
-def _filled_slots(names: Iterable[str], target: Any) -> list[str]:
-    return list(read_slots(target, names))
-
-
-def _label(key: Any) -> str:
-    return repr(key) if kinds.is_plain(key) else f"a {type(key).__name__}"

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rushlight import _aten
-from rushlight._aten.table import Row
 from rushlight._capture.exclusion import Exclusion
-from rushlight._capture.fallback import Fallback, packing_of, unpacked
+from rushlight._capture.fallback import Fallback, packing_of, unpacked, written_arguments
 from rushlight._capture.guards import Checks
 from rushlight._capture.handover import Handover
 from rushlight._capture.hooks import Hooks
 from rushlight._capture.inputs import Inputs, obstacle
 from rushlight._capture.legs import Pause
 from rushlight._capture.modes import records_gradients
+from rushlight._capture.operators import COMPOSITE, Operator, look_up
 from rushlight._capture.origins import Origins
 from rushlight._capture.outcome import Outcome
 from rushlight._capture.reach import Reach
@@ -35,32 +35,8 @@ from rushlight._errors import Error
 if TYPE_CHECKING:
     from rushlight._capture.pauses import Pauses
 
+_DETACH = torch.ops.aten.detach_.default
 _LIFT = torch.ops.aten.lift_fresh.default
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-
-
-class _Operator(NamedTuple):
-    row: Row | None
-    in_place: bool  # the row is that of the operator's functional form
-    is_composite: bool
-    is_mutable: bool
-
-
-@functools.cache
-def _look_up(func: Any) -> _Operator:
-    schema = func._schema
-    namespace, _, name = schema.name.partition("::")
-    prefix = "" if namespace == "aten" else f"{namespace}::"
-    overload = schema.overload_name or "default"
-    row = _aten.ROWS.get(f"{prefix}{name}.{overload}")
-    in_place = row is None and schema.is_mutable
-    if in_place:
-        functional = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
-        row = _aten.ROWS.get(f"{prefix}{functional}.{overload}")
-    composite = torch._C._dispatch_has_kernel(func.name()) and (
-        torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE)
-    )
-    return _Operator(row, in_place, composite, schema.is_mutable)
 
 
 class _NotNative(BaseException):
@@ -157,7 +133,7 @@ class Recorder(TorchDispatchMode):
         return bool(self.handover) or any(self.trace(tensor).needs_grad for tensor in tensors)
 
     def catch_up(self, tensors: list[torch.Tensor]) -> None:
-        """A tensor whose `requires_grad` the function has set must become real before it is used."""
+        """A tensor whose `requires_grad` the function has set must be real before it is used."""
         self.saw_grad_mode = True
         if any(map(self._has_new_flag, tensors)):
             self.pause(Pause("requires_grad_", _nothing), [])
@@ -176,13 +152,23 @@ class Recorder(TorchDispatchMode):
     def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.handover and records_gradients() and func is not _LIFT:
             self.catch_up(_tensors((args, kwargs)))
+        if not self.handover and self._overwrites_saved(func, args, kwargs):
+            self.pause(Pause("a write to a saved tensor", _nothing), [])
         if self.handover:
             return self.handover.call(func, args, kwargs)
+        if func is _DETACH and self.trace(args[0]).needs_grad:
+            return self.pause(Pause("detach_", func), [args[0]])
         result = self._record(func, args, kwargs)
-        if self.tape.new_writes and not (self._on_trial or self.handover):
-            if self.inputs.must_commit():
-                self.pause(Pause("a write", _nothing), [])
+        if not (self._on_trial or self.handover) and self.inputs.must_commit():
+            self.pause(Pause("a write", _nothing), [])
         return result
+
+    def _overwrites_saved(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Autograd must see such a write, to raise as in eager if the backward pass needs it."""
+        if not self.saw_grad_mode or self._on_trial or not look_up(func).is_mutable:
+            return False
+        written = map(self.trace, written_arguments(func, args, kwargs))
+        return any(traced.storage.is_saved for traced in written)
 
     def trace(self, tensor: torch.Tensor) -> Traced:
         if type(tensor) is Wrapper:
@@ -203,11 +189,9 @@ class Recorder(TorchDispatchMode):
     def _record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func is _LIFT and type(args[0]) is not Wrapper:
             return self._lift(args[0])
-        if func is torch.ops.aten.detach_.default and self.trace(args[0]).needs_grad:
-            return self.pause(Pause("detach_", func), [args[0]])
         if func.namespace == "profiler":
             return func(*args, **kwargs)
-        operator = _look_up(func)
+        operator = look_up(func)
         row, exclusion = operator.row, self._exclusion
         if exclusion.operators and exclusion.has_operator(func):
             return self._leave(func, args, kwargs, "excluded", excluded=True)
@@ -225,9 +209,9 @@ class Recorder(TorchDispatchMode):
         reason, complaint = "it is given a generator" if takes_generator else "no native form", None
         try:
             if row is not None:
-                return self._apply(row, args, kwargs, in_place=operator.in_place)
+                return self._apply(operator, args, kwargs)
             if operator.is_composite:
-                return self._decompose(functools.partial(func._op_dk, _COMPOSITE), args, kwargs)
+                return self._decompose(functools.partial(func._op_dk, COMPOSITE), args, kwargs)
             if not operator.is_mutable and (decomposition := _aten.decomposition(func)):
                 return self._try_natively(decomposition, args, kwargs)
         except _NotNative:
@@ -312,22 +296,24 @@ class Recorder(TorchDispatchMode):
             self._on_trial = outer
 
     def _hides_exclusion(
-        self, operator: _Operator, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, operator: Operator, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bool:
         """Whether a row's operator, such as linear, has an excluded part, such as addmm."""
         if not operator.is_composite or operator.is_mutable:
             return False
         try:
-            self._try_natively(functools.partial(func._op_dk, _COMPOSITE), args, kwargs)
+            self._try_natively(functools.partial(func._op_dk, COMPOSITE), args, kwargs)
         except _NotNative as stop:
             return stop.excluded
         except Exception:  # noqa: BLE001 - the row reports whatever is really wrong
             return False
         return False
 
-    def _apply(
-        self, row: Row, args: tuple[Any, ...], kwargs: dict[str, Any], *, in_place: bool
-    ) -> Any:
+    def _apply(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        row = operator.row
+        assert row is not None
+        out = kwargs["out"] if operator.has_out else None
+        kwargs = {name: item for name, item in kwargs.items() if name != "out" or out is None}
         tensors: list[torch.Tensor] = []
         operands: list[Traced] = []
 
@@ -352,8 +338,10 @@ class Recorder(TorchDispatchMode):
         result = (
             row.build(self.tape, *given, **named) if row.takes_tape else row.build(*given, **named)
         )
-        outcome = Outcome(self.tape, row, tensors, operands)
-        return outcome.store(result) if in_place else map_leaves(outcome.present, result)
+        outcome = Outcome(self.tape, operator, tensors, operands)
+        if out is not None:
+            return outcome.store_out(out, self.trace(out), result)
+        return outcome.store(result) if operator.in_place else map_leaves(outcome.present, result)
 
 
 def _nothing() -> None:

@@ -239,7 +239,7 @@ class _Attempt:
         return Refused(self._checks.finish(None), reason)
 
     def _release_wrappers(self) -> list[bool]:
-        """Make real tensors of the stand-ins that are still held. Says if each needed a gradient."""
+        """Make real tensors of the stand-ins still held. Says whether each lost a gradient."""
         if self._tape.live_wrappers():
             gc.collect(0)
         kept = [wrapper for wrapper in self._tape.live_wrappers() if type(wrapper) is Wrapper]

@@ -94,7 +94,7 @@ class Tape(Graph):
         """Compute values of this call. The tensors are the tape's, and are not to be changed.
 
         Whatever the function can still reach is computed and kept too, so that each node runs once
-        however often the function looks at a value. In a leg that has run, only the sizes are right.
+        however often the function looks at a value. In a leg that has run, only sizes are right.
         """
         if self._passed:
             return [torch.empty(list(map(hint, v.shape)), dtype=v.dtype) for v in values]

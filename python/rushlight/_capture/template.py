@@ -339,7 +339,7 @@ def _view_of(base: Build, view: Traced) -> Build:
 
 def _commit(register: int, new: Build, *, is_tracked: bool) -> Build:
     def commit_tracked(frame: Frame) -> None:
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             frame.match[register].copy_(new(frame))
 
     return commit_tracked if is_tracked else lambda f: f.match[register].detach().copy_(new(f))

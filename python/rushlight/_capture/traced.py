@@ -120,6 +120,7 @@ class Storage:
         "current",
         "doubts",
         "input",
+        "is_saved",
         "needs_grad",
         "order",
         "read_only",
@@ -135,6 +136,7 @@ class Storage:
         self.input: Input | None = None
         # If not, its value has no gradient with respect to any input that needs one.
         self.needs_grad = False
+        self.is_saved = False  # by eager, perhaps, for the backward pass of this leg
         self.read_only: str | None = None  # why a write cannot be recorded
         # Storages with which eager might share this one, and whether guards could settle that.
         self.doubts: list[tuple[weakref.ref[Storage], bool]] = []

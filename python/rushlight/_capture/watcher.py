@@ -31,7 +31,7 @@ _UNSEEN_WORK = (
 _IMPORT = sys.modules["importlib._bootstrap"]._find_and_load.__code__
 
 
-def _is_switch(name: str, value: object) -> bool:
+def _is_switch(value: object) -> bool:
     return type(value) is bool or value is torch.nn.functional
 
 
@@ -149,7 +149,7 @@ class Watcher:
     def _guard_switches(self, module: str, entries: dict[str, Any], names: set[str]) -> None:
         """Of PyTorch's own globals, guard only those that users are known to change."""
         if module.startswith(("torch.nn.", "torch.backends.")):
-            switches = [n for n in names if _is_switch(n, entries.get(n))]
+            switches = [n for n in names if _is_switch(entries.get(n))]
             if switches:
                 self.reach.look_up(self.reach.globals(entries), sorted(switches))
 

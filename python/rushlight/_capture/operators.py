@@ -1,0 +1,73 @@
+"""What the recorder knows of an ATen operator, from its schema and its row."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from rushlight import _aten
+from rushlight._aten.table import Row
+
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class Operator(NamedTuple):
+    row: Row | None
+    # The row is that of the functional form, whose result goes to the first operand, or to `out`.
+    in_place: bool
+    has_out: bool
+    is_composite: bool
+    is_mutable: bool
+    # Whether eager may keep these for the backward pass.
+    saves_operands: bool
+    saves_result: bool
+
+
+@functools.cache
+def look_up(func: Any) -> Operator:
+    schema = func._schema
+    namespace, _, name = schema.name.partition("::")
+    prefix = "" if namespace == "aten" else f"{namespace}::"
+    overload = schema.overload_name or "default"
+    row = _aten.ROWS.get(f"{prefix}{name}.{overload}")
+    in_place = has_out = False
+    if row is None and schema.is_mutable:
+        has_out = [argument.name for argument in schema.arguments if argument.is_out] == ["out"]
+        in_place = not has_out
+        if has_out:
+            overload = _without_out(func)
+        else:
+            name = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
+        row = _aten.ROWS.get(f"{prefix}{name}.{overload}")
+    composite = torch._C._dispatch_has_kernel(func.name()) and (
+        torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), COMPOSITE)
+    )
+    saved = _saved(name) if row and not row.is_view else set()
+    saves_operands, saves_result = bool(saved - {"result"}), "result" in saved
+    return Operator(
+        row, in_place, has_out, composite, schema.is_mutable, saves_operands, saves_result
+    )
+
+
+def _without_out(func: Any) -> str:
+    """The overload that has the same arguments but for `out`."""
+
+    def signature(overload: Any) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+
+    packet = func.overloadpacket
+    for name in packet.overloads():
+        other = getattr(packet, name)
+        if not other._schema.is_mutable and signature(other) == signature(func):
+            return str(name)
+    return ""
+
+
+def _saved(name: str) -> set[str]:
+    """The tensors that an operator's autograd node has room for. One with no node may save any."""
+    node = getattr(torch._C._functions, f"{name.title().replace('_', '')}Backward0", None)
+    if node is None:
+        return {"self"}
+    return {field.removeprefix("_raw_saved_") for field in vars(node) if "_raw_saved_" in field}
