@@ -65,17 +65,25 @@ def test_training_on_changing_batches_follows_eager(dynamic, compiling_steps):
     assert len(set(compiles)) == compiling_steps
 
 
-def test_a_whole_step_may_be_compiled_with_its_backward_pass():
-    def step(model, x):
-        model.zero_grad()
-        model(x).square().mean().backward()
-        return [parameter.grad for parameter in model.parameters()]
+def test_a_whole_step_may_be_compiled_with_its_backward_pass_and_optimiser(monkeypatch):
+    def step(model, optimizer, x):
+        optimizer.zero_grad()
+        skewed(model(x)).square().mean().backward()
+        optimizer.step()
+        return model(x).detach()
 
-    ours = network()
-    theirs, fast = copy.deepcopy(ours), compiled(step)
+    traced_files = set()
+    translator = torch._dynamo.symbolic_convert.InstructionTranslator
+    run = translator.run
+    monkeypatch.setattr(
+        translator, "run", lambda self: (traced_files.add(self.f_code.co_filename), run(self))[1]
+    )
+    model, fast = nn.Linear(4, 2).double(), compiled(step)
+    ours, theirs = ((m, torch.optim.AdamW(m.parameters())) for m in (model, copy.deepcopy(model)))
     for x in torch.randn(3, 5, 4, dtype=torch.float64):
-        assert_same(fast(ours, x), step(theirs, x))
-    assert "parts.py" not in rushlight.explain(fast)  # Dynamo has not traced Rushlight's own code
+        assert_same(fast(*ours, x), step(*theirs, x), rtol=1e-5, atol=1e-6)
+    assert __file__ in traced_files
+    assert [file for file in traced_files if file.startswith(rushlight.__path__[0])] == []
 
 
 def test_derivatives_of_the_third_order_cross_a_graph_break():

@@ -383,6 +383,12 @@ def addcmul(x: Value, a: Value, b: Value, *, value: Scalar = 1) -> Value:
     return (x + scale * a * b).cast(dtype)
 
 
+@pointwise("prims::fma")  # what Dynamo makes of the optimisers' in-place updates
+def fma(a: Value, b: Value, c: Value) -> Value:
+    a, b, c = promote(a, b, c)
+    return a * b + c
+
+
 @pointwise("addcdiv")
 def addcdiv(x: Value, a: Value, b: Value, *, value: Scalar = 1) -> Value:
     require(common_dtype(a, b).is_floating_point)

@@ -11,9 +11,14 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._C._dynamo import eval_frame
 
+from rushlight._autograd.parts import Rushlight
 from rushlight._backend import frozen
 from rushlight._backend.graph import CompiledGraph
+from rushlight._backend.higher_order import CustomFunction
+from rushlight._backend.interpreter import Interpreter
+from rushlight._backend.nodes import operations
 from rushlight._cache import Cache
 from rushlight._compile import OptionError, compile
 
@@ -39,6 +44,8 @@ class Backend:
     ) -> Callable[..., Any]:
         options = dict(options or {})
         _check(mode, options)
+        if not operations(module):
+            return module
         graph = CompiledGraph(module, options)
         self.graphs[graph] = None
         return graph.run
@@ -67,5 +74,16 @@ def _check(mode: str, options: Mapping[str, Any]) -> None:
             "modules; use torch.compiler.disable on a module"
         )
 
+
+def _hide_from_dynamo(*functions: Any) -> None:
+    """Keep it from compiling these and all that they call. Unlike `disable`, this adds no call."""
+    skip = eval_frame._FrameAction.SKIP
+    for function in functions:
+        strategy = eval_frame._FrameExecStrategy(skip, skip)
+        eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+# Autograd enters Rushlight at these, also when a compiled function calls `backward`.
+_hide_from_dynamo(Rushlight.backward, CustomFunction.backward, Interpreter.__call__, Cache.call)
 
 backend = Backend()

@@ -33,7 +33,7 @@ class CompiledGraph:
     def __init__(self, module: fx.GraphModule, options: Mapping[str, Any]) -> None:
         self._options = options
         inputs, nodes, result = placeholders(module), operations(module), result_of(module)
-        self.name = str(places(nodes[0])[0]) if nodes else "an empty graph"
+        self.name = str(places(nodes[0])[0])
         self._refusal = obstacle(module)
 
         arithmetic = numbers.find_float_arithmetic(inputs, nodes)

@@ -26,7 +26,7 @@ class _Definition(NamedTuple):
     saved_for_backward_idx: Sequence[int] = ()
 
 
-class _Function(torch.autograd.Function):
+class CustomFunction(torch.autograd.Function):
     """PyTorch's own makes a class for each call and saves into it, so it cannot be replayed."""
 
     @staticmethod
@@ -53,7 +53,7 @@ class _Function(torch.autograd.Function):
 def _apply_function(forward: Body, backward: Body, *args: Any, **indices: Sequence[int]) -> Any:
     indices = {name: tuple(each) for name, each in indices.items()}
     definition = _Definition(forward, backward, **indices)
-    return _Function.apply(definition, *args)  # type: ignore[no-untyped-call]
+    return CustomFunction.apply(definition, *args)  # type: ignore[no-untyped-call]
 
 
 def _checkpoint(body: Body, *args: Any, **settings: Any) -> Any:
