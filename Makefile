@@ -1,6 +1,7 @@
 # Each target sets up what it needs: a virtual environment, packages, an up-to-date extension.
 #
 #   make demo      compile a pretrained model and use it
+#   make examples  run the training and hook examples; make example-NAME runs examples/NAME.py
 #   make test      the C tests, then the Python tests; ARGS goes to pytest
 #   make bench     time Rushlight beside its peers; ARGS="--help" lists the options
 #   make lint      clang-format, clang-tidy, ruff and mypy
@@ -20,12 +21,18 @@ C_FILES := $(shell find include src python tests bench examples -name '*.[ch]')
 CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DRUSH_PYTHON=ON \
              -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_FLAGS)
 
-.PHONY: demo test test-c test-python bench lint lint-c lint-python format clean extension cmocka
+.PHONY: demo examples test test-c test-python bench lint lint-c lint-python format clean \
+        extension cmocka
 .NOTPARALLEL:
 .SECONDARY:
 
 demo: $(VENV)/extra-demo extension
 	$(BIN)/python examples/demo.py
+
+examples: example-fine_tune example-steer example-grad_cam example-physics
+
+example-%: examples/%.py $(VENV)/extra-examples extension
+	$(BIN)/python $< $(ARGS)
 
 test: test-c test-python
 
