@@ -11,12 +11,14 @@
 
 enum {
     /* The depth of one product. */
-    RUN_PIXELS = 192,
+    RUN_PIXELS = 128,
     /* The channels of the image that are copied for it, which then stay in the nearest cache. */
     PASS_INPUTS = 48,
     /* A block's sums stay in the second-level cache. */
-    BLOCK_OUTPUTS = 128,
-    BLOCK_ROWS = 432,
+    BLOCK_OUTPUTS = 256,
+    BLOCK_FLOATS = 48 * 1024,
+    /* Of an image that is read in place, in one product. */
+    PASS_ROWS = 192,
     /* Fewer pixels would not repay storing a part's result and adding it. */
     PART_PIXELS_MIN = 512
 };
@@ -35,14 +37,14 @@ int64_t correlation_floats(const dense_kernels *k, int64_t outputs) {
 static void multiply_in_place(const weight_grad *s, const worker *w, const filter_block *b,
                               pixel_run *run, float *sums) {
     const product *windows = &s->windows;
-    int64_t row_offsets[BLOCK_ROWS];
+    int64_t row_offsets[PASS_ROWS];
     block_product call = run->call;
     call.a = place_to_read(w, &windows->a) + b->group * windows->batch[0].a_stride;
     call.row_offsets = row_offsets;
     call.depth_offsets = run->offsets;
     nest_offsets(&windows->pixels, run->first, run->count, run->offsets);
-    for (int64_t row = 0; row < b->inputs * s->taps; row += BLOCK_ROWS) {
-        call.rows = smaller_of(BLOCK_ROWS, b->inputs * s->taps - row);
+    for (int64_t row = 0; row < b->inputs * s->taps; row += PASS_ROWS) {
+        call.rows = smaller_of(PASS_ROWS, b->inputs * s->taps - row);
         call.c = sums + row * call.c_stride;
         nest_offsets(&windows->window, b->input * s->taps + row, call.rows, row_offsets);
         w->kernels->dense->multiply(&call);
@@ -256,7 +258,8 @@ static void plan_direct(planning *p, const weight_grad *of) {
     const conv_shape *s = &of->shape;
     direct d = {.of = *of, .block_outputs = even_block(s->outputs, BLOCK_OUTPUTS, k->tile_columns)};
     const int64_t unit = of->in_place ? 1 : LINE_FLOATS;
-    d.block_inputs = even_block(s->inputs, larger_of(unit, BLOCK_ROWS / of->taps), unit);
+    d.block_inputs =
+        even_block(s->inputs, larger_of(unit, BLOCK_FLOATS / d.block_outputs / of->taps), unit);
     d.stride = odd_lines(d.block_outputs);
     d.input_blocks = piece_count(s->inputs, d.block_inputs);
     d.output_blocks = piece_count(s->outputs, d.block_outputs);

@@ -246,6 +246,10 @@ static void any_transposed_geometry(void **state) {
     conv_case wide = square(20, 70, 2, 70, 4, 2);
     wide.transposed = true;
     check_case(&r, wide);
+    conv_case in_rounds = square(2, 9, 30, 31, 7, 3);
+    in_rounds.transposed = true;
+    in_rounds.images = 3;
+    check_case(&r, in_rounds);
 }
 
 static void transposed_at_stride_one_flips_the_windows(void **state) {

@@ -23,7 +23,7 @@ const dense_kernels KERNEL(dense_kernels) = {
     .block_rows = 198,
     .near_floats = 6144,
     .dot_rows = 40,
-    .winograd_tiles = 54,
+    .winograd_tiles = 72,
     .winograd_depth = 64,
     .winograd_weight_cycles = 80,
 #endif
