@@ -128,14 +128,15 @@ static void check_weight_grad(rng *r, const conv_case *c, const char *label, con
     memcpy(attrs + CONV_WINDOW, c->window, sizeof c->window);
     const operation what = {
         .op = OP_CONV_WEIGHT_GRAD, .operand_count = 2, .attr_count = CONV_ATTRS, .attrs = attrs};
-    const int threads = (int)rng_int(r, 1, 3);
     FOR_EACH_BACKEND(be) {
-        sample actual;
-        assert_ok(run_operation(be, threads, &what, operands, &actual));
-        assert_close(&actual, expected, dtype_epsilon(t),
-                     sum_tolerance(t, (taps == 9 ? 4 : 1) * shape[0] * shape[2] * shape[3]),
-                     "weights of %s, %d threads, %s", label, threads, be->name);
-        sample_free(&actual);
+        for (int threads = 1; threads <= 3; threads++) {
+            sample actual;
+            assert_ok(run_operation(be, threads, &what, operands, &actual));
+            assert_close(&actual, expected, dtype_epsilon(t),
+                         sum_tolerance(t, (taps == 9 ? 4 : 1) * shape[0] * shape[2] * shape[3]),
+                         "weights of %s, %d threads, %s", label, threads, be->name);
+            sample_free(&actual);
+        }
     }
     free(expected);
     free(x);
@@ -307,7 +308,7 @@ static void weight_gradients_in_many_blocks_parts_and_rounds(void **state) {
         square(3, 20, 70, 67, 7, 2),  square(3, 9, 32, 48, 16, 16), square(500, 140, 5, 6, 1, 1),
         square(70, 24, 41, 40, 1, 1), square(50, 130, 9, 9, 3, 2),  square(1, 1, 30, 30, 3, 1),
         square(32, 32, 8, 8, 3, 1),   square(65, 70, 7, 11, 3, 1),  square(33, 31, 45, 46, 3, 1),
-        square(40, 35, 14, 15, 3, 1), square(32, 32, 36, 60, 3, 1)};
+        square(40, 35, 14, 15, 3, 1), square(32, 32, 36, 60, 3, 1), square(16, 32, 64, 65, 3, 1)};
     cases[5].groups = 50;
     cases[6].images = 3;
     cases[9].poisoned = cases[10].poisoned = true;
