@@ -92,6 +92,39 @@ static void a_loop_that_stacks_its_state_is_not_repeated_and_scatters_no_rows(vo
     graph_destroy(g);
 }
 
+/* Each weight is on the right of a thin product, one of them transposed. */
+static const char products[] =
+    "symbol steps hint 3\n"
+    "%start = input f64[1, 3]\n%u = input f64[3, 4]\n%v = input f64[3, 4]\n"
+    "%signal = input f64[steps]\n"
+    "%go = constant bool[] true\n"
+    "%loop = while(%go, %start, %u, %v; 1, steps, steps) {\n"
+    "    %time = input i64[]\n%state = input f64[1, 3]\n"
+    "    %up = input f64[3, 4]\n%down = input f64[3, 4]\n"
+    "    %wide = matmul(%state, %up)\n"
+    "    %bent = tanh(%wide)\n"
+    "    %turned = permute(%down; 1, 0)\n"
+    "    %narrow = matmul(%bent, %turned)\n"
+    "    %next = tanh(%narrow)\n"
+    "    %again = constant bool[] true\n"
+    "    output %again, %next, %next, %wide\n"
+    "}\n"
+    "%last = result(%loop; 0)\n"
+    "output %last\n";
+
+static void the_reverse_loop_neither_repeats_stacked_products_nor_sums_weights(void **state) {
+    (void)state;
+    check_derivatives(products, 3);
+    graph *g = parse_graph(products);
+    graph *gradient = gradient_graph(g, NULL);
+    assert_int_equal(count_nodes(gradient, OP_WHILE), 2);
+    for (int id = 0; id < gradient->node_count; id++)
+        if (gradient->nodes[id]->is.op == OP_WHILE)
+            assert_int_equal(count_nodes(gradient->nodes[id]->is.regions[0], OP_MATMUL), 2);
+    graph_destroy(gradient);
+    graph_destroy(g);
+}
+
 /* The gradient of %a reaches %c only after two trips, and the data decide how many there are. */
 static void carried_values_may_trade_places_until_the_data_stop_the_loop(void **state) {
     (void)state;
@@ -212,7 +245,7 @@ static status differentiate(void *source) {
     graph *g = NULL;
     TRY(graph_extract(source, ((graph *)source)->inputs, ((graph *)source)->input_count,
                       ((graph *)source)->outputs, 1, true, &g));
-    value gradients[3];
+    value gradients[4];
     status code =
         graph_gradients(g, g->outputs, g->outputs, 1, g->inputs, g->input_count, gradients);
     graph_destroy(g);
@@ -221,7 +254,7 @@ static status differentiate(void *source) {
 
 static void running_out_of_memory_is_reported(void **state) {
     (void)state;
-    const char *const sources[] = {branches, recurrence, nest};
+    const char *const sources[] = {branches, recurrence, products, nest};
     for (int i = 0; i < COUNT_OF(sources); i++) {
         graph *g = parse_graph(sources[i]);
         fail_each_allocation(differentiate, g);
@@ -235,6 +268,7 @@ int main(void) {
         cmocka_unit_test(an_operand_that_neither_branch_uses_gets_no_gradient),
         cmocka_unit_test(a_recurrence_matches_finite_differences),
         cmocka_unit_test(a_loop_that_stacks_its_state_is_not_repeated_and_scatters_no_rows),
+        cmocka_unit_test(the_reverse_loop_neither_repeats_stacked_products_nor_sums_weights),
         cmocka_unit_test(carried_values_may_trade_places_until_the_data_stop_the_loop),
         cmocka_unit_test(nested_regions_with_sizes_of_their_own_match_finite_differences),
         cmocka_unit_test(effects_are_never_repeated),

@@ -57,14 +57,14 @@ def _run(
     after = cell(inputs.emit("take", time, at=(0,)), from_state, before)
     if others:
         after[0] = linear(after[0], others[0])
-    # The gradient needs the whole state of each step, and would repeat the loop to get it.
-    stacked = after if differentiable(x) else after[:1]
+    # The gradient reads what the loop stacks, and would have to compute these again.
+    stacked = [*after, from_state] if differentiable(x) else after[:1]
     body.set_outputs([body.scalar(True, torch.bool), *after, *stacked])
 
     go = graph.scalar(True, torch.bool)
     loop = graph.emit("while", [go, *operands], (len(state), steps, steps), regions=[body])
-    results = [loop.emit("result", at=(index,)) for index in range(len(state) + len(stacked))]
-    return results[len(state)], results[: len(state)]
+    *last, outputs = (loop.emit("result", at=(index,)) for index in range(len(state) + 1))
+    return outputs, last
 
 
 def _stacked(cell: Cell) -> Callable[..., tuple[Traced | Value, ...]]:

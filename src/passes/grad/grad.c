@@ -8,10 +8,9 @@
 typedef struct adjoint {
     bool varies;  /* it is one of the inputs, or a gradient can pass from it to one */
     bool reached; /* by some gradient */
-    bool is_leaf;
     value sum;
-    slice_gradient *slices;            /* not yet in the sum */
-    value *result_gradients, *results; /* of a tuple */
+    slice_gradient *slices;  /* not yet in the sum */
+    value *result_gradients; /* of a tuple */
 } adjoint;
 
 typedef struct walk {
@@ -87,7 +86,7 @@ static void apply_rule(walk *w, value n, const adjoint *a) {
     for (int i = 0; i < count; i++)
         wanted[i] = wants(w, n, i);
 
-    pullback p = {&n->is, n->is.operands, n, a->sum, wanted, dx, a->result_gradients, a->results};
+    pullback p = {&n->is, n->is.operands, n, a->sum, wanted, dx, a->result_gradients};
     if (rule.wide)
         widen(w, &p);
     if (!graph_failed(g))
@@ -103,7 +102,7 @@ static void step_back(walk *w, value n) {
     graph_set_origin(g, n->origin);
     if (a->slices)
         a->sum = emit_accumulate(g, a->sum, emit_slice_gradients(g, n->type, a->slices));
-    if (graph_failed(g) || a->is_leaf || !some_operand_wants(w, n))
+    if (graph_failed(g) || !some_operand_wants(w, n))
         return;
     if (n->is.op == OP_RESULT)
         pass_to_tuple(w, n, a->sum);
@@ -113,28 +112,21 @@ static void step_back(walk *w, value n) {
         apply_rule(w, n, a);
 }
 
-static void find_what_varies(walk *w, const gradient_request *request) {
+static void find_what_varies(walk *w, const value *inputs, int input_count) {
     const graph *g = w->graph;
-    for (int i = 0; i < request->input_count; i++) {
-        adjoint *a = &w->adjoints[request->inputs[i]->id];
-        a->varies = dtype_is_float(request->inputs[i]->type.dtype);
-        a->is_leaf = request->inputs_are_leaves;
-    }
+    for (int i = 0; i < input_count; i++)
+        w->adjoints[inputs[i]->id].varies = dtype_is_float(inputs[i]->type.dtype);
     for (int id = 0; id < g->node_count && !graph_failed(g); id++) {
         value n = g->nodes[id];
         adjoint *a = &w->adjoints[id];
         a->varies = a->varies || some_operand_wants(w, n);
-        if (op_has(n->is.op, OP_TUPLE)) {
+        if (op_has(n->is.op, OP_TUPLE))
             a->result_gradients = (value *)walk_alloc(w, n->result_count, sizeof(value));
-            a->results = (value *)walk_alloc(w, n->result_count, sizeof(value));
-        } else if (n->is.op == OP_RESULT) {
-            value *first = &w->adjoints[n->is.operands[0]->id].results[n->is.attrs[0]];
-            *first = *first ? *first : n;
-        }
     }
 }
 
-void emit_gradients(graph *g, const gradient_request *request, value *gradients) {
+void emit_gradients(graph *g, const value *outputs, const value *seeds, int output_count,
+                    const value *inputs, int input_count, value *gradients) {
     const char *callers_origin = graph_origin(g);
     int forward_count = g->node_count;
     walk w = {.graph = g};
@@ -142,16 +134,16 @@ void emit_gradients(graph *g, const gradient_request *request, value *gradients)
     if (!w.adjoints)
         return;
     if (!graph_failed(g))
-        find_what_varies(&w, request);
-    for (int i = 0; i < request->output_count && !graph_failed(g); i++)
-        if (w.adjoints[request->outputs[i]->id].varies)
-            add_gradient(&w, request->outputs[i], request->seeds[i]);
+        find_what_varies(&w, inputs, input_count);
+    for (int i = 0; i < output_count && !graph_failed(g); i++)
+        if (w.adjoints[outputs[i]->id].varies)
+            add_gradient(&w, outputs[i], seeds[i]);
     for (int id = forward_count - 1; id >= 0 && !graph_failed(g); id--)
         if (w.adjoints[id].reached)
             step_back(&w, g->nodes[id]);
     graph_set_origin(g, callers_origin);
-    for (int i = 0; i < request->input_count && !graph_failed(g); i++)
-        gradients[i] = w.adjoints[request->inputs[i]->id].sum;
+    for (int i = 0; i < input_count && !graph_failed(g); i++)
+        gradients[i] = w.adjoints[inputs[i]->id].sum;
     arena_free(&w.scratch);
 }
 
@@ -184,7 +176,6 @@ status graph_gradients(graph *g, const value *outputs, const value *seeds, int o
     for (int i = 0; i < output_count && !graph_failed(g); i++)
         check_seed(g, i, seeds[i]->type, outputs[i]->type);
     TRY(graph_take_error(g));
-    gradient_request request = {outputs, seeds, output_count, inputs, input_count, false};
-    emit_gradients(g, &request, gradients);
+    emit_gradients(g, outputs, seeds, output_count, inputs, input_count, gradients);
     return graph_take_error(g);
 }

@@ -1,9 +1,10 @@
 /* The gradient of `while`: a second loop that undoes the iterations from the last to the first.
  *
- * Each step computes again what it needs from that iteration's carried values. Those come from the
- * forward loop if it stacks them, and otherwise from a repeat of it that does.
+ * Each step reads the values that the forward loop stacks, and computes the rest again from that
+ * iteration's carried values. If those are not stacked, the forward loop is repeated to stack them.
  *
  * Operand i, the body's input i and, if it is carried, the body's output i go together. */
+#include "passes/grad/hoist.h"
 #include "passes/grad/regions.h"
 
 typedef struct reversal {
@@ -14,6 +15,7 @@ typedef struct reversal {
     dim trips;
 
     bool *seeded; /* by output of the body */
+    int *sources; /* by node of the body, from find_hoisted_uses */
     derivative step;
     value *histories; /* by operand: a stack of what it was as each iteration began */
 } reversal;
@@ -52,58 +54,56 @@ static void find_seeded_outputs(reversal *v, bool *reached) {
     }
 }
 
-/* If `n` takes one row of a fixed operand that wants a gradient, that operand; otherwise 0. The
- * rows' gradients are stacked and put in place afterwards, since adding each to the whole operand's
- * would take time quadratic in the count of trips. */
-static int source_of_row(const reversal *v, value n) {
-    if (n->is.op != OP_TAKE || n->is.operands[1]->type.rank != 0)
-        return 0;
-    for (int i = v->first_fixed; i < v->operand_count; i++)
-        if (v->body->inputs[i] == n->is.operands[0])
-            return v->p->wanted[i] ? i : 0;
-    return 0;
+static bool is_hoisted_use(const reversal *v, int id) {
+    return v->sources[id] > 0 && v->step.gradients[id];
 }
 
-static bool is_row_with_gradient(const reversal *v, value n) {
-    return n->is.op == OP_TAKE && v->step.gradients[n->id];
-}
-
-static value row_index_in_step(const reversal *v, value row) {
-    return v->step.replay.from->nodes[row->is.operands[1]->id];
+/* The step is a copy of the body, whose nodes keep their ids. */
+static value in_step(const reversal *v, value n) {
+    return v->step.replay.from->nodes[n->id];
 }
 
 static bool differentiate_step(reversal *v) {
     const graph *body = v->body;
     bool *reached = new_list(v, body->node_count, sizeof(bool));
     bool *chosen = new_list(v, body->node_count, sizeof(bool));
+    bool *hoisted = new_list(v, v->operand_count, sizeof(bool));
     if (graph_failed(v->graph))
         return false;
     find_seeded_outputs(v, reached);
+    find_hoisted_uses(v->graph, v->p, hoisted, v->sources);
     for (int id = 0; id < body->node_count; id++)
-        chosen[id] = source_of_row(v, body->nodes[id]) > 0;
+        chosen[id] = v->sources[id] > 0;
     for (int i = 1; i < v->operand_count; i++)
-        chosen[body->inputs[i]->id] = i < v->first_fixed ? v->seeded[i] : v->p->wanted[i];
+        chosen[body->inputs[i]->id] =
+            i < v->first_fixed ? v->seeded[i] : v->p->wanted[i] && !hoisted[i];
     v->step = differentiate_region(v->graph, body, v->seeded, chosen);
     if (graph_failed(v->graph))
         return false;
     for (int id = 0; id < body->node_count; id++)
-        if (is_row_with_gradient(v, body->nodes[id]))
-            replay_want(&v->step.replay, row_index_in_step(v, body->nodes[id]));
+        if (is_hoisted_use(v, id))
+            replay_want(&v->step.replay, in_step(v, partner_of(body->nodes[id])));
+    for (int i = v->first_fixed; i < body->output_count; i++)
+        if (op_table[body->outputs[i]->is.op].family != FAMILY_LEAF)
+            replay_promise(&v->step.replay, in_step(v, body->outputs[i]));
     replay_complete(v->graph, &v->step.replay);
     return !graph_failed(v->graph);
 }
 
 /* The carried values of each iteration. */
 
+static value forward_stack(const reversal *v, int output) {
+    return emit_result(v->graph, v->p->y, output - 1);
+}
+
 static value history_in_results(const reversal *v, int carried) {
     const graph *body = v->body;
     for (int i = v->first_fixed; i < body->output_count; i++) {
-        value stack = v->p->results[i - 1];
-        if (stack && body->outputs[i] == body->inputs[carried])
-            return stack;
-        if (stack && body->outputs[i] == body->outputs[carried]) {
+        if (body->outputs[i] == body->inputs[carried])
+            return forward_stack(v, i);
+        if (body->outputs[i] == body->outputs[carried]) {
             value first = emit_unsqueeze(v->graph, v->p->x[carried], 0);
-            return emit_concat(v->graph, (value[]){first, stack}, 2, 0);
+            return emit_concat(v->graph, (value[]){first, forward_stack(v, i)}, 2, 0);
         }
     }
     return NULL;
@@ -171,7 +171,7 @@ static void find_histories(reversal *v) {
 }
 
 /* The reverse loop. It carries the gradient of each seeded carried value and the sum so far for
- * each fixed operand, and stacks each row's gradient and index. */
+ * each fixed operand, and stacks what the hoisted uses need. */
 
 static bool carries_gradient(const reversal *v, int operand) {
     return operand < v->first_fixed ? v->seeded[operand] : step_gradient(v, operand) != NULL;
@@ -206,6 +206,11 @@ static void give_step_inputs(reversal *v, counted_loop *loop, const value *carri
             replay_give_input(r, seed,
                               emit_take(body, loop_pass(loop, output_gradient(v, i)), time, 0));
     }
+    for (int i = v->first_fixed; i < v->body->output_count; i++) {
+        value stacked = in_step(v, v->body->outputs[i]);
+        if (replay_is_owed(r, stacked))
+            replay_give(r, stacked, emit_take(body, loop_pass(loop, forward_stack(v, i)), time, 0));
+    }
 }
 
 static void give_step_outputs(const reversal *v, graph *body, const value *carried) {
@@ -219,26 +224,11 @@ static void give_step_outputs(const reversal *v, graph *body, const value *carri
         graph_output(body, dx ? dx : emit_zeros(body, carried[i]->type));
     }
     for (int id = 0; id < v->body->node_count; id++) {
-        value n = v->body->nodes[id];
-        if (is_row_with_gradient(v, n)) {
+        if (is_hoisted_use(v, id)) {
             graph_output(body, replayed(r, v->step.gradients[id]));
-            graph_output(body, replayed(r, row_index_in_step(v, n)));
+            graph_output(body, replayed(r, in_step(v, partner_of(v->body->nodes[id]))));
         }
     }
-}
-
-static value place_rows(const reversal *v, value row, value gradients, value indices) {
-    graph *g = v->graph;
-    type whole = row->is.operands[0]->type;
-    int axis = (int)row->is.attrs[0];
-    dim axes[RANK_MAX];
-    for (int i = 0; i < whole.rank; i++)
-        axes[i] = i == axis ? 0 : i + (i < axis);
-    value rows = emit_permute(g, gradients, axes);
-    if (row->is.operands[1] == v->body->inputs[0] &&
-        size_equal(g->sizes, whole.shape[axis], v->trips))
-        return emit_flip(g, rows, axis);
-    return emit_take_gradient(g, whole, indices, axis, rows);
 }
 
 static void read_gradients(const reversal *v, value loop) {
@@ -249,20 +239,19 @@ static void read_gradients(const reversal *v, value loop) {
         if (carries_gradient(v, i))
             dx[i] = emit_result(g, loop, result++);
     for (int id = 0; id < v->body->node_count; id++) {
-        value n = v->body->nodes[id];
-        if (!is_row_with_gradient(v, n))
+        if (!is_hoisted_use(v, id))
             continue;
         value gradients = emit_result(g, loop, result++);
-        value indices = emit_result(g, loop, result++);
-        int source = source_of_row(v, n);
-        dx[source] = emit_accumulate(g, dx[source], place_rows(v, n, gradients, indices));
+        value partners = emit_result(g, loop, result++);
+        value part = emit_hoisted_gradient(g, v->p, v->body->nodes[id], gradients, partners);
+        dx[v->sources[id]] = emit_accumulate(g, dx[v->sources[id]], part);
     }
 }
 
 static void run_backwards(reversal *v) {
     value *carried = (value *)new_list(v, v->operand_count, sizeof(value));
     counted_loop loop =
-        loop_begin(v->graph, v->trips, 2 * v->operand_count + v->body->output_count);
+        loop_begin(v->graph, v->trips, 2 * (v->operand_count + v->body->output_count));
     if (graph_failed(v->graph))
         return;
     start_gradients(v, &loop, carried);
@@ -280,6 +269,7 @@ void grad_while(graph *g, const pullback *p) {
                   .operand_count = p->is->operand_count,
                   .trips = p->is->attrs[WHILE_TRIPS]};
     v.seeded = new_list(&v, v.body->output_count, sizeof(bool));
+    v.sources = new_list(&v, v.body->node_count, sizeof(int));
     v.histories = (value *)new_list(&v, v.first_fixed, sizeof(value));
     if (!differentiate_step(&v))
         return;

@@ -7,7 +7,7 @@ derivative differentiate_region(graph *g, const graph *region, const bool *seede
     size_t node_count = (size_t)region->node_count;
     value *outputs = (value *)graph_alloc(g, (size_t)region->output_count, sizeof(value));
     value *seeds = (value *)graph_alloc(g, (size_t)region->output_count, sizeof(value));
-    value *leaves = (value *)graph_alloc(g, node_count, sizeof(value));
+    value *targets = (value *)graph_alloc(g, node_count, sizeof(value));
     derivative d = {.gradients = (value *)graph_alloc(g, node_count, sizeof(value))};
     graph *draft = graph_region(g);
     graph_copy_all(draft, region);
@@ -20,16 +20,15 @@ derivative differentiate_region(graph *g, const graph *region, const bool *seede
         seeds[seed_count] = graph_input(draft, draft->outputs[i]->type, NULL);
         seed_count += seeded[i];
     }
-    int leaf_count = 0;
+    int target_count = 0;
     for (int id = 0; id < region->node_count; id++)
         if (chosen[id])
-            leaves[leaf_count++] = draft->nodes[id];
-    emit_gradients(draft, &(gradient_request){outputs, seeds, seed_count, leaves, leaf_count, true},
-                   leaves);
+            targets[target_count++] = draft->nodes[id];
+    emit_gradients(draft, outputs, seeds, seed_count, targets, target_count, targets);
 
     d.replay = replay_of(g, draft);
-    for (int id = 0, leaf = 0; id < region->node_count && !graph_failed(g); id++) {
-        d.gradients[id] = chosen[id] ? leaves[leaf++] : NULL;
+    for (int id = 0, next = 0; id < region->node_count && !graph_failed(g); id++) {
+        d.gradients[id] = chosen[id] ? targets[next++] : NULL;
         replay_want(&d.replay, d.gradients[id]);
     }
     return d;

@@ -12,8 +12,7 @@ typedef struct derivative {
     value *gradients; /* by the region's node, for those that were chosen */
 } derivative;
 
-/* `seeded` is by output, and `chosen` by node. A chosen node counts as an input, and passes no
- * gradient on. The result may not be used if `g` has failed. */
+/* `seeded` is by output, and `chosen` by node. The result may not be used if `g` has failed. */
 derivative differentiate_region(graph *g, const graph *region, const bool *seeded,
                                 const bool *chosen);
 

@@ -5,7 +5,7 @@
 
 replay replay_of(graph *g, const graph *from) {
     size_t count = (size_t)from->node_count;
-    return (replay){from, graph_alloc(g, count, sizeof(bool)),
+    return (replay){from, graph_alloc(g, count, sizeof(bool)), graph_alloc(g, count, sizeof(bool)),
                     (value *)graph_alloc(g, count, sizeof(value))};
 }
 
@@ -49,7 +49,7 @@ void replay_complete(graph *g, replay *r) {
     for (int id = r->from->node_count - 1; read && id >= 0 && !graph_failed(g); id--) {
         value n = r->from->nodes[id];
         r->needed[id] = r->needed[id] || binds_what_is_read(g->sizes, n, read);
-        if (!r->needed[id])
+        if (!r->needed[id] || r->promised[id])
             continue;
         mark_symbols(g->sizes, n, read);
         for (int i = 0; i < n->is.operand_count; i++)
@@ -93,7 +93,7 @@ static value replay_node(graph *to, const replay *r, value n) {
 void replay_into(graph *to, replay *r) {
     for (int id = 0; id < r->from->node_count && !graph_failed(to); id++) {
         value n = r->from->nodes[id];
-        if (r->needed[id] && n->is.op != OP_INPUT)
+        if (r->needed[id] && !r->promised[id] && n->is.op != OP_INPUT)
             r->map[id] = replay_node(to, r, n);
     }
 }

@@ -6,8 +6,10 @@
 
 typedef struct replay {
     const graph *from;
-    bool *needed; /* by node */
-    value *map;   /* by node */
+    /* These are by node. */
+    bool *needed;
+    bool *promised; /* no input, but it will be given like one if it is needed */
+    value *map;
 } replay;
 
 /* Needs nothing yet. Its memory belongs to `g`, and is missing if `g` has failed. */
@@ -15,6 +17,10 @@ replay replay_of(graph *g, const graph *from);
 
 /* `v` may be NULL. */
 void replay_want(replay *r, value v);
+
+static inline void replay_promise(replay *r, value v) {
+    r->promised[v->id] = true;
+}
 
 /* Marks all that the wanted values need, the binders of their sizes included. */
 void replay_complete(graph *g, replay *r);
@@ -27,7 +33,16 @@ static inline void replay_give_input(replay *r, int input, value v) {
     r->map[r->from->inputs[input]->id] = v;
 }
 
-/* Copies the needed nodes, once the needed inputs are given. Needing a host node is an error. */
+/* Whether `v` is promised and needed, and has not been given yet. */
+static inline bool replay_is_owed(const replay *r, value v) {
+    return r->promised[v->id] && r->needed[v->id] && !r->map[v->id];
+}
+
+static inline void replay_give(replay *r, value v, value given) {
+    r->map[v->id] = given;
+}
+
+/* Copies the needed nodes, once those that are owed are given. Needing a host node is an error. */
 void replay_into(graph *to, replay *r);
 
 /* The copy of a wanted value; NULL for NULL. */

@@ -18,8 +18,7 @@ typedef struct pullback {
      * One that is not wanted is ignored. */
     value *dx;
 
-    /* Of a tuple, by result: its gradient, and a node that reads it. Either may be NULL. */
-    const value *result_gradients, *results;
+    const value *result_gradients; /* of a tuple, by result */
 } pullback;
 
 /* A rule reads the forward values that eager's formula saves and no others, since what it reads is
@@ -40,16 +39,9 @@ gradient_fn grad_none;
 /* Whether a gradient of `n` can pass to that operand. */
 bool gradient_passes(value n, int operand);
 
-typedef struct gradient_request {
-    const value *outputs, *seeds;
-    int output_count;
-    const value *inputs;
-    int input_count;
-    bool inputs_are_leaves; /* no gradient passes through an input to what it was computed from */
-} gradient_request;
-
 /* graph_gradients on arguments that are known to be right. An error stays in the builder. */
-void emit_gradients(graph *g, const gradient_request *request, value *gradients);
+void emit_gradients(graph *g, const value *outputs, const value *seeds, int output_count,
+                    const value *inputs, int input_count, value *gradients);
 
 /* elementwise.c */
 gradient_fn grad_identity, grad_detach, grad_step, grad_neg, grad_relu, grad_abs, grad_sqrt,
