@@ -99,6 +99,8 @@ PyObject *tensor_create(const layout *l, tensor *t) {
     Py_DECREF(args);
     if (object && !tensor_borrow(object, t))
         Py_CLEAR(object);
+    if (object)
+        data_advise(t->data, tensor_extent(t));
     return object;
 }
 

@@ -137,6 +137,17 @@ void *data_new(size_t bytes) {
     return data;
 }
 
+void data_advise(void *block, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+    size_t before = round_up((uintptr_t)block, HUGE_PAGE) - (uintptr_t)block;
+    if (bytes >= (size_t)2 * HUGE_PAGE)
+        madvise((char *)block + before, (bytes - before) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#else
+    (void)block;
+    (void)bytes;
+#endif
+}
+
 void data_free(void *block) {
     if (!block)
         return;

@@ -24,6 +24,10 @@ bool memory_reserve(void *items, size_t *capacity, size_t needed, size_t size);
 void *data_new(size_t bytes);
 void data_free(void *block);
 
+/* Asks for huge pages under another allocator's block, all of which is about to be written. The
+ * faults of small pages can cost several times as much as the writing. */
+void data_advise(void *block, size_t bytes);
+
 /* The bytes that data_new has handed out and not got back, over the whole process. */
 size_t data_bytes_in_use(void);
 
