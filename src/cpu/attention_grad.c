@@ -255,8 +255,7 @@ static size_t lay_out_local(const dense_kernels *k, attention_grad *a) {
     const int64_t queries = smaller_of(BLOCK_QUERIES, a->queries);
     const int64_t keys = round_up(a->keys, k->tile_columns);
     int64_t used = 0;
-    /* An odd count of lines, so that a column of scores spreads over the sets of the cache. */
-    a->at.stride = (piece_count(keys, LINE_FLOATS) | 1) * LINE_FLOATS;
+    a->at.stride = spread_stride(keys);
     a->at.keys_across = take_floats(&used, keys * a->depth);
     a->at.values_across = take_floats(&used, keys * a->width);
     a->at.keys = take_floats(&used, packed_floats(k, a->keys, a->depth));

@@ -14,9 +14,7 @@ enum {
     /* The rows of a large operand that are read side by side for each tile of the left one. */
     STREAM_DEPTH = 16,
     /* A dot product ends with a sum across lanes, which only some depth repays. */
-    DOT_DEPTH_PER_ROW = 8,
-    /* Few, since only the pieces after a task's first can be packed ahead. */
-    PACKING_TASKS_PER_THREAD = 4
+    DOT_DEPTH_PER_ROW = 8
 };
 
 static route choose_route(const dense_kernels *k, const product *p) {
@@ -27,7 +25,7 @@ static route choose_route(const dense_kernels *k, const product *p) {
         return ROUTE_PACKING;
     bool few = p->rows <= k->dot_rows && p->depth >= DOT_DEPTH_PER_ROW * p->rows;
     bool narrow = p->columns <= k->lanes / 2 && p->depth >= 2 * k->lanes;
-    if (l->channel_stride == 1 && !p->gathered && (few || narrow))
+    if (l->channel_stride == 1 && !p->gathered && !p->transposed && (few || narrow))
         return ROUTE_DOT;
     bool small = p->depth * l->channel_stride <= k->near_floats;
     if (l->column_stride == 1 && (p->rows <= 2 * k->tile_rows || small))
@@ -94,10 +92,11 @@ static void choose_blocks(const planning *plan, const product *p, blocking *s) {
         piece_count(units, larger_of(1, RESULT_FLOATS / (block_rows * s->column_unit)));
 
     /* Threads that divide the rows all read the right operand, but need not pass the left one and
-     * the result between their caches, which costs about twice as much for each element. */
-    s->rows_outermost = (double)p->depth * (double)p->columns <
-                            2 * (double)p->rows * (double)(p->depth + p->columns) &&
-                        p->rows > k->tile_rows;
+     * the result between their caches, which costs about twice as much for each element. Nor do
+     * they both turn a transposed left operand. */
+    const bool small_right = (double)p->depth * (double)p->columns <
+                             2 * (double)p->rows * (double)(p->depth + p->columns);
+    s->rows_outermost = (small_right || p->transposed) && p->rows > k->tile_rows;
 
     const double tile_cycles = (double)larger_of(smaller_of(p->rows, k->tile_rows), 2) *
                                (double)(p->depth + 8) * (double)s->width / (double)(2 * k->lanes);
@@ -112,8 +111,7 @@ static void choose_blocks(const planning *plan, const product *p, blocking *s) {
                       s->route == ROUTE_IN_PLACE ? threads : larger_of(wanted, (int64_t)small),
                       threads);
     s->blocks = batch_count(p) * s->row_blocks * s->column_blocks;
-    const int64_t most = s->packs_ahead ? PACKING_TASKS_PER_THREAD : TASKS_PER_THREAD_MAX;
-    s->tasks = wanted > 1 ? smaller_of(s->blocks, most * threads) : 1;
+    s->tasks = wanted > 1 ? smaller_of(s->blocks, TASKS_PER_THREAD_MAX * threads) : 1;
 }
 
 blocking choose_blocking(const planning *plan, const product *p) {

@@ -12,6 +12,11 @@ static inline int64_t round_up(int64_t count, int64_t size) {
     return piece_count(count, size) * size;
 }
 
+/* Room for a row of floats in an odd count of lines, which spreads a column over the cache. */
+static inline int64_t spread_stride(int64_t floats) {
+    return (piece_count(floats, LINE_FLOATS) | 1) * LINE_FLOATS;
+}
+
 /* What a kernel does to a sum as it stores it: clamp((sum + bias) * scale + shift + residual).
  * The first three hold a value for each column. A NULL term is left out, but scale and shift go
  * together. */
@@ -144,6 +149,9 @@ typedef struct dense_kernels {
 
     /* Writes panels for `multiply`, filling their last vector with zeros. */
     void (*pack)(const strided_matrix *from, float *panels, int64_t stride, int64_t panel_stride);
+
+    /* Writes the columns of a row-major matrix as rows, in whole vectors. */
+    void (*turn)(const strided_matrix *from, float *rows, int64_t stride);
 
     /* to += from */
     void (*add)(float *to, const float *from, int64_t count);

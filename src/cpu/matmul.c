@@ -79,7 +79,7 @@ static product describe(const view *a, const view *b, const view *c) {
 }
 
 /* In f32, keeping a column-major matrix so. */
-static view right_operand(planning *p, const view *b) {
+static view plan_floats(planning *p, const view *b) {
     const layout *l = &b->layout;
     if (l->dtype == RUSH_F32)
         return *b;
@@ -108,11 +108,19 @@ void plan_matmul(planning *p) {
     }
 
     const int last = a.layout.rank - 1;
-    if (a.layout.dtype != RUSH_F32 || (a.layout.shape[last] > 1 && a.layout.strides[last] != 1))
+    a = plan_floats(p, &a);
+    const bool by_rows = a.layout.shape[last] <= 1 || a.layout.strides[last] == 1;
+    const bool transposed =
+        !by_rows && a.layout.shape[last - 1] > 1 && a.layout.strides[last - 1] == 1;
+    if (!by_rows && !transposed)
         a = plan_dense(p, &a, RUSH_F32, NULL);
-    const view b = right_operand(p, &s->operands[1]);
+    const view b = plan_floats(p, &s->operands[1]);
     const view c = plan_result(p, RUSH_F32, NULL);
     product what = describe(&a, &b, &c);
+    if (transposed) {
+        what.transposed = true;
+        what.a_stride = a.layout.strides[last];
+    }
     if (s->prepared.state) {
         what.b = (place){.fixed = s->prepared.state};
         what.packed = true;

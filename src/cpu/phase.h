@@ -15,6 +15,7 @@ typedef struct worker {
     struct team *team;
     const struct phase *phase; /* what it is running, for worker_fail */
     int64_t task;
+    bool follows; /* it has just run the task before this one, and `local` is as that left it */
 } worker;
 
 static inline void *view_data(const worker *w, const view *v) {
@@ -62,6 +63,11 @@ void plan_finish(planning *p, const view *written);
 /* How many tasks to cut `items` into when each costs about `cycles`: one if threads would not pay,
  * and never more than `items`. */
 int64_t plan_task_count(const planning *p, int64_t items, double cycles);
+
+/* Whether so many equal tasks keep the threads busy for at least four fifths of the time. */
+static inline bool is_balanced(int64_t tasks, int64_t threads) {
+    return 5 * tasks >= 4 * ((tasks + threads - 1) / threads * threads);
+}
 
 /* The first of the `items` that belong to `task`, of `tasks` even shares. The longer shares are
  * spread among the shorter, so that runs of tasks, which threads take, are even too. */

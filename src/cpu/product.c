@@ -8,8 +8,8 @@ enum { PAUSE_LINES = 4, PAUSE_STEPS = 8 };
 
 typedef struct product_plan {
     blocking cut;
-    int64_t second_panels_at;           /* floats into local memory, which starts with the first */
-    size_t rows_at, depths_at, rest_at; /* bytes into it */
+    size_t panels_at, next_panels_at, left_at, rows_at, depths_at, rest_at; /* in local memory */
+    int64_t left_stride; /* of the copy of a transposed left operand */
     product of;
 } product_plan;
 
@@ -21,11 +21,12 @@ typedef struct block {
     int64_t finish_row, finish_column; /* where that is in the finishing's matrix */
 } block;
 
-/* What a task carries from one piece to the next. */
+/* What a thread carries from one piece to the next, even from one task to the next. It opens the
+ * local memory. */
 typedef struct progress {
-    int64_t last_block;
     float *panels, *next_panels; /* two places for packed pieces, which take turns */
     int64_t rows_ready;          /* of the next piece, packed ahead */
+    strided_matrix turned;       /* the part of a transposed left operand that is in cache */
 } progress;
 
 void nest_offsets(const nest *n, int64_t first, int64_t count, int64_t *offsets) {
@@ -110,6 +111,10 @@ lookahead piece_memory(const product *of, int64_t width, const piece *p) {
     return lookahead_of(start, runs, run, stride);
 }
 
+static float *local_floats(const worker *w, size_t at) {
+    return (float *)((char *)w->local + at);
+}
+
 /* The start of share `index` when `count` is cut into `shares` at multiples of `unit`. */
 static int64_t cut_at(int64_t count, int64_t unit, int64_t shares, int64_t index) {
     return smaller_of(count, share_start(piece_count(count, unit), shares, index) * unit);
@@ -160,7 +165,6 @@ static piece piece_at(const product_plan *s, const block *b, int64_t first, int6
 static lookahead look_past(const product_plan *s, const worker *w, const block *b, const piece *now,
                            const progress *task) {
     const dense_kernels *k = w->kernels->dense;
-    bool in_task = true;
     piece next;
     if (now->column + now->columns < b->column + b->columns) {
         next = piece_at(s, b, now->first, now->column + now->columns);
@@ -169,12 +173,11 @@ static lookahead look_past(const product_plan *s, const worker *w, const block *
     } else if (b->index + 1 < s->cut.blocks) {
         const block following = find_block(s, w, b->index + 1);
         next = piece_at(s, &following, 0, following.column);
-        in_task = b->index < task->last_block;
     } else {
         return (lookahead){0};
     }
     lookahead ahead = piece_memory(&s->of, s->cut.width, &next);
-    if (in_task && s->cut.packs_ahead && next.columns == k->wide_columns) {
+    if (s->cut.packs_ahead && next.columns == k->wide_columns) {
         ahead.panels = task->next_panels;
         ahead.panel_stride = next.depth * s->cut.width;
     }
@@ -244,6 +247,22 @@ static void multiply_piece(const product_plan *s, const worker *w, const block *
     task->rows_ready = ahead.panels ? runs_ahead - ahead.runs : 0;
 }
 
+/* The tile wants rows, and the columns of a large matrix would share too few sets of the cache. So
+ * a block's part of a transposed left operand is turned in cache, once for all its columns. */
+static void turn_left(const product_plan *s, const worker *w, const block *b, int64_t first,
+                      progress *task, block_product *call) {
+    const dense_kernels *k = w->kernels->dense;
+    const strided_matrix part = {b->a + first * s->of.a_stride + b->row, call->depth, b->rows,
+                                 s->of.a_stride, 1};
+    float *rows = local_floats(w, s->left_at);
+    if (part.data != task->turned.data || part.depth != task->turned.depth ||
+        part.columns != task->turned.columns)
+        k->turn(&part, rows, s->left_stride);
+    task->turned = part;
+    call->a = rows;
+    call->a_stride = s->left_stride;
+}
+
 static void multiply_block(const product_plan *s, const worker *w, const block *b, progress *task) {
     const product *p = &s->of;
     int64_t *depth_offsets = (int64_t *)((char *)w->local + s->depths_at);
@@ -263,6 +282,8 @@ static void multiply_block(const product_plan *s, const worker *w, const block *
         call.accumulates = first > 0;
         if (p->gathered)
             nest_offsets(&p->window, first, call.depth, depth_offsets);
+        else if (p->transposed)
+            turn_left(s, w, b, first, task, &call);
         else
             call.a = b->a + b->row * p->a_stride + first;
         for (int64_t j = 0; j < b->columns; j += s->cut.piece_columns) {
@@ -290,15 +311,17 @@ static void dot_block(const product *p, const worker *w, const block *b) {
 static void product_task(const void *params, int64_t number, const worker *w) {
     const product_plan *s = params;
     const blocking *cut = &s->cut;
-    progress task = {.last_block = share_start(cut->blocks, cut->tasks, number + 1) - 1,
-                     .panels = w->local,
-                     .next_panels = (float *)w->local + s->second_panels_at};
-    for (int64_t i = share_start(cut->blocks, cut->tasks, number); i <= task.last_block; i++) {
+    progress *task = w->local;
+    if (!w->follows)
+        *task = (progress){.panels = local_floats(w, s->panels_at),
+                           .next_panels = local_floats(w, s->next_panels_at)};
+    const int64_t end = share_start(cut->blocks, cut->tasks, number + 1);
+    for (int64_t i = share_start(cut->blocks, cut->tasks, number); i < end; i++) {
         const block b = find_block(s, w, i);
         if (cut->route == ROUTE_DOT)
             dot_block(&s->of, w, &b);
         else
-            multiply_block(s, w, &b, &task);
+            multiply_block(s, w, &b, task);
         finishing_rest(&s->of.finishing, w, (char *)w->local + s->rest_at, b.c, s->of.c_stride,
                        b.finish_row, b.rows, b.finish_column, b.columns);
     }
@@ -311,10 +334,18 @@ static size_t aligned_bytes(int64_t count, size_t size) {
 void plan_product(planning *p, const product *what) {
     const dense_kernels *k = p->kernels->dense;
     product_plan s = {.cut = choose_blocking(p, what), .of = *what};
+    s.left_at = s.panels_at = aligned_bytes(1, sizeof(progress));
     if (s.cut.route == ROUTE_PACKING || s.cut.route == ROUTE_IN_PLACE) {
         int64_t floats = s.cut.piece_depth * (s.cut.piece_columns / k->tile_columns) * s.cut.width;
-        s.second_panels_at = s.cut.packs_ahead ? floats : 0;
-        s.rows_at = aligned_bytes(s.second_panels_at + floats, sizeof(float));
+        const size_t bytes = aligned_bytes(floats, sizeof(float));
+        s.next_panels_at = s.panels_at + (s.cut.packs_ahead ? bytes : 0);
+        s.left_at = s.next_panels_at + bytes;
+    }
+    s.rows_at = s.left_at;
+    if (what->transposed) {
+        const int64_t strips = piece_count(piece_count(what->rows, k->tile_rows), s.cut.row_blocks);
+        s.left_stride = spread_stride(s.cut.piece_depth);
+        s.rows_at += aligned_bytes(strips * k->tile_rows * s.left_stride, sizeof(float));
     }
     s.depths_at = s.rows_at + (what->gathered ? aligned_bytes(k->block_rows, sizeof(int64_t)) : 0);
     s.rest_at =

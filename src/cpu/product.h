@@ -9,11 +9,6 @@
 /* Blocks are tasks of their own, for an idle thread to take, until there are this many. */
 enum { TASKS_PER_THREAD_MAX = 32 };
 
-/* Whether so many equal blocks keep the threads busy for at least four fifths of the time. */
-static inline bool is_balanced(int64_t blocks, int64_t threads) {
-    return 5 * blocks >= 4 * round_up(blocks, threads);
-}
-
 /* Three nested axes, the outermost first, that together make one index. */
 typedef struct nest {
     int64_t shape[3], strides[3];
@@ -35,11 +30,12 @@ typedef struct batch_offsets {
 typedef struct product {
     int64_t rows, columns, depth;
 
-    /* Adjacent in depth, unless it is gathered: a convolution's rows are the result's pixels
-     * (image, y, x), and its depth is a window (channel, y, x). */
+    /* Adjacent in depth, with rows `a_stride` apart; or the other way round, if it is transposed.
+     * Or else it is gathered: a convolution's rows are the result's pixels (image, y, x), and its
+     * depth is a window (channel, y, x). */
     place a;
     int64_t a_stride;
-    bool gathered;
+    bool transposed, gathered;
     nest pixels, window;
 
     place b;

@@ -135,6 +135,7 @@ static void record_time(const team *t, const phase *ph, double *mark) {
 }
 
 static void run_task(worker *w, const phase *ph, int64_t task) {
+    w->follows = w->phase == ph && w->task == task - 1;
     w->phase = ph;
     w->task = task;
     ph->run(ph->params, task, w);

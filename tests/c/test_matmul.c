@@ -163,6 +163,30 @@ static void operands_with_any_strides(void **state) {
                                          (placement)(i / PLACE_COUNT), false, "b", 2});
 }
 
+/* Random, and stored with its last two axes the other way round. */
+static sample transposed_sample(rng *r, dtype t, int64_t batch, int64_t rows, int64_t columns) {
+    sample s = sample_random(r, t, SHAPE(batch, columns, rows), PLACE_UNALIGNED, -1, 1);
+    swap_axes(&s, 1, 2);
+    return s;
+}
+
+static void a_transposed_left_operand_as_in_a_weights_gradient(void **state) {
+    (void)state;
+    static const int64_t shapes[][4] = {{1, 2, 2, 1},     {1, 7, 9, 5},      {1, 16, 16, 16},
+                                        {1, 17, 33, 70},  {3, 23, 40, 9},    {1, 199, 70, 400},
+                                        {1, 420, 31, 40}, {1, 30, 800, 130}, {2, 64, 1600, 2}};
+    rng r = {11};
+    for (int i = 0; i < 3 * COUNT_OF(shapes); i++) {
+        const int64_t *s = shapes[i / 3];
+        const dtype t = i % 3 == 2 ? RUSH_BF16 : RUSH_F32;
+        sample left = transposed_sample(&r, t, s[0], s[1], s[2]);
+        sample right = i % 3 == 1
+                           ? transposed_sample(&r, t, 1, s[2], s[3])
+                           : sample_random(&r, t, SHAPE(s[0], s[2], s[3]), PLACE_DENSE, -1, 1);
+        check_operands(&r, left, right, t == RUSH_F32 ? "rt" : NULL, (int)rng_int(&r, 1, 3));
+    }
+}
+
 static void batches_broadcast(void **state) {
     (void)state;
     static const int64_t batches[][4] = {{2, 3, 2, 3}, {2, 3, 1, 1}, {1, 1, 2, 3}, {2, 1, 1, 3},
@@ -257,6 +281,7 @@ int main(void) {
         cmocka_unit_test(results_of_many_blocks),
         cmocka_unit_test(chains_apply_once_and_in_order),
         cmocka_unit_test(operands_with_any_strides),
+        cmocka_unit_test(a_transposed_left_operand_as_in_a_weights_gradient),
         cmocka_unit_test(batches_broadcast),
         cmocka_unit_test(every_dtype),
         cmocka_unit_test(an_empty_sum_is_zero_and_is_finished),

@@ -31,6 +31,7 @@ const dense_kernels KERNEL(dense_kernels) = {
     .dot = KERNEL(dense_dot),
     .finish = KERNEL(dense_finish),
     .pack = KERNEL(dense_pack),
+    .turn = KERNEL(dense_turn),
     .add = KERNEL(dense_add),
     .depthwise = KERNEL(dense_depthwise),
     .add_products = KERNEL(dense_add_products),

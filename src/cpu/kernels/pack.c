@@ -80,3 +80,27 @@ void KERNEL(dense_pack)(const strided_matrix *from, float *panels, int64_t strid
     else
         pack_elements(from, panels, stride, panel_stride);
 }
+
+/* A line's worth of rows at a time, while those of the next are fetched. */
+void KERNEL(dense_turn)(const strided_matrix *from, float *rows, int64_t stride) {
+    const int64_t from_stride = from->depth_stride;
+    const int64_t whole_columns = from->columns / VEC_LANES * VEC_LANES;
+    for (int64_t first = 0; first < from->depth; first += LINE_FLOATS) {
+        const int64_t end = smaller_of(first + LINE_FLOATS, from->depth);
+        for (int64_t j = 0; j < from->columns; j += VEC_LANES) {
+            for (int64_t k = first; k < end; k += VEC_LANES) {
+                const float *square = from->data + k * from_stride + j;
+                if (j % LINE_FLOATS == 0) {
+                    UNROLL
+                    for (int i = 0; i < VEC_LANES; i++)
+                        fetch_far(square + (LINE_FLOATS + i) * from_stride);
+                }
+                float *to = rows + j * stride + k;
+                if (j < whole_columns && k + VEC_LANES <= end)
+                    transpose_square(square, from_stride, VEC_LANES, VEC_LANES, to, stride);
+                else
+                    transpose_square(square, from_stride, end - k, from->columns - j, to, stride);
+            }
+        }
+    }
+}
