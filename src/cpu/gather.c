@@ -8,11 +8,15 @@ enum { OUTER, LENGTH, INNER };
 /* The inner columns that one unit of a scatter owns. */
 enum { SCATTER_WIDTH = 128 };
 
+/* The shortest run of updates that repays every thread's reading of its index. */
+enum { SHARED_RUN_MIN = 16 };
+
 typedef struct index_params {
     view source; /* x, or a scatter's updates */
     view indices, out;
     int64_t size; /* of the indexed axis */
     scatter_mode mode;
+    int64_t turns; /* of a scatter: a unit takes the indices that leave one remainder by this */
     sharing units;
 } index_params;
 
@@ -137,7 +141,8 @@ ALWAYS_INLINE void update_run(scatter_mode mode, dtype t, int64_t size, void *to
     }
 }
 
-/* A unit owns some columns of one outer position, so updates to an element stay in order. */
+/* A unit owns some rows and columns of one outer position, so updates to an element stay in order.
+ */
 ALWAYS_INLINE void scatter_as(const index_params *job, scatter_mode mode, dtype t, item_range range,
                               const worker *w) {
     char *out = view_data(w, &job->out);
@@ -147,8 +152,9 @@ ALWAYS_INLINE void scatter_as(const index_params *job, scatter_mode mode, dtype 
     int64_t size = (int64_t)dtype_size(t);
     int64_t across = piece_count(shape[INNER], SCATTER_WIDTH);
     for (int64_t unit = range.first; unit < range.end; unit++) {
-        int64_t outer = unit / across;
-        int64_t first = unit % across * SCATTER_WIDTH;
+        int64_t turn = unit % job->turns;
+        int64_t outer = unit / job->turns / across;
+        int64_t first = unit / job->turns % across * SCATTER_WIDTH;
         int64_t end = smaller_of(first + SCATTER_WIDTH, shape[INNER]);
         int64_t run = job->indices.layout.strides[INNER] == 0 ? end - first : 1;
         for (int64_t row = 0; row < shape[LENGTH]; row++) {
@@ -156,6 +162,8 @@ ALWAYS_INLINE void scatter_as(const index_params *job, scatter_mode mode, dtype 
                 int64_t index = indices[position(&job->indices, outer, row, column)];
                 if (!check_index(w, index, job->size))
                     return;
+                if (job->turns > 1 && index % job->turns != turn)
+                    continue;
                 char *to = out + ((outer * job->size + index) * shape[INNER] + column) * size;
                 const char *from = updates + position(&job->source, outer, row, column) * size;
                 update_run(mode, t, size, to, from, job->source.layout.strides[INNER], run);
@@ -188,8 +196,14 @@ void plan_scatter(planning *p) {
         const int64_t *shape = job.indices.layout.shape;
         double cycles =
             2.0 * (double)shape[LENGTH] * (double)smaller_of(shape[INNER], SCATTER_WIDTH);
-        job.units =
-            plan_sharing(p, shape[OUTER] * piece_count(shape[INNER], SCATTER_WIDTH), cycles);
+        int64_t units = shape[OUTER] * piece_count(shape[INNER], SCATTER_WIDTH);
+        /* An embedding's gradient has too few columns to go round, so threads divide its rows. */
+        bool by_rows = job.indices.layout.strides[INNER] == 0 && shape[INNER] >= SHARED_RUN_MIN &&
+                       plan_task_count(p, p->threads, cycles / p->threads) > 1;
+        job.turns = 1;
+        while (by_rows && !is_balanced(units * job.turns, p->threads))
+            job.turns++;
+        job.units = plan_sharing(p, units * job.turns, cycles / (double)job.turns);
         plan_phase(p, scatter_task, &job, sizeof job, job.units.tasks, 0);
     }
     plan_finish(p, &job.out);

@@ -188,6 +188,26 @@ static void scatter_applies_updates_in_index_order(void **state) {
     for_each_axis_case(check_scatter);
 }
 
+static void whole_rows_are_added_where_their_one_index_says(void **state) {
+    (void)state;
+    enum { ROWS = 11, UPDATES = 700 };
+    static const int64_t widths[] = {15, 16, 100, 300};
+    rng r = {12};
+    for (int i = 0; i < COUNT_OF(widths); i++) {
+        const int64_t width = widths[i];
+        sample x[] = {sample_whole(&r, RUSH_F32, SHAPE(ROWS, width), PLACE_DENSE, 9),
+                      sample_random(&r, RUSH_I64, SHAPE(UPDATES, 1), PLACE_DENSE, 0, ROWS - 1),
+                      sample_whole(&r, RUSH_F32, SHAPE(UPDATES, width), PLACE_UNALIGNED, 9)};
+        x[1].tensor.layout = layout_broadcast(&x[1].tensor.layout, SHAPE(UPDATES, width));
+        answer expected = answer_new(ROWS * width);
+        place_part(&expected, &x[0].tensor.layout, &x[0], origin, 0, 1);
+        for (int64_t k = 0; k < UPDATES * width; k++)
+            expected.values[indexed(&x[0], &x[1], k, 0)] += sample_get(&x[2], k);
+        check_kernel(OPERATION(OP_SCATTER, 3, 0, SCATTER_ADD), x, expected);
+        samples_free(x, 3);
+    }
+}
+
 static void the_first_bad_index_is_named_with_its_size(void **state) {
     (void)state;
     enum { COUNT = 9000 };
@@ -258,6 +278,7 @@ int main(void) {
         cmocka_unit_test(take_copies_whole_slices),
         cmocka_unit_test(gather_follows_each_index),
         cmocka_unit_test(scatter_applies_updates_in_index_order),
+        cmocka_unit_test(whole_rows_are_added_where_their_one_index_says),
         cmocka_unit_test(the_first_bad_index_is_named_with_its_size),
         cmocka_unit_test(negative_indices_wrap),
         cmocka_unit_test(nonzero_lists_positions_and_then_zeros),
