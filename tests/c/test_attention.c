@@ -15,6 +15,7 @@ typedef struct attention_case {
     double scale;
     dtype dtype;
     placement place;
+    bool drops;    /* some weights; it needs a mask */
     bool poisoned; /* one query holds a NaN */
 } attention_case;
 
@@ -54,9 +55,13 @@ static double mask_term(const attention_case *c, const layout *l, const double *
     return mask[index];
 }
 
+static int operand_count(const attention_case *c) {
+    return 3 + (c->mask != MASK_NONE) + c->drops;
+}
+
 static double *attend(const attention_case *c, const sample *operands) {
-    double *data[4] = {NULL};
-    for (int i = 0; i < (c->mask ? 4 : 3); i++)
+    double *data[5] = {NULL};
+    for (int i = 0; i < operand_count(c); i++)
         data[i] = sample_doubles(&operands[i]);
     const int64_t rows = c->images * c->heads * c->queries;
     double *y = calloc((size_t)(rows * c->width) + 1, sizeof *y);
@@ -80,29 +85,33 @@ static double *attend(const attention_case *c, const sample *operands) {
         for (int64_t s = 0; s < count; s++) {
             scores[s] = exp(scores[s] - largest);
             sum += scores[s];
+            scores[s] *= c->drops ? data[4][row * c->keys + s] : 1;
         }
         for (int64_t s = 0; s < count && sum != 0; s++)
             for (int64_t e = 0; e < c->width; e++)
                 y[row * c->width + e] += scores[s] / sum * data[2][(first + s) * c->width + e];
     }
-    for (int i = 0; i < 4; i++)
+    for (int i = 0; i < 5; i++)
         free(data[i]);
     free(scores);
     return y;
 }
 
 static void check_case(rng *r, attention_case c) {
-    sample operands[4] = {0};
+    sample operands[5] = {0};
     operands[0] = heads_sample(r, &c, c.heads, c.queries, c.depth);
     operands[1] = heads_sample(r, &c, c.groups, c.keys, c.depth);
     operands[2] = heads_sample(r, &c, c.groups, c.keys, c.width);
     if (c.mask)
         operands[3] = mask_sample(r, &c);
+    if (c.drops)
+        operands[4] =
+            sample_random(r, RUSH_BOOL, SHAPE(c.images, c.heads, c.queries, c.keys), c.place, 0, 1);
     if (c.poisoned)
         sample_set(&operands[0], 0, NAN);
     double *expected = attend(&c, operands);
     const operation what = {.op = OP_ATTENTION,
-                            .operand_count = c.mask ? 4 : 3,
+                            .operand_count = operand_count(&c),
                             .attr_count = 1,
                             .attrs = (const dim[]){c.causal},
                             .reals = {c.scale}};
@@ -118,7 +127,7 @@ static void check_case(rng *r, attention_case c) {
         sample_free(&actual);
     }
     free(expected);
-    samples_free(operands, 4);
+    samples_free(operands, 5);
 }
 
 static attention_case plain(int64_t queries, int64_t keys, int64_t depth, int64_t width) {
@@ -145,6 +154,7 @@ static attention_case random_case(rng *r) {
     c.width = rng_int(r, 1, 20);
     c.causal = rng_int(r, 0, 2) == 0;
     c.mask = (mask_kind)rng_int(r, 0, MASK_KINDS - 1);
+    c.drops = c.mask && rng_int(r, 0, 1);
     c.mask_broadcast = (unsigned)rng_int(r, 0, 15);
     c.place = (placement)rng_int(r, 0, PLACE_COUNT - 1);
     return c;
@@ -176,6 +186,7 @@ static void lengths_around_the_blocks(void **state) {
             attention_case c = plain(lengths[i][0], lengths[i][1], 5, i % 2 ? 16 : 3);
             c.causal = (i + mask) % 2 == 0;
             c.mask = (mask_kind)mask;
+            c.drops = mask == 1 + i % 3;
             check_case(&r, c);
         }
     }

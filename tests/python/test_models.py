@@ -209,6 +209,8 @@ with torch.no_grad():
             x = torch.randn(batch, *shape)
             assert torch.allclose(fast(x), model(x), atol=1e-4)
 assert rushlight.counters()["runs"] == 6, rushlight.counters()
+loss = rushlight.compile(nn.CrossEntropyLoss(torch.rand(5), label_smoothing=0.1), fullgraph=True)
+loss(torch.randn(3, 5, requires_grad=True), torch.tensor([0, 4, -100])).backward()
 print([name for name in ("torch._dynamo", "sympy") if name in sys.modules])
 """
 

@@ -64,8 +64,7 @@ def gradient_obstacle(
 ) -> str | None:
     """Why the row, or without one the Python decomposition, cannot give eager's gradient."""
     if row is not None:
-        is_sparse = row.has_sparse_gradient is not None and row.has_sparse_gradient(*args, **kwargs)
-        return "its gradient is sparse" if is_sparse else None
+        return row.gradient_obstacle(*args, **kwargs) if row.gradient_obstacle else None
     if operator.overloadpacket.__name__ in _DIFFERENTIABLE or decomposition(operator) is None:
         return None
     return "no native form of its gradient"

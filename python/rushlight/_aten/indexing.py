@@ -36,13 +36,17 @@ def _scatter(x: Value, index: Value, updates: Value, axis: int, mode: str) -> Va
     return x.emit("scatter", index, updates, at=(axis, _MODES[mode]))
 
 
-def _is_sparse_embedding(
+def _if_sparse(*_: object, sparse_grad: bool = False) -> str | None:
+    return "its gradient is sparse" if sparse_grad else None
+
+
+def _if_sparse_embedding(
     _weight: object, _index: object, _padding: Int = -1, _scale: bool = False, sparse: bool = False
-) -> bool:
-    return sparse
+) -> str | None:
+    return _if_sparse(sparse_grad=sparse)
 
 
-@rows("embedding", has_sparse_gradient=_is_sparse_embedding)
+@rows("embedding", gradient_obstacle=_if_sparse_embedding)
 def embedding(
     weight: Value,
     index: Value,
@@ -85,7 +89,7 @@ def _cropped(x: Value, shape: Shape, keep: int | None = None) -> Value:
     return x
 
 
-@rows("gather", has_sparse_gradient=lambda *_, sparse_grad=False: sparse_grad)
+@rows("gather", gradient_obstacle=_if_sparse)
 def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:  # noqa: ARG001
     require(x.rank)
     axis = axis_of(dim, x.rank)

@@ -43,6 +43,13 @@ def _class_weights(x: Value, weight: Value | None) -> Value | None:
     return None if weight is None else weight.widen()
 
 
+def _if_weights_vary(
+    _x: object, target: torch.Tensor, weight: torch.Tensor | None = None, *_: object
+) -> str | None:
+    varies = weight is not None and weight.requires_grad and not target.is_floating_point()
+    return "PyTorch has no gradient for the weights of classes" if varies else None
+
+
 def _against_labels(
     logs: Value, target: Value, weight: Value | None, ignored: Int, smoothing: float = 0.0
 ) -> tuple[Value, Value]:
@@ -61,7 +68,7 @@ def _against_labels(
     return counted.where(-gains, 0), _total(shares)
 
 
-@rows("nll_loss_forward nll_loss2d_forward")
+@rows("nll_loss_forward nll_loss2d_forward", gradient_obstacle=_if_weights_vary)
 def nll_loss_and_weight(
     x: Value, target: Value, weight: Value | None, reduction: int, ignored: Int
 ) -> tuple[Value, Value]:
@@ -72,7 +79,7 @@ def nll_loss_and_weight(
     return _reduced(losses, reduction, count).cast(x.dtype), total_weight
 
 
-@rows("nll_loss_nd")
+@rows("nll_loss_nd", gradient_obstacle=_if_weights_vary)
 def nll_loss(
     x: Value,
     target: Value,
@@ -83,7 +90,7 @@ def nll_loss(
     return nll_loss_and_weight(x, target, weight, reduction, ignored)[0]
 
 
-@rows("cross_entropy_loss")
+@rows("cross_entropy_loss", gradient_obstacle=_if_weights_vary)
 def cross_entropy(
     x: Value,
     target: Value,

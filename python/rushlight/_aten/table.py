@@ -55,8 +55,8 @@ class Row:
     takes_nested: bool = False
     is_view: bool = False
     has_gradient: bool = True
-    # Given the operator's arguments, whether its gradient would be a sparse tensor.
-    has_sparse_gradient: Callable[..., bool] | None = None
+    # Given the operator's arguments, why the row cannot give eager's gradient, or None if it can.
+    gradient_obstacle: Callable[..., str | None] | None = None
 
 
 class Rows(dict[str, Row]):
