@@ -184,6 +184,20 @@ def test_strides_may_vary():
     assert count("compiles") == 2
 
 
+def test_a_size_that_depends_on_values_is_native_and_checked():
+    def function(x):
+        chosen = x[x > 0]
+        torch._check(chosen.shape[0] < 12)
+        return chosen * 2
+
+    fast = torch.compile(function, backend="rushlight", fullgraph=True, options={"fullgraph": True})
+    for positives in range(2, 12):
+        check_call(fast, function, torch.arange(20.0) + positives - 19)
+    assert count("compiles") == 1
+    with pytest.raises(RuntimeError, match="assertion failed"):
+        fast(torch.ones(20))
+
+
 def test_an_int_that_is_no_tensors_size_costs_no_compile_for_each_value():
     x = torch.arange(60.0)
     check_calls(lambda x, n: x[n : n + 3] * n, *((x, n) for n in range(2, 50)), dynamic=True)

@@ -166,11 +166,19 @@ def test_checkpointing_repeats_the_same_dropout(reentrant):
         assert_same(x.grad, y.detach())
 
 
-def test_a_checkpoint_with_symbolic_sizes_stops_compiling():
-    def function(x):
-        rows = x.shape[0]
-        return checkpoint(lambda y: skewed(y.view(rows, 2)), x.flatten(), use_reentrant=False)
+def size_in_a_checkpoint(x):
+    rows = x.shape[0]
+    return checkpoint(lambda y: skewed(y.view(rows, 2)), x.flatten(), use_reentrant=False)
 
+
+def size_in_a_hook(x):
+    y, rows = x * 2, x.shape[0]
+    y.register_hook(lambda gradient: gradient * rows)
+    return y.tanh()
+
+
+@pytest.mark.parametrize("function", [size_in_a_checkpoint, size_in_a_hook])
+def test_a_body_that_uses_a_symbolic_size_costs_no_compile_for_each(function):
     fast, compiles = compiled(function, dynamic=True), []
     for rows in range(3, 16):
         x = leaf(rows, 2)

@@ -56,15 +56,19 @@ def _apply_function(forward: Body, backward: Body, *args: Any, **indices: Sequen
     return CustomFunction.apply(definition, *args)  # type: ignore[no-untyped-call]
 
 
-def _checkpoint(body: Body, *args: Any, **settings: Any) -> Any:
-    """The body is compiled as a function of its own, so symbolic ints must be carried into it."""
-    packed = [numbers.carry(arg) if isinstance(arg, torch.SymInt) else arg for arg in args]
-    preserve = settings.get("preserve_rng_state", True)
-    return checkpoint(_unpack, body, *packed, use_reentrant=False, preserve_rng_state=preserve)
+def _pack(args: Sequence[Any]) -> list[Any]:
+    """For a body that runs outside the recording, to which a plain int would be a constant."""
+    return [numbers.carry(arg) if isinstance(arg, torch.SymInt) else arg for arg in args]
 
 
 def _unpack(body: Body, *packed: Any) -> Any:
     return body(*map(numbers.carried, packed))
+
+
+def _checkpoint(body: Body, *args: Any, **settings: Any) -> Any:
+    packed = _pack(args)
+    preserve = settings.get("preserve_rng_state", True)
+    return checkpoint(_unpack, body, *packed, use_reentrant=False, preserve_rng_state=preserve)
 
 
 def _cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
@@ -72,7 +76,8 @@ def _cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]
 
 
 def _register_hook(tensor: torch.Tensor, body: Body, *captured: Any) -> torch.Tensor:
-    tensor.register_hook(lambda gradient: body(gradient, *captured))  # type: ignore[no-untyped-call]
+    packed = _pack(captured)
+    tensor.register_hook(lambda grad: _unpack(body, grad, *packed))  # type: ignore[no-untyped-call]
     return tensor
 
 

@@ -75,6 +75,8 @@ class Interpreter:
 
     def _function_of(self, node: fx.Node) -> Callable[..., Any]:
         target = node.target
+        if target is torch.ops.aten._assert_scalar.default:
+            return _assert_scalar
         if not isinstance(target, str):
             return REPLACEMENTS.get(higher_order_name(node), target)
         if node.op == "call_method":
@@ -98,6 +100,12 @@ def _caller_at(place: Place) -> Caller:
         co_filename=file, co_firstlineno=line, co_name=name, co_qualname=name
     )
     return types.FunctionType(code, {"__builtins__": builtins})
+
+
+def _assert_scalar(condition: object, message: str) -> None:
+    """Dynamo's check of a size that depends on values. In Python it is a guard on that size."""
+    if not condition:
+        raise RuntimeError(message)
 
 
 def _method(name: str) -> Callable[..., Any]:
