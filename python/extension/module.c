@@ -74,9 +74,23 @@ static PyObject *module_bytes_in_use(PyObject *Py_UNUSED(module), PyObject *Py_U
     return PyLong_FromSize_t(data_bytes_in_use());
 }
 
+static PyObject *module_same_entries(PyObject *Py_UNUSED(module), PyObject *const *args,
+                                     Py_ssize_t count) {
+    if (count != 2 || !PyDict_Check(args[0]) || !PyDict_Check(args[1]))
+        return raise_status(fail(RUSH_INVALID, "expected two dicts"));
+    PyObject *keys[2], *items[2];
+    Py_ssize_t next[2] = {0, 0};
+    bool same = PyDict_Size(args[0]) == PyDict_Size(args[1]);
+    while (same && PyDict_Next(args[0], &next[0], &keys[0], &items[0]) &&
+           PyDict_Next(args[1], &next[1], &keys[1], &items[1]))
+        same = keys[0] == keys[1] && items[0] == items[1];
+    return PyBool_FromLong(same);
+}
+
 static PyMethodDef methods[] = {
     {"connect", module_connect, METH_VARARGS, NULL},
     {"backend_name", module_backend_name, METH_NOARGS, NULL},
+    {"same_entries", (PyCFunction)(void (*)(void))module_same_entries, METH_FASTCALL, NULL},
     {"overlaps", tensors_overlap, METH_VARARGS, NULL},
     {"bytes_in_use", module_bytes_in_use, METH_NOARGS, NULL},
     {0},

@@ -26,6 +26,9 @@ def connect(
     """Say how tensors are read and made, and which exception each status raises."""
 
 def backend_name() -> str: ...
+def same_entries(a: dict[Any, Any], b: dict[Any, Any], /) -> bool:
+    """Tell whether two dicts hold the very same keys and values, in the same order."""
+
 def overlaps(tensors: list[torch.Tensor], places: _Ints, /) -> bool:
     """Tell whether a tensor at one of these places may share memory with another of the list."""
 

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rushlight._capture import kinds
 from rushlight._capture.fallback import written_arguments
 from rushlight._capture.journal import Done, outcome_of
+from rushlight._capture.legs import call_with
 from rushlight._capture.modes import Settings
 from rushlight._capture.wrapper import Wrapper
 
@@ -66,11 +67,12 @@ class Handover(TorchFunctionMode):
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         args, kwargs = self.real((args, kwargs))
-        before = Settings.current()
-        with self._outside(), before.applied(), self._replay.if_needed():
-            result = function(*args, **kwargs)
-            after = Settings.current()
+        settings = Settings.current()
+        with self._outside(), self._replay.if_needed():
+            result, error, after = settings.call(call_with, (function, args, kwargs))
         after.install()
+        if error:
+            raise error
         return result
 
     def real(self, value: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from rushlight._capture.guards import Source
 from rushlight._capture.signals import Refusal
+from rushlight._native import same_entries
 
 ABSENT: Any = object()
 
@@ -58,13 +59,16 @@ class Fields:
             None  # if set, other fields are not the call's to change
         )
 
+    def is_untouched(self) -> bool:
+        return not self.substitutes and same_entries(self.read(), self.before)
+
     def substitute(self, key: str, value: Any) -> None:
         self.substitutes[key] = value
         self.access.store(self.target.value, key, value)
 
     def _differences(self, expected: dict[str, Any]) -> dict[str, Any]:
         now = self.read()
-        if same_items([*now, *now.values()], [*expected, *expected.values()]):
+        if same_entries(now, expected):
             return {}
         changed = {k: v for k, v in list(now.items()) if expected.get(k, ABSENT) is not v}
         changed |= {key: ABSENT for key in expected if key not in now}
@@ -133,6 +137,14 @@ class Contents:
     def __init__(self, target: Source) -> None:
         self.target = target
         self.before = self._given = items_of(target.value) if target.value else []
+        self._entries = dict(target.value) if type(target.value) is dict else None
+
+    def is_untouched(self) -> bool:
+        if self._given is not self.before:
+            return False
+        if self._entries is None:
+            return same_items(self._now(), self.before)
+        return same_entries(self.target.value, self._entries)
 
     def substitute(self, items: list[Any]) -> None:
         if not same_items(items, self.before):

@@ -6,7 +6,6 @@ operator that is left to PyTorch and needs a gradient.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -147,16 +146,13 @@ class Leg:
         arguments, values, carried, made = self.result(frame)
         if pause.reason:
             counts[pause.name] += 1
-        outcome, error = None, None
-        with contextlib.ExitStack() as restore:
-            for variable, value in zip(variables, values, strict=True):
-                restore.callback(variable.reset, variable.set(value))
-            restore.enter_context(settings.applied())
-            try:
-                outcome = pause.function(*arguments)
-            except Exception as raised:  # noqa: BLE001 - it is raised again inside the function
-                error = raised
-            given = Given(outcome, Settings.current(), carried, made)
+        tokens = [(each, each.set(value)) for each, value in zip(variables, values, strict=True)]
+        try:
+            outcome, error, after = settings.call(pause.function, arguments)
+        finally:
+            for variable, token in tokens:
+                variable.reset(token)
+        given = Given(outcome, after, carried, made)
         symbols = memoryview(frame.symbols).cast("q")
         passed = Passed(self, journal.done, [symbols[i] for i in self.bound], given, error)
         journal.passed.append(passed)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -70,6 +70,16 @@ class Settings(NamedTuple):
                 yield
             finally:
                 before.install()
+
+    def call(
+        self, function: Callable[..., Any], arguments: Sequence[Any]
+    ) -> tuple[Any, Exception | None, Settings]:
+        """Call under these settings. Gives the result or the error, and the settings by then."""
+        with self.applied():
+            try:
+                return function(*arguments), None, Settings.current()
+            except Exception as error:  # noqa: BLE001 - the caller raises it in its place
+                return None, error, Settings.current()
 
 
 def records_gradients() -> bool:

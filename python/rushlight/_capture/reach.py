@@ -35,6 +35,9 @@ from rushlight._capture.holders import (
     Sealed,
 )
 
+# What a class says of its fields is not changed in place, and would cost thousands of checks.
+_DECLARATIONS = ("__annotations__", "__dataclass_fields__")
+
 _MEMOISED = type(functools.cache(int))
 
 # Immutable objects that lead to others, and the attributes that do.
@@ -331,6 +334,9 @@ class Reach:
                 path = f"{namespace.owner}{name}"
                 source = self.checks.load("item", namespace.entries, path, item, name)
                 namespace.loads[name] = source.load
+                if name in _DECLARATIONS:
+                    self.checks.test("is", source, item)
+                    continue
                 substitute = self.visit(source)
                 if substitute is not item and namespace.read().get(name) is item:
                     namespace.substitute(name, substitute)
@@ -364,10 +370,11 @@ class Reach:
 
     def guard_stores(self, stored: set[str]) -> None:
         """A store of the value that was already there leaves no change to repeat."""
+        stored = {name for name in stored if not name.startswith("__")}
         for namespace in list(self._namespaces.values()):
-            now = namespace.read()
-            names = [name for name in stored & namespace.before.keys() if not name.startswith("__")]
-            self.look_up(namespace, sorted(n for n in names if now.get(n) is namespace.before[n]))
+            if names := (namespace.before.keys() & stored) - namespace.named:
+                now, before = namespace.read(), namespace.before
+                self.look_up(namespace, sorted(n for n in names if now.get(n) is before[n]))
 
     def finish(self) -> None:
         """Complete the checks that depend on every name being known."""
@@ -386,19 +393,27 @@ class Reach:
         """The context variables that the function has set, and their paths."""
         return {s.value: s.path for s, first in self.variables if s.value.get(ABSENT) is not first}
 
+    def touched(self) -> tuple[list[Fields], list[Contents]]:
+        """The few holders that have changed, or that hold a substitute."""
+        return (
+            [holder for holder in self.fields if not holder.is_untouched()],
+            [holder for holder in self.contents if not holder.is_untouched()],
+        )
+
     def suspend(self) -> None:
         """Undo what the function has done since the last pause."""
-        holders: list[Fields | Contents | Sealed] = [*self.fields, *self.contents, *self.sealed]
-        for holder in holders:
-            holder.undo()
+        for holders in (*self.touched(), self.sealed):
+            for holder in holders:
+                holder.undo()
         self.is_suspended = True
 
     def resume(self) -> None:
         """Take in what a leg's effects and its pause have changed, and guard it afresh."""
-        fields = [(holder, holder.rebase()) for holder in self.fields]
-        refilled = {id(holder): holder.target for holder in self.contents if not holder.rebase()}
-        self.contents = [holder for holder in self.contents if id(holder) not in refilled]
-        self.fields = [h for h, changed in fields if isinstance(h, Namespace) or not changed]
+        touched, containers = self.touched()
+        fields = [(holder, holder.rebase()) for holder in touched]
+        refilled = [holder for holder in containers if not holder.rebase()]
+        for contents in refilled:
+            self.contents.remove(contents)
         sealed, self.sealed = self.sealed, []
         self.is_suspended = False
         self.sealed = [holder.rebased() for holder in sealed]
@@ -406,11 +421,12 @@ class Reach:
             if changed and isinstance(holder, Namespace):
                 self._renew(holder, changed)
             elif changed:
+                self.fields.remove(holder)
                 self.checks.retire_contents(holder.target)
                 visit_slots(self, holder.target, holder.owner)
-        for source in refilled.values():
-            self.checks.retire_contents(source)
-            visit_contents(self, source)
+        for contents in refilled:
+            self.checks.retire_contents(contents.target)
+            visit_contents(self, contents.target)
 
     def _renew(self, namespace: Namespace, changed: set[str]) -> None:
         check, present = namespace.vacancies[-1]

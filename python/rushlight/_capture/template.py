@@ -257,12 +257,13 @@ class Template:
         for sealed in reach.sealed:
             if sealed.changed():
                 raise Refusal(f"it {sealed.what}")
-        for fields in list(reach.fields):
+        touched, containers = reach.touched()
+        for fields in touched:
             for key, value in fields.changes().items():
                 self.effects.append(
                     _put(fields.access, fields.target.register, key, self._describe(value))
                 )
-        for contents in list(reach.contents):
+        for contents in containers:
             if (items := contents.changes()) is not None:
                 for gone in {id(item) for item in contents.before} - {id(item) for item in items}:
                     if gone in inputs.by_id:
