@@ -232,7 +232,7 @@ class Recorder(TorchDispatchMode):
             raise
 
     def _gradient_obstacle(
-        self, operator: _Operator, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, operator: Operator, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> str | None:
         if not records_gradients() or (operator.is_composite and operator.row is None):
             return None
