@@ -166,6 +166,8 @@ def test_gradients_are_eagers_at_bounds_and_where_an_unused_branch_overflows(exp
 [x.scatter_reduce(1, spots, y, mode, include_self=False) for mode in ("prod", "mean", "amax")]
 (x.scatter(1, spots, y), x.index_fill(1, i, y[0, 0]), x.index_put((i,), y, True))
 (F.embedding(i, x, padding_idx=2), F.embedding(i, x, scale_grad_by_freq=True))
+(F.affine_grid(x.view(2, 2, 3), (2, 1, 2, 3), False), F.fold(x.t(), (2, 4), 2), x.nansum(1))
+(torch.ops.aten.norm(x, 2, [1], False, dtype=x.dtype), x.dist(y), x.renorm(2, 0, 1), x.trace())
 ((x * 2).zero_(), (x * 2).fill_(y[0, 0]), (x * 2).copy_(y), torch.zeros_like(x) + y)
 (torch.cat([x, y[0, :0]]), torch.cat([x[0, :0], y[0, :0]]), torch._weight_norm(x + 1, y[:, :1]))
 """)
@@ -180,6 +182,20 @@ def test_narrow_floats_round_their_gradients_once(dtype):
     x, y = torch.randn(2, 64).to(dtype)
     expression = "(x.tanh(), x.sigmoid(), F.gelu(x), F.silu(x), x * y.float(), x + y[0])"
     check_against_eager(expression, x, y)
+
+
+@pytest.mark.parametrize(
+    "name", ["relu", "exp", "exp2", "sqrt", "rsqrt", "reciprocal", "tan", "tanh", "sigmoid"]
+)
+def test_an_operand_that_eager_does_not_save_may_change_before_the_backward_run(name):
+    function = getattr(torch, name)
+    found = []
+    for each in (rushlight.compile(function, fullgraph=True), function):
+        x = torch.tensor([0.5, 2.0], dtype=torch.float64, requires_grad=True)
+        result = each(x)
+        x.detach().add_(1)
+        found.append(gradients([result], [x]))
+    assert_same(*found)
 
 
 def test_dropout_passes_gradients_through_the_elements_that_it_kept():

@@ -46,15 +46,14 @@ ROWS: dict[str, Row] = merge(
 # ties and bounds too. Others, such as sinc's at zero, are right only for values.
 _DIFFERENTIABLE = frozenset(
     """
-    _addmm_activation _chunk_cat _reshape_alias _unsafe_masked_index
-    _unsafe_masked_index_put_accumulate _upsample_nearest_exact3d _weight_norm_interface addr
-    affine_grid_generator alias_copy as_strided_copy as_strided_scatter
-    binary_cross_entropy_with_logits block_diag bucketize channel_shuffle col2im diag_embed
-    diagonal_copy dist expand_copy hardshrink im2col isin ldexp linalg_cross logaddexp logaddexp2
-    max_pool3d_with_indices max_unpool2d max_unpool3d nansum narrow_copy new_empty_strided
-    norm permute_copy renorm rot90 round soft_margin_loss softshrink split_with_sizes_copy
-    squeeze_copy t_copy trace transpose_copy unbind_copy unfold_copy unsqueeze_copy
-    upsample_nearest3d upsample_trilinear3d view_copy
+    _reshape_alias _unsafe_masked_index _unsafe_masked_index_put_accumulate
+    _upsample_nearest_exact3d _weight_norm_interface addr affine_grid_generator alias_copy
+    as_strided_copy as_strided_scatter binary_cross_entropy_with_logits block_diag bucketize
+    channel_shuffle col2im diag_embed diagonal_copy dist expand_copy hardshrink im2col isin ldexp
+    linalg_cross logaddexp logaddexp2 max_pool3d_with_indices max_unpool2d max_unpool3d nansum
+    narrow_copy new_empty_strided norm permute_copy renorm rot90 round soft_margin_loss softshrink
+    split_with_sizes_copy squeeze_copy t_copy trace transpose_copy unbind_copy unfold_copy
+    unsqueeze_copy upsample_nearest3d upsample_trilinear3d view_copy
     """.split()  # noqa: SIM905
 )
 

@@ -26,6 +26,11 @@ def held(value: Value) -> Value:
     return value.detach() if differentiable(value) else value
 
 
+def unsaved(x: Value) -> Value:
+    """An operand that eager does not save, so the caller may change it before the backward run."""
+    return x.detach(x) if differentiable(x) else x
+
+
 def overwriting(old: Value, new: Value) -> Value:
     """The new contents of a tensor. The old ones get a gradient of zeros, rather than none."""
     return old.graph.scalar(True, torch.bool).where(new, old) if differentiable(old) else new

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rushlight._aten.gradients import differentiated_as, overwriting
+from rushlight._aten.gradients import differentiated_as, overwriting, unsaved
 from rushlight._aten.table import (
     Function,
     Rows,
@@ -91,6 +91,11 @@ def _sinh(x: Value) -> Value:
     return differentiated_as((x.map("abs") < 20).where(small, large), lambda: large)
 
 
+def _tan(x: Value) -> Value:
+    x = unsaved(x)
+    return x.map("sin") / x.map("cos")
+
+
 def _cosine_of(sine: Value) -> Value:
     return differentiated_as((1 - sine) * (1 + sine), lambda: 1 - sine * sine).map("sqrt")
 
@@ -108,11 +113,11 @@ for _name in _CORE:
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "rsqrt": lambda x: 1 / x.map("sqrt"),
-    "reciprocal": lambda x: 1 / x,
-    "exp2": lambda x: x.like(2.0).map("pow", x),
+    "reciprocal": lambda x: 1 / unsaved(x),
+    "exp2": lambda x: x.like(2.0).map("pow", unsaved(x)),
     "log2": _in_double(_log2),
     "log10": _in_double(lambda x: x.map("log") / math.log(10)),
-    "tan": _in_double(lambda x: x.map("sin") / x.map("cos")),
+    "tan": _in_double(_tan),
     "atan": lambda x: x.map("atan2", 1.0),
     "asin": lambda x: x.map("atan2", _cosine_of(x)),
     "acos": lambda x: _cosine_of(x).map("atan2", x),
