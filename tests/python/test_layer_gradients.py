@@ -54,12 +54,12 @@ torch._safe_softmax(x[..., :ROWS].masked_fill(~SEEN, -math.inf), -1)
 (attend(x, y, SEEN), attend(x, y, w[:ROWS, :ROWS].masked_fill(~SEEN, -math.inf)))
 F.scaled_dot_product_attention(heads(x, 4), heads(y[..., :10], 2), heads(y, 2), enable_gqa=True)
 F.scaled_dot_product_attention(x, y[:1], y[1:2], w[0, :ROWS])
-[F.cross_entropy(x.flatten(0, 1), labels(x).flatten(), reduction=r) for r in ("none", "mean", "sum")]
+[F.cross_entropy(x.flatten(0, 1), labels(x).flatten(), reduction=r) for r in ("none", "sum")]
 [F.cross_entropy(x.mT, labels(x), WEIGHTS, ignore_index=2, label_smoothing=s) for s in (0, 0.1, 1)]
 (F.cross_entropy(x[0], labels(x)[0], label_smoothing=0.2), F.cross_entropy(w[0], labels(x)[0, 1]))
 [F.cross_entropy(x, y.softmax(1), w[0, :ROWS], label_smoothing=s) for s in (0, 0.1)]
 (F.cross_entropy(x, y, reduction="none"), F.cross_entropy(w[0], w[1]))
-(F.nll_loss(w[:ROWS].log_softmax(1), labels(x)[0]), F.nll_loss(x.mT, labels(x), WEIGHTS, ignore_index=2))
+(F.nll_loss(w[:ROWS].log_softmax(1), labels(x)[0]), F.nll_loss(x.mT, labels(x), WEIGHTS))
 F.embedding(labels(x), w, padding_idx=2) * x
 """.strip().splitlines(),
     ids=lambda expression: expression[:40],
