@@ -1,6 +1,8 @@
 /* Chooses a product's route and block sizes from its shape, the caches and the count of threads. */
 #include "cpu/blocking.h"
 
+#include "cpu/zero_rows.h"
+
 #include <math.h>
 
 /* The work of a block that is large enough for its own overhead not to show. */
@@ -14,7 +16,9 @@ enum {
     /* The rows of a large operand that are read side by side for each tile of the left one. */
     STREAM_DEPTH = 16,
     /* A dot product ends with a sum across lanes, which only some depth repays. */
-    DOT_DEPTH_PER_ROW = 8
+    DOT_DEPTH_PER_ROW = 8,
+    /* The fewest columns whose products cost much more than a look at the left operand. */
+    SKIPPING_COLUMNS_MIN = 128
 };
 
 static route choose_route(const dense_kernels *k, const product *p) {
@@ -114,8 +118,16 @@ static void choose_blocks(const planning *plan, const product *p, blocking *s) {
     s->tasks = wanted > 1 ? smaller_of(s->blocks, TASKS_PER_THREAD_MAX * threads) : 1;
 }
 
+static bool may_skip_zeros(const product *p) {
+    if (p->gathered || p->columns < SKIPPING_COLUMNS_MIN || p->depth < SCANNED_ROWS_MIN)
+        return false;
+    if (p->transposed)
+        return !p->packed && p->b_layout.column_stride == 1;
+    return p->rows >= SCANNED_ROWS_MIN;
+}
+
 blocking choose_blocking(const planning *plan, const product *p) {
-    blocking s = {.route = choose_route(plan->kernels->dense, p)};
+    blocking s = {.route = choose_route(plan->kernels->dense, p), .skips_zeros = may_skip_zeros(p)};
     choose_pieces(plan->kernels->dense, p, &s);
     choose_blocks(plan, p, &s);
     return s;

@@ -153,6 +153,9 @@ typedef struct dense_kernels {
     /* Writes the columns of a row-major matrix as rows, in whole vectors. */
     void (*turn)(const strided_matrix *from, float *rows, int64_t stride);
 
+    /* Whether every element times `factor` is zero. With a factor of 0, whether all are finite. */
+    bool (*vanishes)(const float *x, int64_t count, float factor);
+
     /* to += from */
     void (*add)(float *to, const float *from, int64_t count);
 

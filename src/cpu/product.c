@@ -1,6 +1,7 @@
 /* Runs matrix products. A task computes blocks of the result, taking the right operand a piece at a
  * time, and fetching the next piece while the tiles work on this one. */
 #include "cpu/blocking.h"
+#include "cpu/zero_rows.h"
 
 /* Lines fetched in one burst, few enough that they do not fill the queue of misses; and the fewest
  * steps between two bursts. */
@@ -8,7 +9,8 @@ enum { PAUSE_LINES = 4, PAUSE_STEPS = 8 };
 
 typedef struct product_plan {
     blocking cut;
-    size_t panels_at, next_panels_at, left_at, rows_at, depths_at, rest_at; /* in local memory */
+    size_t panels_at, next_panels_at, left_at, live_at, rows_at, depths_at,
+        rest_at;         /* in local memory */
     int64_t left_stride; /* of the copy of a transposed left operand */
     product of;
 } product_plan;
@@ -19,6 +21,9 @@ typedef struct block {
     const float *a, *b;                /* the matrices of its place in the batch */
     float *c;                          /* its first element */
     int64_t finish_row, finish_column; /* where that is in the finishing's matrix */
+
+    /* Where zeros are left out: which of its rows remain, or which of the current depth. */
+    live_rows live_rows, live_depth;
 } block;
 
 /* What a thread carries from one piece to the next, even from one task to the next. It opens the
@@ -111,8 +116,8 @@ lookahead piece_memory(const product *of, int64_t width, const piece *p) {
     return lookahead_of(start, runs, run, stride);
 }
 
-static float *local_floats(const worker *w, size_t at) {
-    return (float *)((char *)w->local + at);
+static void *local_at(const worker *w, size_t at) {
+    return (char *)w->local + at;
 }
 
 /* The start of share `index` when `count` is cut into `shares` at multiples of `unit`. */
@@ -185,6 +190,13 @@ static lookahead look_past(const product_plan *s, const worker *w, const block *
     return ahead;
 }
 
+/* A piece of a row-major right operand. */
+static strided_matrix right_rows(const product *of, const piece *p) {
+    const int64_t stride = of->b_layout.channel_stride;
+    return (strided_matrix){p->matrix + p->first * stride + p->column, p->depth, p->columns, stride,
+                            1};
+}
+
 /* Packs as much of a piece as was not packed ahead. */
 static const float *finish_packing(const product_plan *s, const dense_kernels *k, const piece *p,
                                    progress *task) {
@@ -197,9 +209,9 @@ static const float *finish_packing(const product_plan *s, const dense_kernels *k
     task->next_panels = task->panels;
     task->panels = panels;
     if (task->rows_ready < p->depth) {
-        const int64_t stride = s->of.b_layout.channel_stride;
-        const strided_matrix rest = {p->matrix + (p->first + task->rows_ready) * stride + p->column,
-                                     p->depth - task->rows_ready, p->columns, stride, 1};
+        strided_matrix rest = right_rows(&s->of, p);
+        rest.data += task->rows_ready * rest.depth_stride;
+        rest.depth -= task->rows_ready;
         k->pack(&rest, panels + task->rows_ready * width, width, p->depth * width);
     }
     return panels;
@@ -223,17 +235,38 @@ static void supply_piece(const product_plan *s, const dense_kernels *k, const pi
     }
 }
 
+/* Points the call at those rows of a piece that meet no zeros. */
+static void supply_live_rows(const product_plan *s, const dense_kernels *k, const piece *p,
+                             live_rows live, progress *task, block_product *call) {
+    const strided_matrix whole = right_rows(&s->of, p);
+    call->b = task->panels;
+    call->b_stride = s->cut.width;
+    call->panel_stride = live.count * s->cut.width;
+    for (int64_t at = 0; at < live.count;) {
+        const strided_matrix run = live_run(&whole, live, at);
+        k->pack(&run, task->panels + at * call->b_stride, call->b_stride, call->panel_stride);
+        at += run.depth;
+    }
+}
+
 /* `call` comes with its left operand. */
 static void multiply_piece(const product_plan *s, const worker *w, const block *b, const piece *p,
                            progress *task, block_product call) {
     const dense_kernels *k = w->kernels->dense;
-    supply_piece(s, k, p, task, &call);
-    lookahead ahead = s->cut.looks_ahead ? look_past(s, w, b, p, task) : (lookahead){0};
+    lookahead ahead = {0};
+    if (b->live_depth.indices) {
+        supply_live_rows(s, k, p, b->live_depth, task, &call);
+    } else {
+        supply_piece(s, k, p, task, &call);
+        if (s->cut.looks_ahead)
+            ahead = look_past(s, w, b, p, task);
+    }
     const int64_t runs_ahead = ahead.runs;
     call.ahead = &ahead;
 
     finish terms;
-    const bool finishes = s->of.finishing.in_registers && p->first + p->depth == s->of.depth;
+    const bool finishes =
+        s->of.finishing.in_registers && p->first + p->depth == s->of.depth && !b->live_rows.indices;
     call.finish = finishes ? &terms : NULL;
     for (int64_t j = 0; j < p->columns; j += s->cut.near_columns) {
         const int64_t column = p->column - b->column + j;
@@ -248,49 +281,90 @@ static void multiply_piece(const product_plan *s, const worker *w, const block *
 }
 
 /* The tile wants rows, and the columns of a large matrix would share too few sets of the cache. So
- * a block's part of a transposed left operand is turned in cache, once for all its columns. */
-static void turn_left(const product_plan *s, const worker *w, const block *b, int64_t first,
+ * a block's part of a transposed left operand is turned in cache, once for all its columns. Where
+ * all its rows have zeros, that step of the depth is left out. */
+static void turn_left(const product_plan *s, const worker *w, block *b, int64_t first,
                       progress *task, block_product *call) {
     const dense_kernels *k = w->kernels->dense;
     const strided_matrix part = {b->a + first * s->of.a_stride + b->row, call->depth, b->rows,
                                  s->of.a_stride, 1};
-    float *rows = local_floats(w, s->left_at);
-    if (part.data != task->turned.data || part.depth != task->turned.depth ||
-        part.columns != task->turned.columns)
-        k->turn(&part, rows, s->left_stride);
-    task->turned = part;
+    float *rows = local_at(w, s->left_at);
     call->a = rows;
     call->a_stride = s->left_stride;
+    b->live_depth = (live_rows){0};
+    if (part.data == task->turned.data && part.depth == task->turned.depth &&
+        part.columns == task->turned.columns)
+        return;
+    const live_rows all = {.count = part.depth};
+    const live_rows live =
+        s->cut.skips_zeros ? find_live_rows(k, &part, local_at(w, s->live_at)) : all;
+    const strided_matrix right =
+        right_rows(&s->of, &(piece){b->b, first, part.depth, b->column, b->columns});
+    b->live_depth = live.indices && others_are_finite(k, &right, live) ? live : all;
+    for (int64_t at = 0; at < b->live_depth.count;) {
+        const strided_matrix run = live_run(&part, b->live_depth, at);
+        k->turn(&run, rows + at, s->left_stride);
+        at += run.depth;
+    }
+    call->depth = b->live_depth.count;
+    task->turned = live.indices ? (strided_matrix){0} : part;
 }
 
-static void multiply_block(const product_plan *s, const worker *w, const block *b, progress *task) {
+static void multiply_block(const product_plan *s, const worker *w, block b, progress *task) {
     const product *p = &s->of;
-    int64_t *depth_offsets = (int64_t *)((char *)w->local + s->depths_at);
-    block_product call = {.rows = b->rows,
-                          .a = b->a,
+    int64_t *row_offsets = local_at(w, s->rows_at);
+    int64_t *depth_offsets = local_at(w, s->depths_at);
+    block_product call = {.rows = b.rows,
+                          .a = b.a,
                           .a_stride = p->a_stride,
                           .c_stride = p->c_stride,
-                          .fetches_result = b->rows > w->kernels->dense->tile_rows};
-    if (p->gathered) {
-        int64_t *row_offsets = (int64_t *)((char *)w->local + s->rows_at);
-        nest_offsets(&p->pixels, b->row, b->rows, row_offsets);
+                          .fetches_result = b.rows > w->kernels->dense->tile_rows};
+    const nest *window = p->gathered ? &p->window : &(nest){{1, 1, p->depth}, {0, 0, 1}};
+    if (p->gathered)
+        nest_offsets(&p->pixels, b.row, b.rows, row_offsets);
+    for (int64_t i = 0; b.live_rows.indices && i < b.rows; i++)
+        row_offsets[i] = (b.row + b.live_rows.indices[i]) * p->a_stride;
+    if (p->gathered || b.live_rows.indices) {
         call.row_offsets = row_offsets;
         call.depth_offsets = depth_offsets;
     }
     for (int64_t first = 0; first == 0 || first < p->depth; first += s->cut.piece_depth) {
         call.depth = smaller_of(s->cut.piece_depth, p->depth - first);
         call.accumulates = first > 0;
-        if (p->gathered)
-            nest_offsets(&p->window, first, call.depth, depth_offsets);
+        if (call.row_offsets)
+            nest_offsets(window, first, call.depth, depth_offsets);
         else if (p->transposed)
-            turn_left(s, w, b, first, task, &call);
+            turn_left(s, w, &b, first, task, &call);
         else
-            call.a = b->a + b->row * p->a_stride + first;
-        for (int64_t j = 0; j < b->columns; j += s->cut.piece_columns) {
-            const piece now = piece_at(s, b, first, b->column + j);
-            multiply_piece(s, w, b, &now, task, call);
+            call.a = b.a + b.row * p->a_stride + first;
+        for (int64_t j = 0; j < b.columns; j += s->cut.piece_columns) {
+            const piece now = piece_at(s, &b, first, b.column + j);
+            multiply_piece(s, w, &b, &now, task, call);
         }
     }
+}
+
+/* All rows of zeros give the same sums, NaN included, so one is multiplied and the rest copy it.
+ * Returns false, having done nothing, if there are too few. */
+static bool multiply_live_rows(const product_plan *s, const worker *w, const block *b,
+                               progress *task) {
+    const dense_kernels *k = w->kernels->dense;
+    const product *p = &s->of;
+    if (!s->cut.skips_zeros || p->transposed)
+        return false;
+    const strided_matrix left = {b->a + b->row * p->a_stride, b->rows, p->depth, p->a_stride, 1};
+    block fewer = *b;
+    fewer.live_rows = find_live_rows(k, &left, local_at(w, s->live_at));
+    if (!fewer.live_rows.indices)
+        return false;
+    fewer.rows = fewer.live_rows.count;
+    multiply_block(s, w, fewer, task);
+    spread_live_rows(fewer.live_rows, b->c, p->c_stride, b->rows, b->columns);
+    if (p->finishing.in_registers) {
+        const finish terms = finishing_terms(&p->finishing, w, b->finish_row, b->finish_column);
+        k->finish(&terms, b->c, p->c_stride, b->rows, b->columns);
+    }
+    return true;
 }
 
 static void dot_block(const product *p, const worker *w, const block *b) {
@@ -313,16 +387,16 @@ static void product_task(const void *params, int64_t number, const worker *w) {
     const blocking *cut = &s->cut;
     progress *task = w->local;
     if (!w->follows)
-        *task = (progress){.panels = local_floats(w, s->panels_at),
-                           .next_panels = local_floats(w, s->next_panels_at)};
+        *task = (progress){.panels = local_at(w, s->panels_at),
+                           .next_panels = local_at(w, s->next_panels_at)};
     const int64_t end = share_start(cut->blocks, cut->tasks, number + 1);
     for (int64_t i = share_start(cut->blocks, cut->tasks, number); i < end; i++) {
         const block b = find_block(s, w, i);
         if (cut->route == ROUTE_DOT)
             dot_block(&s->of, w, &b);
-        else
-            multiply_block(s, w, &b, task);
-        finishing_rest(&s->of.finishing, w, (char *)w->local + s->rest_at, b.c, s->of.c_stride,
+        else if (!multiply_live_rows(s, w, &b, task))
+            multiply_block(s, w, b, task);
+        finishing_rest(&s->of.finishing, w, local_at(w, s->rest_at), b.c, s->of.c_stride,
                        b.finish_row, b.rows, b.finish_column, b.columns);
     }
 }
@@ -341,15 +415,18 @@ void plan_product(planning *p, const product *what) {
         s.next_panels_at = s.panels_at + (s.cut.packs_ahead ? bytes : 0);
         s.left_at = s.next_panels_at + bytes;
     }
-    s.rows_at = s.left_at;
+    s.live_at = s.left_at;
     if (what->transposed) {
         const int64_t strips = piece_count(piece_count(what->rows, k->tile_rows), s.cut.row_blocks);
         s.left_stride = spread_stride(s.cut.piece_depth);
-        s.rows_at += aligned_bytes(strips * k->tile_rows * s.left_stride, sizeof(float));
+        s.live_at += aligned_bytes(strips * k->tile_rows * s.left_stride, sizeof(float));
     }
-    s.depths_at = s.rows_at + (what->gathered ? aligned_bytes(k->block_rows, sizeof(int64_t)) : 0);
-    s.rest_at =
-        s.depths_at + (what->gathered ? aligned_bytes(s.cut.piece_depth, sizeof(int64_t)) : 0);
+    const bool lists = what->gathered || s.cut.skips_zeros;
+    const size_t list_bytes =
+        lists ? aligned_bytes(larger_of(k->block_rows, s.cut.piece_depth), sizeof(int64_t)) : 0;
+    s.rows_at = s.live_at + list_bytes;
+    s.depths_at = s.rows_at + list_bytes;
+    s.rest_at = s.depths_at + list_bytes;
     plan_phase(p, product_task, &s, sizeof s, s.cut.tasks,
                s.rest_at + finishing_local_bytes(&what->finishing));
 }

@@ -187,6 +187,39 @@ static void a_transposed_left_operand_as_in_a_weights_gradient(void **state) {
     }
 }
 
+/* Keeps one row of the first matrix in `every`, in runs of `run`, and gives the rest zeros of
+ * either sign. Some that are kept are zeros but for one element. */
+static void zero_rows(rng *r, const sample *s, int64_t every, int64_t run) {
+    const int64_t *shape = s->tensor.layout.shape;
+    for (int64_t row = 0; row < shape[1]; row++) {
+        const bool kept = row / run % every == 1;
+        const int64_t lone = kept ? rng_int(r, 0, shape[2] - 1) : -1;
+        for (int64_t j = 0; (!kept || row % 5 == 0) && j < shape[2]; j++)
+            sample_set(s, row * shape[2] + j, j == lone ? 0.5 : j % 2 ? 0.0 : -0.0);
+    }
+}
+
+static void rows_of_zeros_change_nothing_and_still_spread_nan(void **state) {
+    (void)state;
+    /* The tokens, the features on either side, and the pattern of zeros. */
+    static const int64_t cases[][5] = {{64, 64, 128, 1, 1},   {70, 67, 131, 2, 1},
+                                       {210, 70, 400, 3, 20}, {900, 65, 130, 50, 1},
+                                       {66, 800, 129, 2, 9},  {1600, 7, 128, 2, 700}};
+    rng r = {12};
+    for (int i = 0; i < 4 * COUNT_OF(cases); i++) {
+        const int64_t *c = cases[i / 4];
+        const bool transposed = i % 2;
+        sample left = sample_random(&r, RUSH_F32, SHAPE(1, c[0], c[1]), PLACE_UNALIGNED, -1, 1);
+        zero_rows(&r, &left, c[3], c[4]);
+        if (transposed)
+            swap_axes(&left, 1, 2);
+        sample right = sample_random(&r, RUSH_F32, SHAPE(c[!transposed], c[2]), PLACE_DENSE, -1, 1);
+        if (i / 2 % 2)
+            sample_set(&right, sample_count(&right) - 1 - 2 * c[2], i % 8 < 4 ? NAN : INFINITY);
+        check_operands(&r, left, right, i % 3 ? "brt" : NULL, (int)rng_int(&r, 1, 3));
+    }
+}
+
 static void batches_broadcast(void **state) {
     (void)state;
     static const int64_t batches[][4] = {{2, 3, 2, 3}, {2, 3, 1, 1}, {1, 1, 2, 3}, {2, 1, 1, 3},
@@ -282,6 +315,7 @@ int main(void) {
         cmocka_unit_test(chains_apply_once_and_in_order),
         cmocka_unit_test(operands_with_any_strides),
         cmocka_unit_test(a_transposed_left_operand_as_in_a_weights_gradient),
+        cmocka_unit_test(rows_of_zeros_change_nothing_and_still_spread_nan),
         cmocka_unit_test(batches_broadcast),
         cmocka_unit_test(every_dtype),
         cmocka_unit_test(an_empty_sum_is_zero_and_is_finished),

@@ -32,6 +32,7 @@ const dense_kernels KERNEL(dense_kernels) = {
     .finish = KERNEL(dense_finish),
     .pack = KERNEL(dense_pack),
     .turn = KERNEL(dense_turn),
+    .vanishes = KERNEL(dense_vanishes),
     .add = KERNEL(dense_add),
     .depthwise = KERNEL(dense_depthwise),
     .add_products = KERNEL(dense_add_products),

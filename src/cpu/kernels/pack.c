@@ -104,3 +104,22 @@ void KERNEL(dense_turn)(const strided_matrix *from, float *rows, int64_t stride)
         }
     }
 }
+
+ALWAYS_INLINE bool has_magnitude(vec_bits bits) {
+    const vec size = vec_abs((vec)bits);
+    return mask_any(vec_is_nan(size)) || mask_any(vec_less(vec_zero(), size));
+}
+
+/* Most rows are not zeros, and show it in their first vector. */
+bool KERNEL(dense_vanishes)(const float *x, int64_t count, float factor) {
+    vec_bits bits = (vec_bits)(vec_load_up_to(x, count) * factor);
+    if (has_magnitude(bits))
+        return false;
+    int64_t i = VEC_LANES;
+    UNROLL_TWICE
+    for (; i + VEC_LANES <= count; i += VEC_LANES)
+        bits |= (vec_bits)(vec_load(x + i) * factor);
+    if (i < count)
+        bits |= (vec_bits)(vec_load_partial(x + i, count - i) * factor);
+    return !has_magnitude(bits);
+}

@@ -96,6 +96,7 @@ void KERNEL(dense_finish)(const finish *f, float *block, int64_t stride, int64_t
 void KERNEL(dense_pack)(const strided_matrix *from, float *panels, int64_t stride,
                         int64_t panel_stride);
 void KERNEL(dense_turn)(const strided_matrix *from, float *rows, int64_t stride);
+bool KERNEL(dense_vanishes)(const float *x, int64_t count, float factor);
 void KERNEL(dense_add)(float *to, const float *from, int64_t count);
 void KERNEL(dense_depthwise)(const depthwise_row *row);
 void KERNEL(dense_add_products)(const pixel_products *p);
