@@ -418,11 +418,35 @@ def test_a_partial_backward_hook_gets_eagers_gradients(compiler, name):
         yield step(fast), seen
 
 
-@as_in_eager(fullgraph=False)
+@as_in_eager
 def test_lazy_layers_make_their_weights_at_the_first_call(compiler):
     fast = compiler(nn.Sequential(nn.LazyLinear(3), nn.Tanh(), nn.LazyLinear(2)))
     for _ in range(3):
         yield step(fast)
+
+
+@as_in_eager
+def test_a_module_may_return_what_its_own_hooks_collect(compiler):
+    class Features(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.found = Net(), {}
+            for block in (self.net.first, self.net.second):
+                block.register_forward_hook(self.collect)
+
+        def collect(self, _, __, y):
+            self.found[len(self.found)] = y
+
+        def forward(self, x):
+            self.found = {}
+            self.net(x)
+            return self.found
+
+    fast = compiler(Features())
+    for rows in (3, 3, 4, 5):
+        with torch.inference_mode(rows == 4):
+            found = fast(sample(rows))
+        yield found
 
 
 def test_a_hook_may_call_compiled_modules():

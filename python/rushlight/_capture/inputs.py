@@ -48,7 +48,7 @@ def is_native(tensor: torch.Tensor) -> bool:
 def _outline(tensor: torch.Tensor) -> tuple[object, ...]:
     """The guard on a tensor that native code does not read."""
     if obstacle(tensor):
-        shape = None if tensor.is_nested else tensor.shape
+        shape = None if torch.nn.parameter.is_lazy(tensor) or tensor.is_nested else tensor.shape
         return obstacle(tensor), tensor.dtype, shape
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg()
 
@@ -160,6 +160,7 @@ class Inputs:
         self.by_id: dict[int, Input] = {}
         self.earlier_flags: dict[int, bool] = {}  # `requires_grad`, in a leg that has run
         self._unusable: dict[int, Source] = {}  # whose guards are yet to be written
+        self._unmade: list[torch.Tensor] = []  # the weights of lazy layers
         self._slots = 0
         # From the latest pause: the tensors that it carried, by id, and symbolic shapes by value.
         self._carried: dict[int, tuple[Layout, Wrapper | None]] = {}
@@ -174,6 +175,8 @@ class Inputs:
         tensor = source.value
         if obstacle(tensor):
             self._unusable[id(tensor)] = source
+            if torch.nn.parameter.is_lazy(tensor):
+                self._unmade.append(tensor)
             return tensor
         replaceable &= type(tensor) is torch.Tensor
         found = self.by_id.get(id(tensor)) or self._add(source, replaceable=replaceable)
@@ -243,6 +246,8 @@ class Inputs:
 
     def start_leg(self) -> list[int]:
         """Catch up with a pause. Returns the ids of what the function can no longer reach."""
+        if not all(map(torch.nn.parameter.is_lazy, self._unmade)):
+            raise Restart
         gone: list[int] = []
         for key, found in list(self.by_id.items()):
             if found.is_transient and found.wrapper is not None:
