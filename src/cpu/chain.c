@@ -24,6 +24,7 @@ typedef struct translation {
     const layout *space;
     chain chain;
     size_t capacity;
+    int first_byproduct; /* the cell of its buffer, which those of the others follow */
 } translation;
 
 static bool failed(const translation *t) {
@@ -293,16 +294,26 @@ static term add_node(translation *t, value n, term *const *operands) {
 
 /* ---- Finishing. */
 
-/* Lets the last kernel write the output if it can, and otherwise moves the value there. */
-static void write_output(translation *t, term *x) {
+static bool is_read_after(const chain *c, int read, int place) {
+    for (const cell *each = c->cells + place + 1; each < c->cells + c->cell_count; each++)
+        for (int i = 0; each->kernel && i < TILE_INPUTS; i++)
+            if (each->inputs[i] == read)
+                return true;
+    return false;
+}
+
+/* Lets the value's own kernel write to cell `to` if it can, and otherwise moves the value there. An
+ * epilogue's block is an output that kernels read as well. */
+static void write_output(translation *t, term *x, int to) {
     int last = stored_cell(t, x);
-    if (failed(t))
+    if (failed(t) || last == to)
         return;
     chain *c = &t->chain;
-    cell output = c->cells[0];
+    cell output = c->cells[to];
     const cell *source = &c->cells[last];
     bool covers = source->by_row == output.by_row && source->by_column == output.by_column;
-    if (!source->kernel || last != c->cell_count - 1 || !covers || !has_plain_step(c, &output))
+    if (source->home != HOME_TEMPORARY || !covers || !has_plain_step(c, &output) ||
+        is_read_after(c, to, last))
         last = add_move(t, last, x->dtype);
     if (failed(t))
         return;
@@ -357,7 +368,7 @@ static double estimate_cycles(const chain *c, int lanes) {
 
 /* Ends the translation, with `x` as its output. */
 static const chain *finish(translation *t, term x) {
-    write_output(t, &x);
+    write_output(t, &x, 0);
     if (!failed(t))
         place_temporaries(t);
     chain *kept = plan_table(t->planning, 1, sizeof *kept);
@@ -391,12 +402,14 @@ static term *new_terms(translation *t, const graph *region) {
 static void add_leaves(translation *t, const graph *region, int first, term *terms) {
     for (int id = 0; id < region->node_count; id++)
         terms[id].stored = NO_CELL;
-    terms[region->outputs[0]->id].stored = 0;
     for (int id = first; id < region->node_count; id++) {
         value n = region->nodes[id];
         for (int i = 0; node_is_elementwise(n) && i < n->is.operand_count; i++)
             terms[n->is.operands[i]->id].stored = 0;
     }
+    t->first_byproduct = t->chain.cell_count;
+    for (int i = 0; i < t->planning->step->byproduct_count; i++)
+        add_buffer(t, &t->planning->step->byproducts[i]);
     for (int i = 0; i < region->input_count; i++)
         if (terms[region->inputs[i]->id].stored != NO_CELL)
             terms[region->inputs[i]->id] = add_buffer(t, &t->planning->step->operands[i]);
@@ -419,6 +432,11 @@ static const chain *finish_region(translation *t, const graph *region, int first
         for (int i = 0; i < TILE_INPUTS; i++)
             operands[i] = &terms[n->is.operands[i < n->is.operand_count ? i : 0]->id];
         terms[id] = add_node(t, n, operands);
+    }
+    const step *s = t->planning->step;
+    for (int i = 0; terms && i < s->byproduct_count; i++) {
+        dim index = s->graph->nodes[s->node->id + 1 + i]->is.attrs[0];
+        write_output(t, &terms[region->outputs[index]->id], t->first_byproduct + i);
     }
     term output = terms ? terms[region->outputs[0]->id] : stored_term(RUSH_F32, 0);
     memory_free(terms);

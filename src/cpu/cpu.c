@@ -21,6 +21,7 @@ static order_preference preferred_order(value n) {
     opcode op = node_main(n)->is.op;
     switch (op) {
     case OP_FUSED:
+    case OP_BYPRODUCT:
     case OP_CONCAT:
     case OP_PAD:
     case OP_UPDATE:

@@ -191,9 +191,13 @@ void choose_layouts(rewriter *r) {
     }
     for (int i = g->output_count - 1; g->deliveries && i >= 0; i--)
         c.deliveries[g->outputs[i]->id] = &g->deliveries[i];
-    for (int id = 0; id < g->node_count; id++)
-        for (int i = 0; r->live[id] && i < g->nodes[id]->is.operand_count; i++)
-            c.reader[g->nodes[id]->is.operands[i]->id] = g->nodes[id];
+    for (int id = 0; id < g->node_count; id++) {
+        value n = g->nodes[id];
+        if (r->live[id] && n->is.op == OP_BYPRODUCT)
+            r->uses[n->is.operands[0]->id]--; /* it does not read the elements */
+        for (int i = 0; r->live[id] && n->is.op != OP_BYPRODUCT && i < n->is.operand_count; i++)
+            c.reader[n->is.operands[i]->id] = n;
+    }
     for (value n; (n = rewriter_next(r));) {
         r->map[n->id] = rewriter_copy(r, n);
         lay_out(&c, n);

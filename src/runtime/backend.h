@@ -36,11 +36,14 @@ typedef struct step step;
 
 struct step {
     const graph *graph;
-    value node; /* never a view, an input, a constant, a result or a node that splits */
+    value node; /* never a leaf but iota, a view, a result, a byproduct or a node that splits */
     prepared prepared;
     const int64_t *attrs; /* those of node_main(node), evaluated */
     const view *operands;
     view result; /* unset for a guard */
+    /* Of a fused node, as the result is: one for each byproduct node that follows it. */
+    const view *byproducts;
+    int byproduct_count;
 
     /* A new buffer, aligned to MEMORY_ALIGNMENT, that lives for this step only. */
     status (*scratch)(const step *self, size_t bytes, int *buffer);

@@ -37,7 +37,7 @@ typedef struct planner {
 
     arena scratch;
     placed *incoming, *computed;
-    view *operands; /* room for any node's */
+    view *operands; /* room for any node's, and for its byproducts */
     int64_t *attrs; /* the same */
     temporaries temporaries;
     int *step_buffers; /* the scratch buffers of the step being planned */
@@ -251,7 +251,28 @@ static status add_copy(planner *p, value copied, const view *to) {
     return p->plan->backend->schedule_copy(p->open.schedule, to, &source);
 }
 
+static status give_buffer(planner *p, placed *here) {
+    if (here->buffer == NO_BUFFER)
+        TRY(take_temporary(p, dense_bytes(&here->layout), &here->buffer));
+    note_written(p, here->buffer);
+    return RUSH_OK;
+}
+
+static status add_byproducts(planner *p, value n, view *views, int *count) {
+    for (int id = n->id + 1; id < p->segment->end; id++) {
+        if (p->graph->nodes[id]->is.op != OP_BYPRODUCT)
+            break;
+        placed *byproduct = find(p, p->graph->nodes[id]);
+        TRY(give_buffer(p, byproduct));
+        views[(*count)++] = view_of(byproduct);
+    }
+    return RUSH_OK;
+}
+
 static status add_kernel(planner *p, value n, const placed *here) {
+    view *byproducts = p->operands + n->is.operand_count;
+    int byproduct_count = 0;
+    TRY(add_byproducts(p, n, byproducts, &byproduct_count));
     TRY(evaluate_attrs(p, n));
     for (int i = 0; i < n->is.operand_count; i++)
         p->operands[i] = view_of(find(p, n->is.operands[i]));
@@ -261,6 +282,8 @@ static status add_kernel(planner *p, value n, const placed *here) {
                  .attrs = p->attrs,
                  .operands = p->operands,
                  .result = view_of(here),
+                 .byproducts = byproducts,
+                 .byproduct_count = byproduct_count,
                  .scratch = take_scratch,
                  .planner = p};
     p->plan->steps[p->plan->step_count++] = (step_source){n, false};
@@ -275,11 +298,9 @@ static status add_node(planner *p, value n) {
     placed *here = find(p, n);
     if (n->is.op == OP_GUARD)
         return add_kernel(p, n, here);
-    if (here->storage != here || layout_count(&here->layout) == 0)
+    if (here->storage != here || layout_count(&here->layout) == 0 || n->is.op == OP_BYPRODUCT)
         return RUSH_OK;
-    if (here->buffer == NO_BUFFER)
-        TRY(take_temporary(p, dense_bytes(&here->layout), &here->buffer));
-    note_written(p, here->buffer);
+    TRY(give_buffer(p, here));
     if (n->is.op != OP_RESHAPE)
         return add_kernel(p, n, here);
     const layout *l = &find(p, n->is.operands[0])->layout;
@@ -330,8 +351,10 @@ static status allocate_tables(planner *p) {
     int attrs = 0;
     for (int id = part->first; id < part->end; id++) {
         value n = p->graph->nodes[id];
-        if (n->is.operand_count > operands)
-            operands = n->is.operand_count;
+        int views =
+            n->is.operand_count + (n->is.op == OP_FUSED ? n->is.regions[0]->output_count : 0);
+        if (views > operands)
+            operands = views;
         if (node_main(n)->is.attr_count > attrs)
             attrs = node_main(n)->is.attr_count;
     }
@@ -350,8 +373,9 @@ static status allocate_tables(planner *p) {
     made->due = arena_new(&made->memory, (size_t)part->output_count, sizeof(int));
     made->spent = arena_new(&made->memory, (size_t)part->incoming_count, sizeof(int));
     p->is_due = arena_new(&p->scratch, (size_t)part->output_count, sizeof(bool));
-    bool complete = made->due && made->spent && p->is_due && p->incoming && p->computed && p->operands && p->attrs && made->output_layouts &&
-                    made->block_bytes && made->outgoing && made->steps;
+    bool complete = made->due && made->spent && p->is_due && p->incoming && p->computed &&
+                    p->operands && p->attrs && made->output_layouts && made->block_bytes &&
+                    made->outgoing && made->steps;
     return complete ? RUSH_OK : RUSH_NO_MEMORY;
 }
 

@@ -19,8 +19,8 @@ static void every_operator_that_computes_has_a_planner(void **state) {
     (void)state;
     for (opcode op = 0; op < OP_COUNT; op++) {
         bool for_executor = op == OP_INPUT || op == OP_CONSTANT || op == OP_RESULT ||
-                            op == OP_CHANNEL_AFFINE || op_table[op].family == FAMILY_VIEW ||
-                            op_has(op, OP_SPLITS);
+                            op == OP_BYPRODUCT || op == OP_CHANNEL_AFFINE ||
+                            op_table[op].family == FAMILY_VIEW || op_has(op, OP_SPLITS);
         if (cpu_plans(op) == for_executor)
             fail_msg("%s %s a planner", op_table[op].name, for_executor ? "has" : "lacks");
     }

@@ -132,14 +132,26 @@ static bool need_anchor(rule *r, const graph *region, value anchor) {
     return need_type(r, "the anchor, node", anchor->id, anchor, &expected);
 }
 
+static bool need_fused_output(rule *r, value output, int index) {
+    if (op_table[output->is.op].family == FAMILY_LEAF)
+        return reject(r, "the region must compute one output or more, and pass none through");
+    if (dtype_is_float(output->type.dtype) && !dtype_is_float(r->dtype))
+        return reject(r, "the region's output %d is float, so its first must be", index);
+    type expected = {output->type.dtype, r->rank, r->shape};
+    return need_type(r, "the region's output", index, output, &expected);
+}
+
 bool rule_fused(rule *r) {
     const graph *region = r->is->regions[0];
     if (!need_inputs(r, region, 0, 0))
         return false;
-    if (region->output_count != 1 || op_table[region->outputs[0]->is.op].family == FAMILY_LEAF)
-        return reject(r, "the region must compute one output");
+    if (region->output_count == 0)
+        return reject(r, "the region must compute one output or more");
     r->dtype = region->outputs[0]->type.dtype;
     take_shape(r, &region->outputs[0]->type);
+    for (int i = 0; i < region->output_count; i++)
+        if (!need_fused_output(r, region->outputs[i], i))
+            return false;
 
     bool first = true;
     for (int i = 0; i < region->node_count; i++) {
@@ -159,5 +171,19 @@ bool rule_fused(rule *r) {
         }
         first = false;
     }
+    return true;
+}
+
+bool rule_byproduct(rule *r) {
+    value fused = r->is->operands[0];
+    value previous = r->graph->nodes[r->graph->node_count - 1];
+    bool follows_another = previous->is.op == OP_BYPRODUCT && previous->is.operands[0] == fused;
+    if (fused->is.op != OP_FUSED || (previous != fused && !follows_another))
+        return reject(r, "it must follow its fused node at once");
+    const graph *region = fused->is.regions[0];
+    int64_t least = follows_another ? previous->is.attrs[0] + 1 : 1;
+    if (!need_number(r, 0, least, region->output_count - 1, "the index"))
+        return false;
+    r->dtype = region->outputs[r->attrs[0]]->type.dtype;
     return true;
 }

@@ -61,6 +61,7 @@ static const shape_rule by_operator[OP_COUNT] = {
     [OP_WHILE] = {rule_while, 3, 0, 1},
     [OP_RESULT] = {rule_result, 1, 0, 0},
     [OP_FUSED] = {rule_fused, 0, 0, 1},
+    [OP_BYPRODUCT] = {rule_byproduct, 1, 0, 0},
 };
 
 shape_rule shape_rule_for(opcode op) {

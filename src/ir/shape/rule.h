@@ -147,5 +147,6 @@ bool rule_if(rule *r);
 bool rule_while(rule *r);
 bool rule_result(rule *r);
 bool rule_fused(rule *r);
+bool rule_byproduct(rule *r);
 
 #endif

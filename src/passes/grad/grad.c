@@ -104,7 +104,7 @@ static void step_back(walk *w, value n) {
         a->sum = emit_accumulate(g, a->sum, emit_slice_gradients(g, n->type, a->slices));
     if (graph_failed(g) || !some_operand_wants(w, n))
         return;
-    if (n->is.op == OP_RESULT)
+    if (n->is.op == OP_RESULT || n->is.op == OP_BYPRODUCT)
         pass_to_tuple(w, n, a->sum);
     else if (n->is.op == OP_SLICE)
         pass_to_sliced(w, n, a->sum);
@@ -122,6 +122,9 @@ static void find_what_varies(walk *w, const value *inputs, int input_count) {
         a->varies = a->varies || some_operand_wants(w, n);
         if (op_has(n->is.op, OP_TUPLE))
             a->result_gradients = (value *)walk_alloc(w, n->result_count, sizeof(value));
+        if (n->is.op == OP_FUSED)
+            a->result_gradients =
+                (value *)walk_alloc(w, n->is.regions[0]->output_count, sizeof(value));
     }
 }
 

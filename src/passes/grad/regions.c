@@ -48,12 +48,20 @@ static derivative differentiate_for_operands(graph *g, const graph *region, cons
 
 void grad_fused(graph *g, const pullback *p) {
     const graph *region = p->is->regions[0];
-    derivative d = differentiate_for_operands(g, region, (bool[]){true}, p->wanted);
+    bool *seeded = graph_alloc(g, (size_t)region->output_count, sizeof(bool));
+    if (!seeded)
+        return;
+    for (int i = 0; i < region->output_count; i++)
+        seeded[i] = (i == 0 ? p->dy : p->result_gradients[i]) != NULL;
+    derivative d = differentiate_for_operands(g, region, seeded, p->wanted);
     if (graph_failed(g))
         return;
     for (int i = 0; i < region->input_count; i++)
         replay_give_input(&d.replay, i, p->x[i]);
-    replay_give_input(&d.replay, region->input_count, p->dy);
+    for (int i = 0; i < region->output_count; i++)
+        if (seeded[i])
+            replay_give_input(&d.replay, region->input_count + i,
+                              i == 0 ? p->dy : p->result_gradients[i]);
     replay_into(g, &d.replay);
     for (int i = 0; i < region->input_count; i++)
         p->dx[i] = replayed(&d.replay, d.gradients[region->inputs[i]->id]);

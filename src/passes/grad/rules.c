@@ -116,6 +116,7 @@ static const gradient_rule rules[OP_COUNT] = {
     [OP_WHILE] = {.apply = grad_while},
     [OP_RESULT] = {.deferred = true},
     [OP_FUSED] = {.apply = grad_fused},
+    [OP_BYPRODUCT] = {.deferred = true},
 };
 
 gradient_rule gradient_rule_for(opcode op) {
