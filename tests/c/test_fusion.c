@@ -37,7 +37,47 @@ static void a_value_with_other_readers_is_stored(void **state) {
                    "%b = neg(%a)\n"
                    "%c = abs(%a)\n"
                    "output %m, %b, %c",
-                   "matmul exp neg abs");
+                   "fused{matmul exp neg abs} byproduct byproduct");
+}
+
+static void a_reader_moves_up_to_its_last_operand_and_a_helper_down_to_its_reader(void **state) {
+    (void)state;
+    assert_outline(fuse,
+                   "%x = input f32[40, 40]\n"
+                   "%slope = cos(%x)\n"
+                   "%m = matmul(%x, %x)\n"
+                   "%s = softmax(%m)\n"
+                   "%late = input f32[40]\n"
+                   "%column = reshape(%late; 40, 1)\n"
+                   "%a = mul(%m, %slope)\n"
+                   "%b = lt(%a, %column)\n"
+                   "%c = mul(%s, %slope)\n"
+                   "output %a, %b, %c",
+                   "reshape fused{matmul cos mul lt} byproduct byproduct byproduct softmax mul");
+}
+
+static void groups_stay_apart_where_a_kernel_or_a_view_lies_between(void **state) {
+    (void)state;
+    assert_outline(fuse,
+                   "%x = input f32[4, 4]\n"
+                   "%a = exp(%x)\n"
+                   "%s = softmax(%a)\n"
+                   "%b = add(%a, %s)\n"
+                   "%t = permute(%b; 1, 0)\n"
+                   "%c = add(%b, %t)\n"
+                   "output %c",
+                   "exp softmax add permute add");
+}
+
+static void an_epilogue_may_store_only_masks(void **state) {
+    (void)state;
+    assert_outline(fuse,
+                   "%x = input f32[4, 4]\n"
+                   "%m = matmul(%x, %x)\n"
+                   "%a = lt(%m, %x)\n"
+                   "%b = le(%x, %m)\n"
+                   "output %a, %b",
+                   "fused{matmul lt le} byproduct byproduct");
 }
 
 static void bias_activation_and_residual_join_the_matmul(void **state) {
@@ -83,7 +123,7 @@ static void an_epilogue_keeps_the_anchors_shape_and_dtype(void **state) {
                    "%b = neg(%n)\n"
                    "%c = cast(%b; f64)\n"
                    "output %a, %c",
-                   "matmul add matmul fused{neg cast}");
+                   "matmul add fused{matmul neg cast} byproduct");
 }
 
 static void nothing_fuses_across_a_host_node(void **state) {
@@ -250,6 +290,9 @@ int main(void) {
         cmocka_unit_test(a_chain_of_mixed_dtypes_is_one_kernel),
         cmocka_unit_test(what_is_broadcast_is_computed_once),
         cmocka_unit_test(a_value_with_other_readers_is_stored),
+        cmocka_unit_test(a_reader_moves_up_to_its_last_operand_and_a_helper_down_to_its_reader),
+        cmocka_unit_test(groups_stay_apart_where_a_kernel_or_a_view_lies_between),
+        cmocka_unit_test(an_epilogue_may_store_only_masks),
         cmocka_unit_test(bias_activation_and_residual_join_the_matmul),
         cmocka_unit_test(each_of_two_anchors_keeps_its_own_epilogue),
         cmocka_unit_test(an_epilogue_keeps_the_anchors_shape_and_dtype),

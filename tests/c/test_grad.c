@@ -74,6 +74,8 @@ static void elementwise_operators_match_finite_differences(void **state) {
     check_each(cases, COUNT_OF(cases));
     check_statements("%y = fused(%x, %row) {\n%a = input f64[n, 4]\n%b = input f64[4]\n"
                      "%c = mul(%a, %b)\n%d = tanh(%c)\noutput %d\n}");
+    check_statements("%f = fused(%x, %row) {\n%a = input f64[n, 4]\n%b = input f64[4]\n"
+                     "%c = mul(%a, %b)\n%d = tanh(%c)\noutput %c, %d\n}\n%y = byproduct(%f; 1)");
 }
 
 static void reductions_and_scans_match_finite_differences_even_at_zeros(void **state) {

@@ -100,6 +100,8 @@ static const char *const accepted[] = {
      "%a = input f32[n, 6]\n%go = input bool[]\noutput %go, %a, %i\n}"),
     ("fused(%x, %w) : f32[n, 4] {\n%a = input f32[n, 6]\n%b = input f32[6, 4]\n"
      "%c = matmul(%a, %b)\n%d = constant f32[] 0\n%e = max(%c, %d)\noutput %e\n}"),
+    ("%f = fused(%x) {\n%a = input f32[n, 6]\n%b = neg(%a)\n%c = lt(%a, %b)\noutput %b, %c\n}\n"
+     "byproduct(%f; 1) : bool[n, 6]"),
 };
 
 static status parse_with_operands(const char *statement, graph **g) {
@@ -248,6 +250,11 @@ static const struct {
     {"fused(%x, %w) {\n%a = input f32[n, 6]\n%b = input f32[6, 4]\n%c = matmul(%a, %b)\n"
      "%d = lt(%c, %c)\noutput %d\n}",
      "must be f32"},
+    {"fused(%x) {\n%a = input f32[n, 6]\n%b = neg(%a)\n%c = lt(%a, %b)\noutput %c, %b\n}",
+     "output 1 is float, so its first must be"},
+    {"%f = fused(%x) {\n%a = input f32[n, 6]\n%b = neg(%a)\n%c = abs(%a)\noutput %b, %c\n}\n"
+     "%g = neg(%f)\nbyproduct(%f; 1)",
+     "must follow its fused node"},
     {"%p = cast(%x; f64)\n%q = cast(%w; f64)\nfused(%p, %q) {\n%a = input f64[n, 6]\n"
      "%b = input f64[6, 4]\n%c = matmul(%a, %b)\n%d = cast(%c; f32)\noutput %d\n}",
      "must be f32"},
