@@ -57,7 +57,13 @@ static status run(program *p, caller *c) {
     for (int i = 0; i < SYMBOL_COUNT_MAX; i++)
         c->symbols[i] = UNBOUND;
     c->allocations = 0;
-    call made = {c->inputs, c->symbols, 1, c, allocate, host, c->profile, 0};
+    call made = {.inputs = c->inputs,
+                 .symbols = c->symbols,
+                 .threads = 1,
+                 .context = c,
+                 .allocate = allocate,
+                 .host = host,
+                 .profile = c->profile};
     status outcome = program_run(p, &made);
     c->failed_guard = made.failed_guard;
     return outcome;
@@ -177,7 +183,8 @@ static void a_symbol_that_nothing_binds_matters_only_if_it_is_read(void **state)
                          "output %y");
     caller c = {0};
     assert_fails(run(p, &c), RUSH_INVALID, "the size n needs an unbound symbol");
-    call given = {NULL, (int64_t[]){UNBOUND, 3}, 1, &c, allocate, NULL, NULL, 0};
+    call given = {
+        .symbols = (int64_t[]){UNBOUND, 3}, .threads = 1, .context = &c, .allocate = allocate};
     assert_ok(program_run(p, &given));
     assert_output(&c, 0, FLOATS(0, 1, 2));
     program_destroy(p);

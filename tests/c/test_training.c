@@ -10,7 +10,8 @@
 
 enum { SLOTS_MAX = 48, SYMBOL_COUNT_MAX = 8 };
 
-/* An input is named for its role: "fixed" ones need no gradient, and "spent" ones are overwritten. */
+/* An input is named for its role: "fixed" ones need no gradient, and "spent" ones are overwritten.
+ */
 static status create_joint(const graph *g, joint **j) {
     input_role roles[SLOTS_MAX];
     for (int i = 0; i < g->input_count; i++)
@@ -193,7 +194,8 @@ static void check_parts_in_turn(const char *source) {
     rng r = {5};
     sample given[SLOTS_MAX] = {0};
     for (int i = 0; i < slots; i++)
-        given[i] = draw(&r, g->sizes, i < inputs ? &g->inputs[i]->type : &g->outputs[i - inputs]->type);
+        given[i] =
+            draw(&r, g->sizes, i < inputs ? &g->inputs[i]->type : &g->outputs[i - inputs]->type);
     int64_t symbols[SYMBOL_COUNT_MAX];
     unbind(symbols);
     bool reached[SLOTS_MAX];
@@ -285,7 +287,8 @@ static void outputs_are_written_in_place_in_the_order_asked_for(void **state) {
     (void)state;
     graph *g = parse_graph("%x = input f32[2, 3, 4] order(0, 2, 1)\n%a = exp(%x)\n%b = sum(%x; 0)\n"
                            "%c = neg(%x)\n%d = permute(%c; 2, 0, 1)\noutput %a, %b, %d");
-    graph_set_deliveries(g, (delivery[]){{.any_order = true}, {.order = {2, 1, 0}}, {.order = {1, 0, 2}}});
+    graph_set_deliveries(
+        g, (delivery[]){{.any_order = true}, {.order = {2, 1, 0}}, {.order = {1, 0, 2}}});
     rng r = {3};
     sample x = draw(&r, g->sizes, &g->inputs[0]->type);
     x.tensor.layout = layout_dense(RUSH_F32, SHAPE(2, 3, 4), g->inputs[0]->order);
