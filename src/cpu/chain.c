@@ -163,7 +163,7 @@ static void choose_rows(chain *c) {
 /* For a chain that covers its whole output, in the order in which that lies. */
 static void choose_free_axes(translation *t) {
     uint8_t order[RANK_MAX];
-    memory_order(t->space, order);
+    layout_order(t->space, order);
     choose_axes(t, order, false);
     if (!failed(t))
         choose_rows(&t->chain);
@@ -294,19 +294,26 @@ static term add_node(translation *t, value n, term *const *operands) {
 
 /* ---- Finishing. */
 
+/* An output may be an operand too, or an epilogue's block, which its kernels read. */
+static bool coincide(const chain *c, int first, int second) {
+    const cell *a = &c->cells[first];
+    const cell *b = &c->cells[second];
+    return a == b || (a->home == HOME_BUFFER && b->home == HOME_BUFFER && a->buffer == b->buffer &&
+                      a->offset == b->offset);
+}
+
 static bool is_read_after(const chain *c, int read, int place) {
     for (const cell *each = c->cells + place + 1; each < c->cells + c->cell_count; each++)
         for (int i = 0; each->kernel && i < TILE_INPUTS; i++)
-            if (each->inputs[i] == read)
+            if (coincide(c, each->inputs[i], read))
                 return true;
     return false;
 }
 
-/* Lets the value's own kernel write to cell `to` if it can, and otherwise moves the value there. An
- * epilogue's block is an output that kernels read as well. */
+/* Lets the value's own kernel write to cell `to` if it can, and otherwise moves the value there. */
 static void write_output(translation *t, term *x, int to) {
     int last = stored_cell(t, x);
-    if (failed(t) || last == to)
+    if (failed(t) || coincide(&t->chain, last, to))
         return;
     chain *c = &t->chain;
     cell output = c->cells[to];

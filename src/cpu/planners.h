@@ -44,10 +44,6 @@ void plan_fold(planning *p, opcode op, double scale);
 
 void fail_index(const worker *w, int64_t index, int64_t size);
 
-static inline void memory_order(const layout *l, uint8_t order[RANK_MAX]) {
-    layout_order(l, order);
-}
-
 /* A dense tensor as [outer, length, inner] around one of its axes. */
 typedef struct axis_split {
     int64_t outer, length, inner;

@@ -95,7 +95,7 @@ void plan_fold(planning *p, opcode op, double scale) {
     const layout *result = &p->step->result.layout;
     dtype t = compute_dtype(x->layout.dtype);
     uint8_t order[RANK_MAX];
-    memory_order(&x->layout, order);
+    layout_order(&x->layout, order);
     int64_t shape[RANK_MAX] = {0};
     int64_t wanted[RANK_MAX] = {0};
     for (int place = 0; place < result->rank; place++) {
@@ -159,7 +159,7 @@ typedef struct walk_params {
 static void plan_walk(planning *p, task_fn *run, dtype result, double cycles) {
     const view *x = &p->step->operands[0];
     uint8_t order[RANK_MAX];
-    memory_order(&x->layout, order);
+    layout_order(&x->layout, order);
     walk_params job = {.op = p->step->node->is.op};
     job.in = plan_dense(p, x, compute_dtype(x->layout.dtype), order);
     job.out = plan_result(p, result, order);

@@ -31,7 +31,8 @@ static inline value node_main(value n) {
 }
 
 /* One kernel to plan, with every size known. The result is not empty, is dense in the node's
- * order, and overlaps no operand. Operands have any strides, and may be empty. */
+ * order, and overlaps no operand, except that a step of elementwise nodes alone may write over one
+ * that lies exactly as its result does. Operands have any strides, and may be empty. */
 typedef struct step step;
 
 struct step {

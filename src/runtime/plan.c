@@ -294,12 +294,43 @@ static status add_kernel(planner *p, value n, const placed *here) {
     return RUSH_OK;
 }
 
+static bool lies_as_result(const placed *x, value n, const layout *result) {
+    return x->offset == 0 && x->layout.dtype == result->dtype && x->layout.rank == result->rank &&
+           layout_count(&x->layout) == layout_count(result) &&
+           layout_is_dense(&x->layout, n->order);
+}
+
+/* A temporary that an elementwise step is the last to read, and reads only as it writes. Writing
+ * over it saves the memory, and fetching the result's cache lines. */
+static placed *find_overwritable(const planner *p, value n, const layout *result) {
+    if (!node_is_elementwise(n) && (n->is.op != OP_FUSED || fused_anchor(n)))
+        return NULL;
+    for (int i = 0; i < n->is.operand_count; i++) {
+        placed *storage = find(p, n->is.operands[i])->storage;
+        bool fits = storage->last_read == n->id && storage->buffer >= p->plan->first_temporary;
+        for (int k = 0; fits && k < n->is.operand_count; k++) {
+            const placed *x = find(p, n->is.operands[k]);
+            fits = x->storage != storage || lies_as_result(x, n, result);
+        }
+        if (fits)
+            return storage;
+    }
+    return NULL;
+}
+
 static status add_node(planner *p, value n) {
     placed *here = find(p, n);
     if (n->is.op == OP_GUARD)
         return add_kernel(p, n, here);
     if (here->storage != here || layout_count(&here->layout) == 0 || n->is.op == OP_BYPRODUCT)
         return RUSH_OK;
+    placed *overwritten = here->buffer == NO_BUFFER ? find_overwritable(p, n, &here->layout) : NULL;
+    if (overwritten) {
+        here->buffer = overwritten->buffer;
+        TRY(add_kernel(p, n, here));
+        overwritten->buffer = NO_BUFFER;
+        return RUSH_OK;
+    }
     TRY(give_buffer(p, here));
     if (n->is.op != OP_RESHAPE)
         return add_kernel(p, n, here);

@@ -69,6 +69,41 @@ static void groups_stay_apart_where_a_kernel_or_a_view_lies_between(void **state
                    "exp softmax add permute add");
 }
 
+static status run_optimized(const graph *g, const sample *inputs, sample *outputs) {
+    program *p = NULL;
+    TRY(program_create(g, best_backend(), &p));
+    status outcome = run_program(p, 2, inputs, outputs);
+    program_destroy(p);
+    return outcome;
+}
+
+static void a_chain_writes_over_an_operand_only_when_it_has_finished_with_it(void **state) {
+    (void)state;
+    static const char *const endings[] = {
+        "%b = neg(%a)\n%c = add(%b, %a)\n%y = softmax(%b)\noutput %y, %c",
+        "%t = permute(%a; 1, 0)\n%b = sub(%a, %t)\n%y = softmax(%b)\noutput %y",
+        "%r = slice(%a; 0, 0, 1, 1)\n%b = sub(%a, %r)\n%y = softmax(%b)\noutput %y"};
+    for (int i = 0; i < COUNT_OF(endings); i++) {
+        text source = {0};
+        text_append(&source, "%%x = input f32[80, 80]\n%%a = cumsum(%%x; 1)\n%s", endings[i]);
+        graph *g = parse_graph(text_chars(&source));
+        rng r = {2};
+        sample x = sample_random(&r, RUSH_F32, SHAPE(80, 80), PLACE_DENSE, -1, 1);
+        sample ours[2] = {0};
+        sample kept[3] = {0};
+        assert_ok(run_optimized(g, &x, ours));
+        graph_output(g, g->nodes[1]); /* which nothing may then write over */
+        assert_ok(run_optimized(g, &x, kept));
+        for (int k = 0; k < g->output_count - 1; k++)
+            assert_memory_equal(ours[k].tensor.data, kept[k].tensor.data, sizeof(float[80][80]));
+        samples_free(ours, 2);
+        samples_free(kept, 3);
+        sample_free(&x);
+        graph_destroy(g);
+        text_free(&source);
+    }
+}
+
 static void an_epilogue_may_store_only_masks(void **state) {
     (void)state;
     assert_outline(fuse,
@@ -293,6 +328,7 @@ int main(void) {
         cmocka_unit_test(a_reader_moves_up_to_its_last_operand_and_a_helper_down_to_its_reader),
         cmocka_unit_test(groups_stay_apart_where_a_kernel_or_a_view_lies_between),
         cmocka_unit_test(an_epilogue_may_store_only_masks),
+        cmocka_unit_test(a_chain_writes_over_an_operand_only_when_it_has_finished_with_it),
         cmocka_unit_test(bias_activation_and_residual_join_the_matmul),
         cmocka_unit_test(each_of_two_anchors_keeps_its_own_epilogue),
         cmocka_unit_test(an_epilogue_keeps_the_anchors_shape_and_dtype),

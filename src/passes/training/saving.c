@@ -52,7 +52,8 @@ static bool is_view(value n) {
 bool node_is_cheap(value n) {
     op_family family = op_table[n->is.op].family;
     return family == FAMILY_ELEMENTWISE || family == FAMILY_RANDOM || is_view(n) ||
-           n->is.op == OP_DETACH || n->is.op == OP_IOTA || n->is.op == OP_CONSTANT;
+           n->is.op == OP_DETACH || n->is.op == OP_IOTA || n->is.op == OP_CONSTANT ||
+           n->is.op == OP_CHANNEL_AFFINE;
 }
 
 static bool is_forward(const chooser *c, value n) {
