@@ -3,12 +3,15 @@
 import gc
 import random
 import weakref
+from itertools import accumulate
 
 import pytest
 import torch
 from torch.autograd import grad, gradcheck, gradgradcheck
+from torch.autograd.functional import hessian, jacobian
 from torch.utils.checkpoint import checkpoint
 
+import rushlight
 from checks import count
 from rushlight._autograd import Operand, Result, Segment
 from rushlight._ir.values import Graph, Value
@@ -296,6 +299,50 @@ def test_seeds_may_have_any_strides():
     wide = torch.randn(6, 8, dtype=x.dtype)
     for seed in wide[:, ::2].t(), wide[0, :6].expand(4, 6), wide[:4, :6].contiguous():
         torch.testing.assert_close(grad(fast(x), x, seed)[0], seed * x.cos())
+
+
+def test_seeds_may_be_negated_views_sparse_or_symbolic_zeros():
+    x = leaf(4, 6)
+    fast = Compiled(lambda x: (sin(x),), x)
+    values = torch.randn_like(x)
+    zeros = torch._efficientzerotensor(x.shape, dtype=x.dtype)
+    for seed, plain in (values._neg_view(), -values), (values.to_sparse(), values), (zeros, 0):
+        torch.testing.assert_close(grad(fast(x), x, seed)[0], plain * x.cos())
+
+
+def test_jacobians_and_hessians_can_be_vectorized():
+    tensors = leaf(3, 4), leaf(4), leaf(4)
+    fast = Compiled(layers, *tensors)
+    torch.testing.assert_close(
+        jacobian(fast, tensors, vectorize=True), jacobian(layers, tensors, vectorize=True)
+    )
+    ours, theirs = (
+        hessian(lambda *x, f=f: f(*x)[0].sum(), tensors, vectorize=True) for f in (fast, layers)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_a_backward_pass_under_vmap_is_refused():
+    x = leaf(3)
+    (y,) = Compiled(lambda x: (sin(x),), x)(x)
+    with pytest.raises(rushlight.Error, match="is_grads_batched"):
+        torch.vmap(lambda seed: grad(y, x, seed))(torch.eye(3, dtype=x.dtype))
+
+
+def test_saved_tensors_are_freed_before_the_last_gradient_is_made():
+    def function(x, w):
+        for _ in range(3):
+            x = tanh(x.matmul(w))
+        return (total(x, 1),)
+
+    tensors = leaf(1 << 15, 32, dtype=torch.float32), leaf(32, 32, dtype=torch.float32)
+    fast = Compiled(function, *tensors)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        fast(*tensors)[0].sum().backward()
+    events = profile.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    large = [size // tensors[0].nbytes for _, size in changes if abs(size) == tensors[0].nbytes]
+    assert max(accumulate(large)) == 3
 
 
 def test_one_segment_serves_every_batch_size_with_passes_interleaved():

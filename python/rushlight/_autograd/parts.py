@@ -10,11 +10,13 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 
 from rushlight import _native
 from rushlight._autograd.engine import wanted_inputs
+from rushlight._autograd.seeds import Gradients, is_plain, run_on_plain
 from rushlight._counters import counts
 from rushlight._errors import Error
 from rushlight._timing import KernelTimes, ProfileRow
 
 Order = tuple[int, ...]
+Slots = tuple[int, ...]
 
 _SYMBOL_BYTES = 8
 
@@ -79,7 +81,7 @@ class Backward(Differentiable):
         self._given = None if all(given) else given
         self.times = KernelTimes()
 
-    def __call__(self, tensors: list[Tensor], symbols: bytearray) -> Sequence[Tensor | None]:
+    def __call__(self, tensors: list[Tensor], symbols: bytearray) -> Gradients:
         """The gradient of each of the part's inputs, from its saved tensors and its seeds."""
         gradients = self._run(tensors, symbols) if self._result_count else []
         if self._given is None:
@@ -115,7 +117,7 @@ class Part:
     )
 
     def __init__(
-        self, joint: _native.Joint, index: int, inputs: Order, outputs: Order, saved: Order
+        self, joint: _native.Joint, index: int, inputs: Slots, outputs: Slots, saved: Slots
     ) -> None:
         self._joint, self._index = joint, index
         self.inputs, self.outputs, self.saved = inputs, outputs, saved
@@ -130,10 +132,17 @@ class Part:
             if slot in made and not self._varies[place]:
                 self.foreign.append(place)
 
-    def backward(self, node: Any, seeds: tuple[Tensor | None, ...]) -> Sequence[Tensor | None]:
+    def backward(self, node: Any, seeds: Gradients) -> Gradients:
         # A part that saves nothing may run again, as in eager.
-        tensors = list(node.saved_tensors) if self.saved else []
+        saved = list(node.saved_tensors) if self.saved else []
         node.maybe_clear_saved_tensors()
+        for seed in seeds:
+            if seed is not None and not is_plain(seed):
+                return run_on_plain(lambda plain: self._run(node, saved[:], plain), seeds)
+        return self._run(node, saved, seeds)
+
+    def _run(self, node: Any, tensors: list[Tensor], seeds: Gradients) -> Gradients:
+        """The list of saved tensors is used up, so that the run can free them as it goes."""
         differentiable = is_grad_enabled()
         wanted = wanted_inputs(node)
         pattern = [
@@ -147,10 +156,7 @@ class Part:
         return backward(tensors, node.symbols[:])
 
     def _compile(
-        self,
-        saved: list[Tensor],
-        seeds: tuple[Tensor | None, ...],
-        wanted: tuple[bool, ...] | None,
+        self, saved: list[Tensor], seeds: Gradients, wanted: tuple[bool, ...] | None
     ) -> Backward:
         """The tensors of this call serve as a guess at how later ones will lie."""
         assert self.orders is not None
