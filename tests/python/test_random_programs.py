@@ -1,4 +1,4 @@
-"""Seeded random programs of views, writes, arithmetic and reductions agree with eager."""
+"""Seeded random programs of views, writes, arithmetic and hooks agree with eager."""
 
 import random
 
@@ -55,10 +55,10 @@ STEPS = [
 ]
 
 
-def random_program(seed):
+def random_program(seed, steps=STEPS):
     rng = random.Random(seed)
     plan = [
-        (rng.choice(STEPS), rng.randrange(at + 2), rng.randrange(at + 2), rng.randrange(60))
+        (rng.choice(steps), rng.randrange(at + 2), rng.randrange(at + 2), rng.randrange(60))
         for at in range(rng.randint(3, 16))
     ]
 
@@ -91,3 +91,55 @@ def test_random_programs_match_eager_in_values_writes_and_aliases(batch, dynamic
             assert_same(ours, theirs, rtol=1e-4, atol=1e-4, msg=lambda text, s=seed: f"{s}: {text}")
             assert aliases(ours) == aliases(theirs), seed
     assert count("runs") == 75
+
+
+def _hooked(seen):
+    """Steps that stop gradients, that pause for hooks, and that miss a guard after a pause."""
+    tap, edit = torch.nn.Identity(), torch.nn.Identity()
+    tap.register_forward_hook(lambda _, __, y: seen.append(y))
+    edit.register_forward_pre_hook(lambda _, args: args[0].mul_(-1))
+    return [
+        lambda x, y, n: x.detach() * 2,
+        lambda x, y, n: x.clone().detach().requires_grad_() * 2,
+        torch.no_grad()(lambda x, y, n: x.add_(1) + 0),
+        lambda x, y, n: x.sin() if y.flatten()[0] > 0.0123 else x.cos(),
+        lambda x, y, n: edit(x),
+        *[lambda x, y, n: tap(x)] * 4,
+    ]
+
+
+def _outcome(function, inputs, seen):
+    seen.clear()
+    leaves = [x.clone().requires_grad_() for x in inputs]
+    arguments = [x * 1 for x in leaves]
+    tensors = [*function(*arguments), *arguments, *seen]
+    values = [(x.detach().clone(), x.requires_grad) for x in tensors]
+    loss = sum((x * (place + 1)).sin().sum() for place, x in enumerate(tensors))
+    return values, lambda: torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("batch", range(4))
+@torch.enable_grad()
+def test_random_programs_with_hooks_match_eagers_gradients(batch, dynamic):
+    compared = 0
+    for seed in range(25 * batch, 25 * (batch + 1)):
+        rng, seen = random.Random(seed), []
+        program = random_program(seed, STEPS + _hooked(seen))
+        fast = rushlight.compile(program, fullgraph=True, dynamic=dynamic)
+        rank = rng.randint(1, 3)
+        shapes = [[rng.choice([1, 2, 3, 5]) for _ in range(rank)] for _ in range(2)]
+        close = {"rtol": 1e-3, "atol": 1e-3, "msg": lambda text, s=seed: f"{s}: {text}"}
+        for shape in (shapes[0], shapes[0], shapes[0], shapes[1]):
+            inputs = [torch.randn(shape), torch.randn(shape)]
+            (ours, find_ours), (theirs, find_theirs) = (
+                _outcome(function, inputs, seen) for function in (fast, program)
+            )
+            assert_same(ours, theirs, **close)
+            try:
+                expected = find_theirs()
+            except RuntimeError:  # the program overwrites a tensor that eager has saved
+                continue
+            assert_same(find_ours(), expected, **close)
+            compared += 1
+    assert compared > 50

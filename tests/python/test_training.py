@@ -77,6 +77,14 @@ def test_an_output_gets_the_gradient_of_outputs_that_follow_from_it(compiler):
         yield grad(total + view[0].sum(), [hidden, copy, view], allow_unused=True)
 
 
+@as_in_eager
+def test_a_returned_slice_gets_the_gradient_of_what_follows_from_it(compiler):
+    fast = compiler(lambda x: (column := x.sin()[:, 1], column.exp().sum()))
+    for _ in range(2):
+        column, total = fast(sample())
+        yield column, grad(total, column)
+
+
 def _no_grad(x, w):
     with torch.no_grad():
         fixed = (x * w).exp()

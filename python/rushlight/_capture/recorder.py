@@ -156,6 +156,8 @@ class Recorder(TorchDispatchMode):
             self.pause(Pause("a write to a saved tensor", _nothing), [])
         if self.handover:
             return self.handover.call(func, args, kwargs)
+        if func is _LIFT and type(args[0]) is not Wrapper:
+            return self._lift(args[0])
         if func is _DETACH and self.trace(args[0]).needs_grad:
             return self.pause(Pause("detach_", func), [args[0]])
         result = self._record(func, args, kwargs)
@@ -187,8 +189,6 @@ class Recorder(TorchDispatchMode):
         return found.traced
 
     def _record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if func is _LIFT and type(args[0]) is not Wrapper:
-            return self._lift(args[0])
         if func.namespace == "profiler":
             return func(*args, **kwargs)
         operator = look_up(func)

@@ -64,6 +64,7 @@ class Template:
         self._kept: list[object] = []  # so that no id is used twice
         # Tensors are settled last, once it is known which of them share a storage.
         self._tensors: defaultdict[Storage, list[tuple[Traced, list[Build]]]] = defaultdict(list)
+        self._is_pausing = False
         self.outputs: list[Result] = []
         self.made: list[Any] = []  # the new objects that can change
         self.effects: list[Build] = []
@@ -75,7 +76,7 @@ class Template:
             raise Refusal(f"it sets {path}")
         build = self._describe(result)
         self._gather()
-        if type(result) is Wrapper and not self.effects and _stands_alone(result._traced):
+        if type(result) is Wrapper and not self.effects and self._stands_alone(result._traced):
             is_plain = result._traced.needs_grad or packed(result._traced)[1].is_plain
             self.is_first_output = is_plain and not (result.attributes() or _is_new_leaf(result))
         return build
@@ -84,6 +85,7 @@ class Template:
         self, arguments: tuple[Any, ...], values: tuple[Any, ...], carried: Sequence[Wrapper]
     ) -> Build:
         """The same for a leg that a pause ends. All that it makes anew is given last."""
+        self._is_pausing = True
         parts = [self._describe(part) for part in (arguments, values, tuple(carried))]
         self._gather()
         made = [self._builds[id(value)] for value in self.made]
@@ -226,10 +228,18 @@ class Template:
             return lambda frame: frame.outputs[index]
         return lambda frame: packing.unpack(frame.outputs[index])
 
+    def _stands_alone(self, traced: Traced) -> bool:
+        """Whether a tensor, if it is its storage's only result, needs nothing else of that storage.
+
+        One with gaps is returned dense if that lets it have the gradient of what was made from it.
+        """
+        keeps_strides = self._is_pausing or not traced.needs_grad
+        return traced.storage.input is None and (traced.is_dense(traced.order) or not keeps_strides)
+
     def _settle(self, storage: Storage, tensors: Sequence[tuple[Traced, list[Build]]]) -> None:
         storage.settle_doubts()
         first, settled = tensors[0]
-        if len(tensors) == 1 and _stands_alone(first):
+        if len(tensors) == 1 and self._stands_alone(first):
             settled.append(self._output(first, needs_grad=first.needs_grad))
             return
         if storage.input is not None:
@@ -271,11 +281,6 @@ class Template:
                 self.effects.append(
                     _refill(contents.target.register, list(map(self._describe, items)))
                 )
-
-
-def _stands_alone(traced: Traced) -> bool:
-    """Whether a tensor, if it is its storage's only result, needs nothing else of that storage."""
-    return traced.storage.input is None and traced.is_dense(traced.order)
 
 
 def _is_new_leaf(tensor: Wrapper) -> bool:
@@ -325,15 +330,17 @@ def _blank_maker(value: Any) -> Callable[[], Any]:
 
 def _view_of(base: Build, view: Traced) -> Build:
     shape, strides, (offset,) = dims(view.shape), dims(view.strides), dims([view.offset])
-    needs_grad = view.needs_grad
+    needs_grad, is_detached = view.needs_grad, view.is_detached
 
     def build(frame: Frame) -> torch.Tensor:
         tensor: torch.Tensor = base(frame)
         size = frame.size
         form = list(map(size, shape)), list(map(size, strides))
         start = tensor.storage_offset() + size(offset)
-        with torch.set_grad_enabled(needs_grad):
-            return (tensor if needs_grad else tensor.detach()).as_strided(*form, start)
+        if is_detached or (tensor.requires_grad and not needs_grad):
+            tensor = tensor.detach()
+        with torch.enable_grad():
+            return tensor.as_strided(*form, start)
 
     return build
 
