@@ -10,7 +10,7 @@ import rushlight
 
 MODEL = "distilbert/distilgpt2"
 LAYER = 3
-STRENGTH = 1.0
+STRENGTH = 0.8
 PROMPT = "Last weekend we went to see"
 TOWARDS = "It was all about the ocean, waves, ships, sailors, whales and the beach"
 AWAY_FROM = "It was all about the thing, stuff, parts, people, matters and the rest"

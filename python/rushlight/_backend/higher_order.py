@@ -77,7 +77,7 @@ def _cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]
 
 def _register_hook(tensor: torch.Tensor, body: Body, *captured: Any) -> torch.Tensor:
     packed = _pack(captured)
-    tensor.register_hook(lambda grad: _unpack(body, grad, *packed))  # type: ignore[no-untyped-call]
+    tensor.register_hook(lambda grad: _unpack(body, grad, *packed))
     return tensor
 
 
