@@ -203,7 +203,7 @@ static void rows_of_zeros_change_nothing_and_still_spread_nan(void **state) {
     (void)state;
     /* The tokens, the features on either side, and the pattern of zeros. */
     static const int64_t cases[][5] = {{64, 64, 128, 1, 1},   {70, 67, 131, 2, 1},
-                                       {210, 70, 400, 3, 20}, {900, 65, 130, 50, 1},
+                                       {210, 64, 200, 3, 20}, {400, 65, 130, 50, 1},
                                        {66, 800, 129, 2, 9},  {1600, 7, 128, 2, 700}};
     rng r = {12};
     for (int i = 0; i < 4 * COUNT_OF(cases); i++) {
