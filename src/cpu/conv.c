@@ -289,14 +289,21 @@ static void plan_as_product(planning *p, const conv_shape *s, bool flipped, cons
     plan_product(p, &what);
 }
 
-/* At stride 1 it is a plain convolution, unless it cuts off more than the padding that it would
- * take. Less than a vector of outputs is also better left to plan_transposed. */
+/* Whether a transposed convolution at stride 1 is better done as `plain`. That cannot cut the
+ * picture, multiplies zeros for each pixel that the picture gains, and wants vectors of outputs. */
+static bool plain_form_pays(const dense_kernels *k, const conv_shape *plain) {
+    if (plain->y.before < 0 || plain->x.before < 0 || plain->inputs == 0)
+        return false;
+    const double growth =
+        (double)(plain->y.output * plain->x.output) / (double)(plain->y.input * plain->x.input);
+    return 2 * plain->outputs >= k->lanes && growth <= (winograd_pays(k, plain) ? 2 : 1.2);
+}
+
 static void plan_any_transposed(planning *p, const conv_shape *s, const view *y) {
     conv_shape plain = *s;
     plain.y = transposed_phase(&s->y, 0).plain;
     plain.x = transposed_phase(&s->x, 0).plain;
-    if (s->y.stride == 1 && s->x.stride == 1 && plain.y.before >= 0 && plain.x.before >= 0 &&
-        s->inputs > 0 && s->outputs >= p->kernels->lanes)
+    if (s->y.stride == 1 && s->x.stride == 1 && plain_form_pays(p->kernels->dense, &plain))
         plan_as_product(p, &plain, true, y);
     else
         plan_transposed(p, s, y);

@@ -20,7 +20,8 @@ enum {
     /* Of an image that is read in place, in one product. */
     PASS_ROWS = 192,
     /* Fewer pixels would not repay storing a part's result and adding it. */
-    PART_PIXELS_MIN = 512
+    PART_PIXELS_MIN = 512,
+    GROUP_PARTS_MAX = 32
 };
 
 /* Some pixels of dy, packed, and where in the image their windows start. */
@@ -270,6 +271,9 @@ static void plan_direct(planning *p, const weight_grad *of) {
     const int64_t wanted = plan_task_count(p, d.blocks * of->pixels, pixel_cycles);
     const int64_t most_parts = larger_of(1, of->pixels / PART_PIXELS_MIN);
     int64_t parts = smaller_of(piece_count(wanted, d.blocks), most_parts);
+    /* Narrow groups share cache lines, so all of them pass over a few pixels at a time. */
+    if (s->groups > 1 && of->in_place)
+        parts = larger_of(parts, smaller_of(most_parts, GROUP_PARTS_MAX));
     if (parts > 1 && d.blocks % p->threads != 0)
         parts = smaller_of(round_up(parts, p->threads), most_parts);
     d.parts = (sharing){of->pixels, parts};

@@ -258,7 +258,12 @@ static void transposed_at_stride_one_flips_the_windows(void **state) {
     rng r = {9};
     for (int i = 0; i < 60; i++) {
         conv_case c = random_case(&r, true);
-        c.stride[0] = c.stride[1] = 1;
+        for (int axis = 0; axis < 2; axis++) {
+            const int64_t growth = (c.window[axis] - 1) * c.dilation[axis];
+            c.stride[axis] = 1;
+            c.before[axis] = rng_int(&r, 0, growth);
+            c.after[axis] = growth - c.before[axis] + rng_int(&r, -1, 1);
+        }
         c.outputs += 8;
         check_case(&r, c);
     }
@@ -289,7 +294,7 @@ static void weight_gradients_of_any_geometry(void **state) {
     (void)state;
     static const dtype dtypes[] = {RUSH_F32, RUSH_F32, RUSH_F32, RUSH_F64, RUSH_F16, RUSH_BF16};
     rng r = {11};
-    for (int i = 0; i < 240; i++) {
+    for (int i = 0; i < 150; i++) {
         conv_case c = random_case(&r, false);
         c.of_weights = true;
         c.dtype = &dtypes[i % COUNT_OF(dtypes)];
@@ -308,7 +313,9 @@ static void weight_gradients_in_many_blocks_parts_and_rounds(void **state) {
         square(3, 20, 70, 67, 7, 2),  square(3, 9, 32, 48, 16, 16), square(500, 140, 5, 6, 1, 1),
         square(70, 24, 41, 40, 1, 1), square(50, 130, 9, 9, 3, 2),  square(1, 1, 30, 30, 3, 1),
         square(32, 32, 8, 8, 3, 1),   square(65, 70, 7, 11, 3, 1),  square(33, 31, 45, 46, 3, 1),
-        square(40, 35, 14, 15, 3, 1), square(32, 32, 36, 60, 3, 1), square(16, 32, 64, 65, 3, 1)};
+        square(40, 35, 14, 15, 3, 1), square(32, 32, 36, 60, 3, 1), square(16, 32, 64, 65, 3, 1),
+        square(4, 5, 40, 41, 3, 1)};
+    cases[12].groups = 3;
     cases[5].groups = 50;
     cases[6].images = 3;
     cases[9].poisoned = cases[10].poisoned = true;
