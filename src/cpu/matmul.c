@@ -1,7 +1,7 @@
 /* Plans a matmul: brings its operands' layouts to a batch of products. */
 #include "cpu/dense.h"
 
-#include "cpu/product.h"
+#include "cpu/deep_product.h"
 #include "cpu/wide.h"
 
 static weight_layout matrix_layout(const layout *b) {
@@ -126,6 +126,9 @@ void plan_matmul(planning *p) {
         what.packed = true;
     }
     what.finishing = plan_finishing(p, &c, NULL);
-    plan_product(p, &what);
+    if (product_is_deep(&what))
+        plan_deep_product(p, &what);
+    else
+        plan_product(p, &what);
     plan_finish(p, &c);
 }

@@ -187,6 +187,19 @@ static void a_transposed_left_operand_as_in_a_weights_gradient(void **state) {
     }
 }
 
+static void a_deep_and_narrow_product_is_summed_from_slices_of_its_depth(void **state) {
+    (void)state;
+    static const int64_t shapes[][3] = {{2, 768, 1}, {9, 1543, 17}, {40, 3100, 33}};
+    static const char *const chains[] = {NULL, "b", "rt"};
+    rng r = {12};
+    for (int i = 0; i < 3 * COUNT_OF(shapes); i++) {
+        const int64_t *s = shapes[i / 3];
+        sample left = transposed_sample(&r, RUSH_F32, 1, s[0], s[1]);
+        sample right = sample_random(&r, RUSH_F32, SHAPE(1, s[1], s[2]), i % PLACE_COUNT, -1, 1);
+        check_operands(&r, left, right, chains[i % 3], (int)rng_int(&r, 1, 3));
+    }
+}
+
 /* Keeps one row of the first matrix in `every`, in runs of `run`, and gives the rest zeros of
  * either sign. Some that are kept are zeros but for one element. */
 static void zero_rows(rng *r, const sample *s, int64_t every, int64_t run) {
@@ -315,6 +328,7 @@ int main(void) {
         cmocka_unit_test(chains_apply_once_and_in_order),
         cmocka_unit_test(operands_with_any_strides),
         cmocka_unit_test(a_transposed_left_operand_as_in_a_weights_gradient),
+        cmocka_unit_test(a_deep_and_narrow_product_is_summed_from_slices_of_its_depth),
         cmocka_unit_test(rows_of_zeros_change_nothing_and_still_spread_nan),
         cmocka_unit_test(batches_broadcast),
         cmocka_unit_test(every_dtype),

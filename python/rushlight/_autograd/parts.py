@@ -19,6 +19,7 @@ Order = tuple[int, ...]
 Slots = tuple[int, ...]
 
 _SYMBOL_BYTES = 8
+_LARGEST_NOTED_BLOCK = 16 << 20
 
 # The input of a node that has no other, since a result needs a gradient only if an input does.
 with torch.inference_mode(mode=False):
@@ -57,12 +58,23 @@ class Differentiable:
                 with torch.enable_grad():
                     return self.attach(tensors, outputs, symbols)
             slots = [*tensors, *outputs]
+            if self._parts[0].orders is None:
+                self._learn(slots, outputs)
             symbols = symbols[: self._symbol_bytes]
             for part in self._parts:
                 _apply(
                     *([slots[slot] for slot in part.inputs] or [_ANCHOR]), (part, slots, symbols)
                 )
         return outputs[: self._result_count]
+
+    def _learn(self, slots: list[Tensor], outputs: list[Tensor]) -> None:
+        """Take the first run as a guess at the later ones."""
+        for part in reversed(self._parts):
+            part.orders = tuple(axis_order(slots[slot]) for slot in part.inputs)
+        # Each step would otherwise fault in the pages that the last one freed: glibc returns free
+        # memory to the system once there is twice the largest block that it has seen freed.
+        size = min(sum(output.nbytes for output in outputs), _LARGEST_NOTED_BLOCK)
+        torch.empty(size, dtype=torch.uint8, device="cpu")
 
     def backward_rows(self) -> Iterator[ProfileRow]:
         for part in reversed(self._parts):
@@ -181,8 +193,6 @@ class Rushlight(torch.autograd.Function):
         part, slots, node.symbols = arguments[-1]
         node.part = part
         node.set_materialize_grads(False)
-        if part.orders is None:
-            part.orders = tuple(axis_order(slots[slot]) for slot in part.inputs)
         if part.saved:
             saved = [slots[slot] for slot in part.saved]
             # Two nodes that held each other's results would never be freed.
