@@ -78,7 +78,8 @@ static status pass_dependents(divider *v, value from, value to) {
     return add_dependents(v, to);
 }
 
-static status find_dependents(divider *v, const bool *varies, const bool *is_result, int results) {
+static status find_dependents(divider *v, const bool *varies, const bool *is_result,
+                              size_t results) {
     for (int id = v->graph->node_count - 1; id >= 0; id--) {
         value n = v->graph->nodes[id];
         if (is_result[id]) {
@@ -162,7 +163,7 @@ status divide(const graph *g, const bool *varies, const value *results, int resu
     if (v.bits && v.buckets && v.dependents && d->part && d->crosses) {
         for (int i = 0; i < result_count; i++)
             d->crosses[results[i]->id] = true;
-        outcome = find_dependents(&v, varies, d->crosses, result_count);
+        outcome = find_dependents(&v, varies, d->crosses, (size_t)result_count);
     }
     if (outcome == RUSH_OK)
         outcome = number_parts(&v, d);
