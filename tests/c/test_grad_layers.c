@@ -26,8 +26,8 @@ static void matmul_matches_finite_differences_however_it_broadcasts(void **state
     static const char *const cases[] = {
         "%a = input f64[n, m]\n%b = input f64[m, 2]\n%y = matmul(%a, %b)",
         "%a = input f64[n, n]\n%y = matmul(%a, %a)",
-        "%a = input f64[n, m, 3]\n%w = input f64[2, 3]\n%b = permute(%w; 1, 0)\n%y = matmul(%a, "
-        "%b)",
+        ("%a = input f64[n, m, 3]\n%w = input f64[2, 3]\n%b = permute(%w; 1, 0)\n"
+         "%y = matmul(%a, %b)"),
         "%a = input f64[2, 3]\n%b = input f64[n, 3, m]\n%y = matmul(%a, %b)",
         "%a = input f64[n, 1, 2, 3]\n%b = input f64[m, 3, 2]\n%y = matmul(%a, %b)",
         "%a = input f64[2, n, 2, 3]\n%b = input f64[1, 1, n, 3, 1]\n%y = matmul(%a, %b)",
