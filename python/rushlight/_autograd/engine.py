@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 # False within `autograd.grad` and `backward(inputs=...)`, which run only part of the graph.
-_runs_every_node = torch.autograd._is_checkpoint_valid
+_runs_every_node: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 _will_execute = torch._C._will_engine_execute_node
 
 
