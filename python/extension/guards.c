@@ -1,8 +1,8 @@
 /* Guards: a list of checks that decides whether a recording holds for a call.
  *
  * A load reads one register and fills the next free one; a test reads one. The first check that
- * fails or raises ends the list. Each check belongs to a leg of the call, and is made again before
- * later legs until it lapses. guards.py writes these lists and documents each check. */
+ * fails or raises ends the list. A schedule says which checks come before each leg of the call.
+ * guards.py writes these lists and documents each check. */
 #include "extension.h"
 
 #include <math.h>
@@ -19,7 +19,6 @@ struct check {
     load_fn *load;
     test_fn *test;
     int subject, target; /* registers */
-    int leg, until;      /* its own leg, and the first in which it is no longer made */
     int fleeting;        /* it tells nothing of a leg that is already over */
     Py_ssize_t number;
     PyObject *object;    /* borrowed from the guards' description */
@@ -28,12 +27,18 @@ struct check {
     int dim_count;
 };
 
+typedef struct agenda {
+    int64_t *checks;
+    int count;
+} agenda;
+
 typedef struct {
     PyObject_HEAD
     PyObject *description;
     PyObject *program; /* or None */
     check *checks;
-    int check_count, register_count, tensor_count;
+    agenda *legs;
+    int leg_count, check_count, register_count, tensor_count;
     size_t seen_capacity;
 } guards_object;
 
@@ -232,11 +237,10 @@ static const struct {
     {"empty", NULL, test_empty},
 };
 
-/* Reads (kind, subject, number, object, leg, until, fleeting). */
+/* Reads (kind, subject, number, object, fleeting). */
 static bool check_from_tuple(PyObject *tuple, check *c) {
     const char *name;
-    if (!PyArg_ParseTuple(tuple, "sinOiip", &name, &c->subject, &c->number, &c->object, &c->leg,
-                          &c->until, &c->fleeting))
+    if (!PyArg_ParseTuple(tuple, "sinOp", &name, &c->subject, &c->number, &c->object, &c->fleeting))
         return false;
     for (size_t i = 0; i < sizeof kinds / sizeof *kinds; i++) {
         if (strcmp(name, kinds[i].name) != 0)
@@ -269,16 +273,30 @@ static bool read_checks(guards_object *self) {
     return true;
 }
 
+static bool read_schedule(guards_object *self, PyObject *legs) {
+    self->legs = memory_new((size_t)PyTuple_Size(legs), sizeof(agenda));
+    if (!self->legs)
+        return raise_status(RUSH_NO_MEMORY);
+    while (self->leg_count < PyTuple_Size(legs)) {
+        agenda *leg = &self->legs[self->leg_count];
+        leg->checks = ints_from_tuple(PyTuple_GetItem(legs, self->leg_count++), &leg->count);
+        if (!leg->checks)
+            return false;
+    }
+    return true;
+}
+
 static PyObject *guards_new(PyTypeObject *class, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
-    PyObject *description, *compiled = Py_None;
-    if (!PyArg_ParseTuple(args, "O!|O!", &PyTuple_Type, &description, program_type, &compiled))
+    PyObject *description, *legs, *compiled = Py_None;
+    if (!PyArg_ParseTuple(args, "O!O!|O!", &PyTuple_Type, &description, &PyTuple_Type, &legs,
+                          program_type, &compiled))
         return NULL;
     guards_object *self = (guards_object *)PyType_GenericAlloc(class, 0);
     if (!self)
         return NULL;
     self->description = Py_NewRef(description);
     self->program = Py_NewRef(compiled);
-    if (!read_checks(self))
+    if (!read_checks(self) || !read_schedule(self, legs))
         Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -294,6 +312,9 @@ static void guards_dealloc(guards_object *self) {
     for (int i = 0; i < self->check_count; i++)
         memory_free(self->checks[i].dims);
     memory_free(self->checks);
+    for (int i = 0; i < self->leg_count; i++)
+        memory_free(self->legs[i].checks);
+    memory_free(self->legs);
     Py_XDECREF(self->description);
     Py_XDECREF(self->program);
     object_free((PyObject *)self);
@@ -320,14 +341,17 @@ static bool passes(check *c, match_object *match) {
 
 /* None if the checks before a leg pass, or else the index of the first that does not. */
 static PyObject *check_leg(guards_object *self, match_object *match, int leg, bool is_over) {
-    for (int i = 0; i < self->check_count && self->checks[i].leg <= leg; i++) {
-        check *c = &self->checks[i];
-        bool is_first_load = c->load && c->leg == leg;
-        if (c->until <= leg || (is_over && c->fleeting && !is_first_load) || passes(c, match))
+    if (leg < 0 || leg >= self->leg_count)
+        return raise_status(fail(RUSH_INVALID, "the guards have no leg %d", leg));
+    const agenda *due = &self->legs[leg];
+    for (int i = 0; i < due->count; i++) {
+        check *c = &self->checks[due->checks[i]];
+        bool is_first_load = c->load && !match->registers[c->target];
+        if ((is_over && c->fleeting && !is_first_load) || passes(c, match))
             continue;
         if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception))
             PyErr_Clear();
-        return PyErr_Occurred() ? NULL : PyLong_FromLong(i);
+        return PyErr_Occurred() ? NULL : PyLong_FromLongLong(due->checks[i]);
     }
     Py_RETURN_NONE;
 }

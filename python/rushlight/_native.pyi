@@ -138,7 +138,13 @@ class Joint:
 
 @final
 class Guards:
-    def __new__(cls, checks: tuple[tuple[Any, ...], ...], program: Program = ..., /) -> Guards: ...
+    def __new__(
+        cls,
+        checks: tuple[tuple[Any, ...], ...],
+        schedule: tuple[_Ints, ...],
+        program: Program = ...,
+        /,
+    ) -> Guards: ...
     def match(
         self, args: tuple[object, ...], kwargs: dict[str, object], is_over: bool = ..., /
     ) -> Match | int:

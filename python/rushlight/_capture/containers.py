@@ -41,7 +41,9 @@ def visit_container(reach: Reach, source: Source) -> None:
     if path.endswith(HOOK_TABLES):  # whose hooks are guarded where they are called
         reach.checks.test("length", source, type(value), len(value)).once(fleeting=True)
         return
-    if not path.endswith(_MODULE_TABLES):
+    if path.endswith(_MODULE_TABLES):
+        source.owner = source.load.owner
+    else:
         reach.checks.test("distinct", source)
     visit_contents(reach, source)
 

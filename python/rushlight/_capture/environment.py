@@ -24,7 +24,7 @@ class Environment:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._patches = Patches(recorder)
+        self.patches = Patches(recorder)
         self._settings = Settings.current()
         self._is_outside = False
         self._keys = (
@@ -35,18 +35,14 @@ class Environment:
     @contextlib.contextmanager
     def below_autograd(self) -> Iterator[None]:
         """Where operators are seen whole."""
-        torch.set_autocast_cache_enabled(False)
-        try:
-            with torch._C._AutoDispatchBelowADInplaceOrView():
-                yield
-        finally:
-            self._settings.install()
+        with self._settings.applied(), torch._C._AutoDispatchBelowADInplaceOrView():
+            yield
 
     @contextlib.contextmanager
     def inside(self) -> Iterator[None]:
         recorder = self._recorder
-        recorder.watcher.unpatched = self._patches.lifted
-        with self._patches, recorder, recorder.watcher:
+        recorder.watcher.unpatched = self.patches.lifted
+        with self.patches, recorder, recorder.watcher:
             try:
                 yield
             finally:
@@ -68,7 +64,7 @@ class Environment:
                 restore.callback(torch._C._push_on_torch_dispatch_stack, mode)
             restore.enter_context(self._settings.applied())
             restore.enter_context(torch._C._ForceDispatchKeyGuard(*self._keys))
-            restore.enter_context(self._patches.lifted())
+            restore.enter_context(self.patches.lifted())
             lock.release()
             restore.callback(lock.acquire)
             yield

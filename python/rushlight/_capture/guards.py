@@ -19,13 +19,15 @@ A test passes if:
     shape      that slot has these sizes and strides, which binds the symbols among them
     holds      the condition on sizes `number` is true
 
-A check is made before its own leg. A pause may change anything, so it is made again before each
-later leg until it lapses. A load must then find the object that it found before.
+A check is made before its own leg. A pause may change anything, so it is made again before later
+legs until it lapses: before each, or if a module owns it, before those that use that module. A load
+must then find the object that it found before.
 """
 
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -66,19 +68,29 @@ class Check:
     until: int = _NEVER  # the leg at which it lapses
     fleeting: bool = False  # what it looks at cannot be put back as an earlier leg saw it
     target: int = -1  # the register that a load fills
+    owner: int | None = None  # a module's register
 
     def once(self, *, fleeting: bool = False) -> Check:
         self.until, self.fleeting = self.leg + 1, fleeting
         return self
 
 
-_FOR_C = operator.attrgetter("kind", "subject", "number", "object", "leg", "until", "fleeting")
+_FOR_C = operator.attrgetter("kind", "subject", "number", "object", "fleeting")
 
 
 class Source:
     """An object that the call can reach, and the register in which the guards hold it."""
 
-    __slots__ = ("is_argument", "is_given", "is_weight", "load", "path", "register", "value")
+    __slots__ = (
+        "is_argument",
+        "is_given",
+        "is_weight",
+        "load",
+        "owner",
+        "path",
+        "register",
+        "value",
+    )
 
     def __init__(self, load: Check, value: Any, *, is_argument: bool) -> None:
         self.load = load
@@ -86,6 +98,7 @@ class Source:
         self.path = load.path
         self.value = value
         self.is_argument = is_argument
+        self.owner: int | None = None  # the module that is the only way to what is inside it
         self.is_given = False  # by a pause, in nothing but tuples
         self.is_weight = False  # registered in a module, as a parameter or a buffer
 
@@ -143,6 +156,7 @@ class Checks:
         self.registers = Registers([args, kwargs, None])
         self.args = self._preset(0, "args")
         self.kwargs = self._preset(1, "kwargs")
+        self.used: list[list[Source]] = [[]]  # by each leg: modules, and tensors
         self._conditions: set[int] = set()
 
     def _preset(self, register: int, path: str) -> Source:
@@ -151,6 +165,7 @@ class Checks:
 
     def start_leg(self, given: tuple[Any, ...]) -> Source:
         self.leg += 1
+        self.used.append([])
         self.registers[_GIVEN] = given
         source = self._preset(_GIVEN, "")
         source.is_given = True
@@ -160,11 +175,13 @@ class Checks:
         self, kind: str, parent: Source | None, path: str, value: Any, how: object, number: int = 0
     ) -> Source:
         check = Check(kind, parent.register if parent else 0, number, how, path, self.leg)
-        check.target = len(self.registers)
+        check.target, check.owner = len(self.registers), parent.owner if parent else None
         self.all.append(check)
         self.registers.append(value)
         source = Source(check, value, is_argument=parent is not None and parent.is_argument)
-        if kind == "constant":
+        if kind == "namespace":
+            source.owner = check.owner
+        elif kind == "constant":
             check.once()
         elif parent and kind == "index" and _is_fixed_tuple(parent):
             check.once()
@@ -191,6 +208,7 @@ class Checks:
 
     def test(self, kind: str, source: Source, expected: object = None, number: int = 0) -> Check:
         check = Check(kind, source.register, number, expected, source.path, self.leg)
+        check.owner = source.owner
         self.all.append(check)
         is_settled = kind in ("is", "equal", "same") and source.load.kind not in _COMPUTING_LOADS
         return (
@@ -225,9 +243,33 @@ class Checks:
         checks = [c for c in self.all if c.until > c.leg or c.target >= 0]
         if program is None:
             checks = [c for c in checks if c.leg == 0 and c.kind not in SIZE_CHECKS]
-        checks.sort(key=operator.attrgetter("leg"))
         table = () if program is None else (program,)
-        return Guards(_native.Guards(tuple(map(_FOR_C, checks)), *table), checks, self.places)
+        schedule = self._schedule(checks, self.used if program else self.used[:1])
+        native = _native.Guards(tuple(map(_FOR_C, checks)), schedule, *table)
+        return Guards(native, checks, self.places)
+
+    @staticmethod
+    def _schedule(checks: list[Check], used: list[list[Source]]) -> tuple[tuple[int, ...], ...]:
+        """For each leg, the indices of the checks to make before it."""
+        if len(used) == 1:
+            return (tuple(range(len(checks))),)
+        born: list[list[int]] = [[] for _ in used]
+        for index, check in enumerate(checks):
+            born[check.leg].append(index)
+        loads = {check.target: index for index, check in enumerate(checks)}
+        lasting: defaultdict[int | None, list[int]] = defaultdict(list)  # by owner
+        schedule = []
+        for leg, sources in enumerate(used):
+            # A loop that began in an earlier leg reaches its next module without using the parent.
+            again = {loads[source.register] for source in sources}
+            for owner in {None, *(source.owner for source in sources)}:
+                lasting[owner] = [i for i in lasting[owner] if checks[i].until > leg]
+                again.update(lasting[owner])
+            earlier = sorted(i for i in again if checks[i].leg < leg < checks[i].until)
+            schedule.append((*earlier, *born[leg]))
+            for index in born[leg]:
+                lasting[checks[index].owner].append(index)
+        return tuple(schedule)
 
 
 def _is_fixed_tuple(source: Source) -> bool:

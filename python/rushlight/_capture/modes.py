@@ -41,7 +41,6 @@ class Settings(NamedTuple):
     grad: bool
     autocast: bool
     autocast_dtype: torch.dtype
-    autocast_cache: bool
 
     @staticmethod
     def current() -> Settings:
@@ -50,7 +49,6 @@ class Settings(NamedTuple):
             torch.is_grad_enabled(),
             torch.is_autocast_enabled("cpu"),
             torch.get_autocast_dtype("cpu"),
-            torch.is_autocast_cache_enabled(),
         )
 
     def install(self) -> None:
@@ -58,28 +56,36 @@ class Settings(NamedTuple):
         torch._C._set_grad_enabled(self.grad)
         torch.set_autocast_enabled("cpu", self.autocast)
         torch.set_autocast_dtype("cpu", self.autocast_dtype)
-        torch._C.set_autocast_cache_enabled(self.autocast_cache)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        before = Settings.current()
+        before, caching = Settings.current(), torch.is_autocast_cache_enabled()
         is_same = before.inference == self.inference
         with contextlib.nullcontext() if is_same else torch.inference_mode(self.inference):
             self.install()
+            torch._C.set_autocast_cache_enabled(False)  # nothing here would clear it
             try:
                 yield
             finally:
                 before.install()
+                torch._C.set_autocast_cache_enabled(caching)
 
     def call(
         self, function: Callable[..., Any], arguments: Sequence[Any]
     ) -> tuple[Any, Exception | None, Settings]:
         """Call under these settings. Gives the result or the error, and the settings by then."""
-        with self.applied():
-            try:
-                return function(*arguments), None, Settings.current()
-            except Exception as error:  # noqa: BLE001 - the caller raises it in its place
-                return None, error, Settings.current()
+        before = Settings.current()
+        if before != self:
+            with self.applied():
+                return self.call(function, arguments)
+        try:
+            result, error = function(*arguments), None
+        except Exception as raised:  # noqa: BLE001 - the caller raises it in its place
+            result, error = None, raised
+        finally:
+            if (after := Settings.current()) != before:
+                before.install()
+        return result, error, after
 
 
 def records_gradients() -> bool:

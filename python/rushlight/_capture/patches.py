@@ -224,6 +224,13 @@ def _call_impl(
     return recorder.hooks.call(module, args, kwargs)
 
 
+def _use_module(module: torch.nn.Module, name: str) -> Any:
+    recorder = _active.recorder
+    if recorder and not recorder.watcher.paused:
+        recorder.used_modules.add(id(module))
+    return super(torch.nn.Module, module).__getattribute__(name)
+
+
 def _autograd_stand_ins() -> Iterator[tuple[Any, str, object]]:
     for owner, names in _PAUSING.items():
         for name in names:
@@ -267,6 +274,13 @@ class Patches:
         self._originals = [
             (owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in self._stand_ins
         ]
+
+    def follow_modules(self) -> None:
+        """See which modules are used from now on, as the guards of later legs need."""
+        change = torch.nn.Module, "__getattribute__", _use_module
+        self._stand_ins.append(change)
+        self._originals.append((*change[:2], _ABSENT))
+        _install([change])
 
     def __enter__(self) -> None:
         _install(self._stand_ins)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import weakref
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,6 +21,7 @@ from rushlight._capture.template import Template
 from rushlight._capture.wrapper import Wrapper
 
 if TYPE_CHECKING:
+    from rushlight._capture.environment import Environment
     from rushlight._capture.recorder import Recorder
 
 _DIVERGED = (
@@ -42,13 +41,13 @@ class Pauses:
         self,
         recorder: Recorder,
         journal: Journal,
-        outside: Callable[[], contextlib.AbstractContextManager[None]],
+        environment: Environment,
         *,
         hands_over: bool,
     ) -> None:
         self._recorder = recorder
         self._journal = journal
-        self._outside = outside
+        self._environment = environment
         self._hands_over = hands_over  # to PyTorch, once the journal has run out
         self._lessons = recorder.tape.lessons
         self._ahead = list(journal.passed)
@@ -87,6 +86,7 @@ class Pauses:
         recorder, tape = self._recorder, self._recorder.tape
         if not self.legs:
             recorder.hooks.foresee()
+            self._environment.patches.follow_modules()
         settings = Settings.current()
         variables = tuple(recorder.reach.set_variables())
         template = self._start_template()
@@ -150,6 +150,9 @@ class Pauses:
         touched = read + [
             f for f in inputs.by_id.values() if (f.written or f.is_looked_up) and not f.node
         ]
+        modules = [reach.sources[key] for key in recorder.used_modules if key in reach.sources]
+        reach.checks.used[-1] += [*modules, *(found.source for found in touched)]
+        recorder.used_modules.clear()
         leg = Leg(
             program=program,
             segment=segment,
@@ -173,7 +176,7 @@ class Pauses:
         recorder = self._recorder
         frame = Frame(recorder.reach.checks.registers, recorder.tape.native.hints())
         frame.blanks = {id(blank): blank for blank in made}
-        with self._outside():
+        with self._environment.outside():
             try:
                 stop = leg.run(frame, self._journal, None)
                 if stop is None:
@@ -228,7 +231,7 @@ class Pauses:
 
     def _hand_over(self, carried: list[weakref.ref[Wrapper]], given: Given) -> None:
         recorder = self._recorder
-        handover = Handover(self._outside, self._journal.done)
+        handover = Handover(self._environment.outside, self._journal.done)
         reals = {id(ref()): real for ref, real in zip(carried, given.carried, strict=True)}
         for wrapper in recorder.tape.live_wrappers():
             older = wrapper._traced.whole_input

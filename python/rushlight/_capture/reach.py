@@ -125,6 +125,7 @@ class Reach:
         return self._substitutes.get(id(value), value) is not value
 
     def _visit_tensor(self, source: Source, *, replaceable: bool) -> Any:
+        source.owner = source.load.owner
         is_tensor = self.checks.test("type", source, type(source.value))
         source.is_given &= not vars(source.value)
         if source.is_given:  # which may be another tensor again: a leg checks what it writes to
@@ -201,6 +202,8 @@ class Reach:
             ):
                 self._expose(self._namespace(self.checks.call(source, _VARS), f"{source.path}."))
             return
+        if issubclass(kind, torch.nn.Module) and not _reads_itself(kind):
+            source.owner = source.register
         self.checks.test("type", source, kind)
         if isinstance(value, kinds.CONTAINERS):
             visit_container(self, source)
@@ -270,11 +273,14 @@ class Reach:
                 self.look_up(namespace, ("forward",))
             else:
                 self._expose(namespace)
-                # Operators and the like call these without naming them.
+                # Operators and the like call these without naming them. No hook replaces one.
                 special = [
                     n for n, item in entries.items() if n.startswith("__") and callable(item)
                 ]
+                first = len(self.checks.all)
                 self.look_up(namespace, special)
+                for check in self.checks.all[first:]:
+                    check.once()
 
     def globals(self, entries: dict[str, Any]) -> Namespace:
         if id(entries) in self._namespaces:
@@ -336,6 +342,7 @@ class Reach:
                 namespace.loads[name] = source.load
                 if name in _DECLARATIONS:
                     self.checks.test("is", source, item)
+                    source.load.once()
                     continue
                 substitute = self.visit(source)
                 if substitute is not item and namespace.read().get(name) is item:
@@ -462,6 +469,13 @@ class Reach:
 
 
 _VARS = operator.attrgetter("__dict__")
+
+
+def _reads_itself(kind: type) -> bool:
+    """Whether a module's attributes may be read without the recording seeing that it is used."""
+    return any(
+        "__getattribute__" in vars(b) for b in kind.__mro__[: kind.__mro__.index(torch.nn.Module)]
+    )
 
 
 def _has_dict(value: Any) -> bool:

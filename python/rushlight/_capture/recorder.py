@@ -64,6 +64,7 @@ class Recorder(TorchDispatchMode):
         self.watcher = Watcher(self.reach, self.note_refusal)
         self.origins = Origins()
         self.hooks = Hooks(self)
+        self.used_modules: set[int] = set()  # by id, in this leg if it is not the first
         self.compile_part = compile_part
         self.handover: Handover | None = None  # set once PyTorch has taken the call over
         self.failure: Exception | None = None  # of a leg's run

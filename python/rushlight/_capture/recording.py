@@ -144,7 +144,7 @@ class _Attempt:
             self._checks, self._tape, subject.snapshot, subject.exclusion, call.compile_part
         )
         self._environment = Environment(recorder)
-        recorder.pauses = Pauses(recorder, call, self._environment.outside, hands_over=hands_over)
+        recorder.pauses = Pauses(recorder, call, self._environment, hands_over=hands_over)
         self._grad_mode = torch.is_grad_enabled()
 
     def run(self) -> Recording | Refused | Finished | None:
