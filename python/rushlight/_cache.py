@@ -39,7 +39,7 @@ MAX_GRAPHS = 32
 # Recordings for one cause, other than sizes and hooks, after which it leaves calls to PyTorch.
 MAX_RECOMPILES = 8
 
-_CATCHES = "it catches an exception of an operator or a hook"
+_CATCHES = "an operator or a hook raised, and the call went on in PyTorch"
 _LEAK = "it keeps a tensor where the recording cannot see it"
 
 
@@ -117,7 +117,7 @@ class Cache:
         entry.aim(self.shortcut)
         return result
 
-    def _fail(self, error: Exception, call: _Call) -> Any:
+    def _fail(self, error: BaseException, call: _Call) -> Any:
         """PyTorch makes the writes that come before an error, or finds that it is handled."""
         try:
             result = self._call_eagerly(call)
@@ -144,6 +144,7 @@ class Cache:
             counts["guard_misses"] += 1
 
         cause, hopeless = self._blame_values(call) if call.halfway else self._blame(call, refusals)
+        self._doubt(call)
         if hopeless:
             return self._eager(f"{cause}, {MAX_RECOMPILES} times", call)
         with lock:
@@ -160,6 +161,12 @@ class Cache:
         if entry is None:  # another thread has compiled a graph meanwhile
             return self.call(*call.args, **call.kwargs)
         return self._first_run(entry, call)
+
+    def _doubt(self, call: _Call) -> None:
+        causes = [stop.cause for _, stop in call.halfway]
+        causes += [entry.recording.guards.miss(failed) for entry, failed in call.misses]
+        changed = {c.path for c in causes if isinstance(c, Miss) and c.kind == "equal"}
+        self.subject.lessons.doubted |= {path for path in changed if "." in path}
 
     def _blame(self, call: _Call, refusals: list[Miss]) -> tuple[str | Miss, bool]:
         """Why no graph fits, and whether that has happened too often for another to help."""

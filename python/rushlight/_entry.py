@@ -79,8 +79,9 @@ class Entry:
             assert isinstance(match, _native.Match)
             passed = leg.pause(frame, call)
             call.history = History(guards.checks, guards.places, match)
-            if passed.error:
-                return Failure(passed.error)
+            error = passed.given.error
+            if error is not None and leg.cannot_resume(error):
+                return Failure(error)
             number = len(call.passed)
             failed = guards.native.resume(match, number, passed.given, frame.symbols, False)
             if failed is not None:

@@ -23,17 +23,13 @@ from rushlight._function import CompiledFunction, Options
 class State:
     """What a compiled module does not share with its original."""
 
-    __slots__ = ("compiled", "forward", "original")
+    __slots__ = ("__wrapped__", "compiled", "forward", "original")
 
     def __init__(self, original: torch.nn.Module, compiled: CompiledFunction) -> None:
         self.original = original
         self.compiled = compiled
         self.forward: Callable[..., Any] = compiled
-
-    @property
-    def __wrapped__(self) -> tuple[CompiledFunction, torch.nn.Module]:
-        """Leads an enclosing recording to all that `forward` can read."""
-        return self.compiled, self.original
+        self.__wrapped__ = compiled, original  # leads an enclosing recording to all that they read
 
 
 class _Forward:

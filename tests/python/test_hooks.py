@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.modules import module as everywhere
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import rushlight
 from checks import as_in_eager, count, error_of, gradients
@@ -373,6 +373,134 @@ def test_a_hook_that_always_runs_does_when_a_kernel_fails(compiler):
     for index in (5, 1, 5, 2):
         x = torch.tensor([index])
         yield error_of(fast, x)[1] if index > 2 else fast(x), seen
+
+
+class Stop(Exception):  # noqa: N818
+    pass
+
+
+@pytest.mark.parametrize("caught", [False, True])
+@as_in_eager
+def test_a_hook_that_stops_each_call_early_costs_one_compile(compiler, caught):
+    model, cleaned = Net(), torch.zeros(())
+
+    def stop(_, __, y):
+        error = Stop("enough")
+        error.output = y
+        raise error
+
+    def function(x):
+        try:
+            return model(x)
+        except Stop as error:
+            if caught:
+                return error.output * 2
+            raise
+        finally:
+            cleaned.add_(1)
+
+    model.second.norm.register_forward_hook(stop)
+    fast = compiler(function)
+    for _ in range(4):
+        yield fast(sample()) if caught else error_of(fast, sample()), cleaned
+    assert count("compiles") == (fast is not function)
+    yield compiler(torch.neg)(cleaned)
+
+
+@as_in_eager
+def test_an_interrupt_in_a_hook_unwinds_forward(compiler):
+    model, interrupts = Net(), [False, False, True]
+
+    def interrupt(*_):
+        if interrupts.pop(0):
+            raise KeyboardInterrupt
+
+    def function(x):
+        with model.first.register_forward_hook(interrupt):
+            return model(x)
+
+    fast = compiler(function)
+    yield fast(sample()), fast(sample())
+    with pytest.raises(KeyboardInterrupt):
+        fast(sample())
+    yield len(model.first._forward_hooks)
+
+
+@as_in_eager
+def test_a_hook_may_log_to_an_attribute_whose_name_forward_uses_elsewhere(compiler):
+    model = nn.Sequential(nn.Tanh(), Apply(lambda x: x.mean()))
+    model[0].register_forward_hook(lambda m, _, y: setattr(m, "mean", round(y.mean().item(), 4)))
+    fast = compiler(model)
+    for _ in range(12):
+        yield fast(sample()), model[0].mean
+    assert count("compiles") <= 3
+
+
+@as_in_eager
+def test_forward_sees_an_attribute_that_a_hook_sets_on_a_tensor(compiler):
+    model, factors = nn.Sequential(nn.Tanh(), Apply(lambda x: x * x.factor)), iter([2, 2, 3, 2])
+    model[1].register_forward_pre_hook(lambda _, args: setattr(args[0], "factor", next(factors)))
+    fast = compiler(model)
+    for _ in range(4):
+        yield fast(sample())
+
+
+@as_in_eager
+def test_a_hook_may_change_a_later_layer_in_a_loop(compiler):
+    layers, slopes = nn.ModuleList([nn.LeakyReLU() for _ in range(4)]), iter([0, 0, 1, 0, 2, 0])
+
+    def change(*_):
+        slope = next(slopes)
+        if slope == 1:
+            layers[3].negative_slope = 0.5
+        elif slope == 2:
+            layers[2] = nn.Tanh()
+
+    layers[0].register_forward_hook(change)
+    layers[1].register_forward_hook(lambda *_: None)
+    fast = compiler(lambda x: [x := layer(x) for layer in layers])
+    for _ in range(6):
+        yield fast(sample())
+
+
+@as_in_eager
+def test_a_compiled_child_and_a_hook_may_share_a_compiled_parent(compiler):
+    model = nn.Sequential(Block(), compiler(Block()))
+    model[0].register_forward_hook(lambda _, __, y: y * 2)
+    fast = compiler(model)
+    for _ in range(3):
+        yield step(fast)
+
+
+@as_in_eager
+def test_a_view_that_has_been_used_still_gets_its_hooks(compiler):
+    layer, seen = nn.Linear(4, 4), []
+
+    def function(x):
+        left, right = layer(x).chunk(2, 1)
+        column = left[:, 0]
+        total = (left * right).sum() + column.sin().sum()
+        right.register_hook(lambda g: seen.append(g) or g * 3)
+        left.retain_grad()
+        return total, column, left
+
+    fast = compiler(function)
+    for _ in range(3):
+        total, column, left = fast(sample())
+        column.register_hook(torch.neg)
+        total.backward()
+        yield seen, left.grad, gradients(layer)
+
+
+@as_in_eager
+def test_cached_parametrisations_train(compiler):
+    model = parametrizations.spectral_norm(nn.Linear(4, 4))
+    fast = compiler(model)
+    for _ in range(3):
+        with parametrize.cached():
+            y = fast(sample()) + fast(sample())
+        (y + fast(sample())).sum().backward()
+        yield y, gradients(model)
 
 
 REPARAMETRISATIONS = {

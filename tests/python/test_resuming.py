@@ -108,7 +108,7 @@ def test_a_value_that_never_repeats_ends_with_pytorch(compiler):
     assert count("compiles") <= 8
 
 
-@as_in_eager(fullgraph=False)
+@as_in_eager
 def test_forward_may_catch_what_a_hook_raises(compiler):
     layer, calls = nn.Linear(4, 4).double(), []
 

@@ -1,5 +1,7 @@
 """Autograd through compiled functions, held to eager's."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -362,6 +364,59 @@ def test_changing_a_saved_tensor_inside_forward_raises_in_backward(compiler, fun
     for _ in range(2):
         y = fast(sample())
         yield y, error_of(y.sum().backward)
+
+
+@as_in_eager
+def test_a_write_through_data_is_not_noticed_by_autograd(compiler):
+    codes = torch.randn(4, 4)
+
+    def function(x):
+        hidden = (x @ codes).tanh()
+        codes.data.mul_(0.9)
+        hidden.data.clamp_(-0.5, 0.5)
+        return hidden
+
+    fast = compiler(function)
+    for _ in range(3):
+        x = sample()
+        yield grad(fast(x).sum(), x), codes
+
+
+@as_in_eager
+def test_batch_norms_statistics_do_not_spoil_an_earlier_call(compiler):
+    model = nn.BatchNorm1d(4)
+    fast = compiler(model)
+    for _ in range(2):
+        (model(sample(8, 4)) * fast(sample(8, 4))).sum().backward()
+        yield gradients(model)
+
+
+@pytest.mark.parametrize("kind", [nn.RNNCell, nn.GRUCell, nn.LSTMCell])
+@as_in_eager
+def test_recurrent_cells_train(compiler, kind):
+    cell = kind(4, 4)
+    fast = compiler(lambda x: cell(x, cell(x))[0])
+    for _ in range(2):
+        fast(sample()).sum().backward()
+        yield gradients(cell)
+
+
+@as_in_eager
+def test_a_tensor_that_a_memoised_function_keeps_has_its_gradient(compiler):
+    weight = sample()
+    bounded = functools.cache(lambda: weight.tanh())  # noqa: PLW0108
+    fast = compiler(lambda x: x * bounded())
+    for _ in range(3):
+        yield grad(fast(sample()).sum(), weight, retain_graph=True)
+
+
+@as_in_eager
+def test_a_gradient_penalty_through_an_absolute_value(compiler):
+    fast = compiler(mlp())
+    for _ in range(2):
+        x = sample()
+        (slope,) = grad(fast(x).abs().sum(), x, create_graph=True)
+        yield grad(slope.square().sum(), x)
 
 
 @torch.enable_grad()

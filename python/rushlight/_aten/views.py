@@ -167,7 +167,7 @@ def unbind(x: Traced, dim: int = 0) -> list[Traced]:
     return [select(x, dim, index) for index in range(x.shape[axis_of(dim, x.rank)])]
 
 
-@view("split_with_sizes unsafe_split_with_sizes split.sizes")
+@view("split_with_sizes split.sizes")
 def split_with_sizes(x: Traced, lengths: Sequence[Int], dim: int = 0) -> list[Traced]:
     parts = []
     start: Int = 0
@@ -178,12 +178,22 @@ def split_with_sizes(x: Traced, lengths: Sequence[Int], dim: int = 0) -> list[Tr
     return parts
 
 
-@view("split.Tensor unsafe_split.Tensor")
+@view("split.Tensor")
 def split(x: Traced, length: Int, dim: int = 0) -> list[Traced]:
     size = x.shape[axis_of(dim, x.rank)]
     require(length > 0)
     count = max(int(ceil_div(size, length)), 1)
     return split_with_sizes(x, [*[length] * (count - 1), size - length * (count - 1)], dim)
+
+
+@view("unsafe_split.Tensor")
+def unsafe_split(x: Traced, length: Int, dim: int = 0) -> list[Traced]:
+    return split(x.unversioned(), length, dim)
+
+
+@view("unsafe_split_with_sizes")
+def unsafe_split_with_sizes(x: Traced, lengths: Sequence[Int], dim: int = 0) -> list[Traced]:
+    return split_with_sizes(x.unversioned(), lengths, dim)
 
 
 @view("diagonal")

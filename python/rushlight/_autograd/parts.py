@@ -35,6 +35,17 @@ def axis_order(tensor: Tensor) -> Order:
     return tuple(sorted(axes, key=lambda axis: -strides[axis]))
 
 
+def _in_order_of_use(tensors: list[Tensor]) -> list[Tensor]:
+    """Make the hooks of a node's inputs fire as in eager, the last used first.
+
+    The node gives all their gradients at once. Autograd runs its newer nodes first, so a view of
+    each, made in order, decides theirs.
+    """
+    return [
+        t.view_as(t) if t._backward_hooks or t._post_accumulate_grad_hooks else t for t in tensors
+    ]
+
+
 class Differentiable:
     """A program whose first outputs are results, and whose others serve its parts."""
 
@@ -62,9 +73,8 @@ class Differentiable:
                 self._learn(slots, outputs)
             symbols = symbols[: self._symbol_bytes]
             for part in self._parts:
-                _apply(
-                    *([slots[slot] for slot in part.inputs] or [_ANCHOR]), (part, slots, symbols)
-                )
+                inputs = _in_order_of_use([slots[slot] for slot in part.inputs])
+                _apply(*(inputs or [_ANCHOR]), (part, slots, symbols))
         return outputs[: self._result_count]
 
     def _learn(self, slots: list[Tensor], outputs: list[Tensor]) -> None:

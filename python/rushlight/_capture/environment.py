@@ -43,6 +43,8 @@ class Environment:
         recorder = self._recorder
         recorder.watcher.unpatched = self.patches.lifted
         with self.patches, recorder, recorder.watcher:
+            if recorder.tape.lessons.doubted:
+                self.patches.follow_modules()
             try:
                 yield
             finally:

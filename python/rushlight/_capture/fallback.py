@@ -110,6 +110,7 @@ class Fallback:
             if target.shape != new.shape:
                 raise Refusal(f"{name} changes the shape of a tensor in place")
             target.overwrite(new.value)
+            target.count_write()
         return self._present(returned, outcome, operands)
 
     def _describe(self, leaf: Any) -> object:

@@ -49,7 +49,7 @@ class Past:
     def __init__(self, history: History, present: int) -> None:
         self._history = history
         self._present = present
-        self._changes = [*self._find_fields(), *self._find_items()]
+        self._changes = list(self._find(lambda then, now: not same_items(then, now)))
         self._twins: dict[int, tuple[Any, Any]] = {}
         # By id, whether tensors required a gradient, if that cannot be put back.
         self.flags: dict[int, bool] = {}
@@ -67,8 +67,10 @@ class Past:
     def replace(self, originals: Sequence[Any], twins: Sequence[Any]) -> None:
         """Let objects that the function has made a second time take the place of the first."""
         self._twins.update((id(o), (o, twin)) for o, twin in zip(originals, twins, strict=True))
-        self._changes += self._find_fields(holding=set(map(id, originals)))
-        self._changes += self._find_items(holding=set(map(id, originals)))
+        ids = set(map(id, originals))
+        self._changes += self._find(
+            lambda then, now: same_items(then, now) and not ids.isdisjoint(map(id, now))
+        )
 
     def translate(self, value: Any) -> Any:
         if id(value) in self._twins:
@@ -98,19 +100,24 @@ class Past:
         for name, value in read_slots(original, kinds.slot_names(type(original))).items():
             object.__setattr__(twin, name, self.translate(value))
 
-    def _find_fields(self, holding: set[int] | None = None) -> Iterator[_Change]:
-        """Fields that have changed; or else those that have not, and hold one of some objects."""
-        classes, registers = self._history.places.classes, self._history.registers
+    def _find(self, matters: Callable[[list[Any], list[Any]], bool]) -> Iterator[_Change]:
+        """The fields and the containers for which what they held and hold passes a test."""
+        _, places, registers = self._history
         for check, register, key, then in self._fields():
             target = registers[register]
             if check.kind in ("item", "lacks"):
                 now = dict.get(target, key, ABSENT)
-                access = IN_CLASS if register in classes else IN_DICT
-                target = classes.get(register, target)
+                access = IN_CLASS if register in places.classes else IN_DICT
+                target = places.classes.get(register, target)
             else:
                 now, access = read_slots(target, (key,)).get(key, ABSENT), IN_SLOT
-            if now is not then if holding is None else now is then and id(now) in holding:
+            if matters([then], [now]):
                 yield _Change(check, target, functools.partial(_put, access, key), then, now)
+        for check, register, items in places.listings:
+            if check.leg < self._present:
+                then = [registers[i.target] if type(i) is Check else i for i in items]
+                if matters(then, now := items_of(registers[register])):
+                    yield _Change(check, registers[register], refill, then, now)
 
     def _fields(self) -> Iterator[tuple[Check, int, Any, Any]]:
         checks, places, registers = self._history
@@ -128,16 +135,6 @@ class Past:
         for check, register, names in places.empty_slots:
             if check.leg < self._present:
                 yield from ((check, register, name, ABSENT) for name in names)
-
-    def _find_items(self, holding: set[int] | None = None) -> Iterator[_Change]:
-        registers = self._history.registers
-        for check, register, items in self._history.places.listings:
-            if check.leg < self._present:
-                then = [registers[i.target] if type(i) is Check else i for i in items]
-                now = items_of(registers[register])
-                same = same_items(then, now)
-                if not same if holding is None else same and holding.intersection(map(id, now)):
-                    yield _Change(check, registers[register], refill, then, now)
 
 
 def _put(access: Access, key: Any, target: Any, value: Any) -> None:

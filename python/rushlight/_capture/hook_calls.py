@@ -23,14 +23,14 @@ PARTIAL_HOOK = "a module has a hook from register_backward_hook"
 class Place(NamedTuple):
     """All that a recording depends on of the hooks around one `forward`, global ones included."""
 
-    before: bool
-    before_takes_kwargs: bool
+    before: bool = False
+    before_takes_kwargs: bool = False
     # Whether any hook is in each gap: before, between and after the forward hooks that are traced.
-    after: tuple[bool, ...]
-    after_takes_kwargs: bool
-    always: bool
-    backward: bool
-    partial_backward: bool  # from register_backward_hook
+    after: tuple[bool, ...] = (False,)
+    after_takes_kwargs: bool = False
+    always: bool = False
+    backward: bool = False
+    partial_backward: bool = False  # from register_backward_hook
 
 
 class Link(Token):

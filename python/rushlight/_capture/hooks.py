@@ -19,8 +19,6 @@ from rushlight._capture.hook_calls import Call, Hook, Place
 from rushlight._capture.legs import Pause
 from rushlight._capture.modes import records_gradients
 from rushlight._capture.names import names_in
-from rushlight._capture.trees import leaves
-from rushlight._capture.wrapper import Wrapper
 
 if TYPE_CHECKING:
     from rushlight._capture.recorder import Recorder
@@ -53,37 +51,32 @@ class Hooks:
             return forward(*args, **kwargs)
         link = None
         try:
-            if self._pauses_before(place, args):
+            if self._pauses_before(place):
                 shown = kwargs if place.before_takes_kwargs else None
                 args, new, link = self._pause(module, hook_calls.call_before, [module, args, shown])
                 kwargs = kwargs if new is None else new
             # A list, so that the pause can be left with the only reference to the result.
             result = [forward(*args, **kwargs)]
-        except Exception:
-            if self._recorder.handover:
+        except Exception as error:
+            if not self._recorder.handover and id(error) not in self._recorder.pauses.errors:
+                self._recorder.operator_raised |= place.always  # so PyTorch will run the call
+            elif place.always:
                 self._pause(module, hook_calls.call_after_error, [Call(module, args, kwargs)])
-            else:
-                self._recorder.operator_raised |= place.always
             raise
         self._call_after(Call(module, args, kwargs), result, link)
         return result[0]
 
-    def _pauses_before(self, place: Place, args: tuple[Any, ...]) -> bool:
+    def _pauses_before(self, place: Place) -> bool:
         if not records_gradients():
             return place.before
         self._recorder.saw_grad_mode = True
         if place.partial_backward:
             self._recorder.refuse(hook_calls.PARTIAL_HOOK)
-        # A view that a forward hook gets must have been what the module used, in autograd's eyes.
-        has_view = any(
-            type(arg) is Wrapper and arg._traced.needs_grad and arg._traced.steps
-            for arg in leaves(args)
-        )
-        return place.before or place.backward or (has_view and any(place.after))
+        return place.before or place.backward
 
     def _call_after(self, call: Call, result: list[Any], link: hook_calls.Link | None) -> None:
         module = call.module
-        place = self._look(module) or _NOWHERE
+        place = self._look(module) or Place()
         traced = self._traced_hooks(module) if len(place.after) > 1 else ()
         if not place.after_takes_kwargs:
             call = call._replace(kwargs=None)
@@ -210,6 +203,3 @@ class Hooks:
             and item.get(unset) is not self._context.get(item, unset)
             for item in (value, *getattr(value, "__dict__", {}).values())
         )
-
-
-_NOWHERE = Place(False, False, (False,), False, False, False, False)

@@ -89,6 +89,7 @@ class Input:
         self.node: Value | None = None
         self.is_looked_up = False  # by a host node
         self.written = False
+        self.is_counted = False  # a write to it moves its version, as most do
         self.is_tracked = False  # autograd sees a write to it
         self.overlaps = False  # another input, so that a write ends the leg
         storage = self.traced.storage
@@ -252,7 +253,7 @@ class Inputs:
         for key, found in list(self.by_id.items()):
             if found.is_transient and found.wrapper is not None:
                 wrapper_id, reference = id(found.wrapper), weakref.ref(found.wrapper)
-                found.wrapper = None
+                found.wrapper = None  # which frees it at once, unless the function holds it
                 found.wrapper = reference()
                 if found.wrapper is None:
                     self._checks.retire(self.by_id.pop(key).checks)
@@ -267,6 +268,10 @@ class Inputs:
             found.start_leg(requires_grad=flag)
             if found.wrapper is not None:
                 found.wrapper.requires_grad = found.needs_grad
+                for name in found.attributes:
+                    del vars(found.wrapper)[name]
+                vars(found.wrapper).update(vars(found.tensor))
+            found.attributes = dict(vars(found.tensor))
         return gone
 
     def must_commit(self) -> bool:

@@ -25,6 +25,7 @@ class Given(NamedTuple):
     """All that a leg takes over from the leg and the pause before it."""
 
     outcome: Any  # what the pause returned
+    error: BaseException | None  # what it raised instead
     settings: Settings  # as the pause left them
     carried: tuple[torch.Tensor, ...]  # the computed tensors that the function still held
     made: tuple[Any, ...]  # its other new objects that have been stored, or shown to the pause
@@ -37,7 +38,6 @@ class Passed(NamedTuple):
     done: list[Done]  # by its host nodes
     sizes: list[int]  # the values of the symbols that it bound
     given: Given
-    error: Exception | None = None  # what the pause raised
 
 
 class Journal:

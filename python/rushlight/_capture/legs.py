@@ -60,7 +60,7 @@ class Halfway(NamedTuple):
 class Failure(NamedTuple):
     """A kernel, a host node or a pause raised."""
 
-    error: Exception
+    error: BaseException
 
 
 class Pause(NamedTuple):
@@ -126,7 +126,7 @@ class Leg:
         if isinstance(outputs, int):
             return self._explain(outputs)
         if self.segment is not None:
-            outputs = self.segment.attach(_in_order_of_use(tensors), outputs, frame.symbols)
+            outputs = self.segment.attach(tensors, outputs, frame.symbols)
         frame.outputs = outputs
         for effect in self.effects:
             effect(frame)
@@ -152,28 +152,20 @@ class Leg:
         finally:
             for variable, token in tokens:
                 variable.reset(token)
-        given = Given(outcome, after, carried, made)
+        given = Given(outcome, error, after, carried, made)
         symbols = memoryview(frame.symbols).cast("q")
-        passed = Passed(self, journal.done, [symbols[i] for i in self.bound], given, error)
+        passed = Passed(self, journal.done, [symbols[i] for i in self.bound], given)
         journal.passed.append(passed)
         journal.done = []
         return passed
+
+    def cannot_resume(self, error: BaseException | None) -> bool:
+        """Whether the pause raised what no leg follows: an operator's error, or an interrupt."""
+        is_operator = self.ending is not None and bool(self.ending.pause.reason)
+        return error is not None and (is_operator or not isinstance(error, Exception))
 
     def skip(self, frame: Frame, passed: Passed) -> None:
         """Bind what a run would, from one that a leg with the same key has made."""
         symbols = memoryview(frame.symbols).cast("q")
         for index, size in zip(self.bound, passed.sizes, strict=True):
             symbols[index] = size
-
-
-def _in_order_of_use(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Make the hooks of leaves fire as in eager, the last used first.
-
-    One node gives all their gradients at once. Autograd runs its newer nodes first, so a view of
-    each, made in order, decides theirs.
-    """
-    for place, tensor in enumerate(tensors):
-        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
-            with torch.enable_grad():
-                tensors[place] = tensor.view_as(tensor)
-    return tensors

@@ -21,6 +21,10 @@ class Lessons:
     # Memoised functions that have kept a recording's tensors: once, and so often as to be bypassed.
     leaked_into: set[object] = field(default_factory=set)
     bypassed: set[object] = field(default_factory=set)
+    # The paths of plain values that have been seen to change.
+    doubted: set[str] = field(default_factory=set)
+    # Lines and operators whose views must be made real at once, to be on their gradient's path.
+    real_views: frozenset[tuple[str, object]] = frozenset()
     # The code of the hooks that are part of the function, and are traced through.
     traced_hooks: set[CodeType] = field(default_factory=set)
     # For each tensor's path and rank: its sizes and strides, with None for those that have varied.

@@ -72,7 +72,7 @@ class Settings(NamedTuple):
 
     def call(
         self, function: Callable[..., Any], arguments: Sequence[Any]
-    ) -> tuple[Any, Exception | None, Settings]:
+    ) -> tuple[Any, BaseException | None, Settings]:
         """Call under these settings. Gives the result or the error, and the settings by then."""
         before = Settings.current()
         if before != self:
@@ -80,7 +80,7 @@ class Settings(NamedTuple):
                 return self.call(function, arguments)
         try:
             result, error = function(*arguments), None
-        except Exception as raised:  # noqa: BLE001 - the caller raises it in its place
+        except BaseException as raised:  # noqa: BLE001 - the caller raises it in its place
             result, error = None, raised
         finally:
             if (after := Settings.current()) != before:

@@ -31,6 +31,8 @@ class Outcome:
         self._operands = operands
         self._reads_gradient = any(operand.needs_grad for operand in operands)
         self._is_tracked = self._reads_gradient and row.has_gradient and records_gradients()
+        for operand in operands if self._is_tracked else ():
+            operand.is_used = True
         if self._is_tracked and operator.saves_operands:
             for operand in operands[operator.in_place :]:  # what is overwritten is saved as a copy
                 operand.storage.is_saved = True
@@ -82,6 +84,7 @@ class Outcome:
         if any(target.overlaps_in_part(other) for other in self._operands[1:]):
             raise Refusal("it writes to a tensor that overlaps another operand")
         value = value.cast(target.dtype)
+        target.count_write()
         if not (self._reads_gradient and value.dtype.is_floating_point):
             target.write(value)
         elif self._is_tracked:
@@ -102,6 +105,7 @@ class Outcome:
         if any(other.storage is target.storage and other is not target for other in self._operands):
             raise Decline("`out` shares memory with an operand")
         target.overwrite(value.detach() if value.dtype.is_floating_point else value)
+        target.count_write()
         return out
 
     def _write_tracked(self, target: Traced, value: Value) -> None:

@@ -113,6 +113,13 @@ def _refused(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
+def _data(original: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    alias = original(tensor)
+    if type(alias) is Wrapper:
+        alias._traced = alias._traced.unversioned()
+    return alias
+
+
 def _format(
     tensor: torch.Tensor, specification: str, original: Any = torch.Tensor.__format__
 ) -> Any:
@@ -177,7 +184,11 @@ def _stand_ins() -> Iterator[tuple[Any, str, object]]:
             property(_refused(name, slot.__get__), _refused(name, slot.__set__), slot.__delete__),
         )
     data: Any = tensor.data
-    yield tensor, "data", property(data.__get__, _refused("data = ...", data.__set__))
+    yield (
+        tensor,
+        "data",
+        property(functools.partial(_data, data.__get__), _refused("data = ...", data.__set__)),
+    )
     yield tensor, "__format__", _format
     for name in ("getattr", "hasattr", "setattr"):
         yield builtins, name, _naming(getattr(builtins, name))
@@ -228,6 +239,8 @@ def _use_module(module: torch.nn.Module, name: str) -> Any:
     recorder = _active.recorder
     if recorder and not recorder.watcher.paused:
         recorder.used_modules.add(id(module))
+        if recorder.tape.lessons.doubted:
+            recorder.watcher.unwatched(recorder.reach.read_from, module, name)
     return super(torch.nn.Module, module).__getattribute__(name)
 
 
@@ -276,11 +289,12 @@ class Patches:
         ]
 
     def follow_modules(self) -> None:
-        """See which modules are used from now on, as the guards of later legs need."""
+        """See each read of a module's attributes from now on, which slows them."""
         change = torch.nn.Module, "__getattribute__", _use_module
-        self._stand_ins.append(change)
-        self._originals.append((*change[:2], _ABSENT))
-        _install([change])
+        if change not in self._stand_ins:
+            self._stand_ins.append(change)
+            self._originals.append((*change[:2], _ABSENT))
+            _install([change])
 
     def __enter__(self) -> None:
         _install(self._stand_ins)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import weakref
+from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from rushlight import _errors
-from rushlight._autograd import Segment
+from rushlight._autograd import Result, Segment
 from rushlight._capture.guards import Source
 from rushlight._capture.handover import Handover
 from rushlight._capture.history import History, Past
+from rushlight._capture.hosts import run_host
 from rushlight._capture.journal import Given, Journal, Passed
 from rushlight._capture.legs import Build, Ending, Failure, Frame, Leg, Pause
 from rushlight._capture.modes import Settings
@@ -28,6 +32,20 @@ _DIVERGED = (
     "the call cannot go on: a guard failed after a hook had run, and the function took another "
     "path when it was run again to reach that point"
 )
+
+
+def _raise(error: Build, frame: Frame) -> None:
+    raise error(frame)
+
+
+def _clear_callers(traceback: TracebackType | None) -> None:
+    """Each frame keeps its caller, and the function's own frames would keep their stand-ins."""
+    frame = traceback.tb_frame if traceback else None
+    with contextlib.suppress(RuntimeError):  # from the first frame that is still running
+        while frame is not None:
+            caller = frame.f_back
+            frame.clear()
+            frame = caller
 
 
 class Pauses:
@@ -55,6 +73,8 @@ class Pauses:
         self._past = Past(journal.history, len(self._ahead)) if journal.history else None
         self._has_passed = False
         self.legs: list[Leg] = []
+        # By id, what pauses have raised, and the tracebacks that they gave it.
+        self.errors: dict[int, tuple[BaseException, TracebackType | None]] = {}
         self._turn_to(0)
 
     def _turn_to(self, leg: int) -> None:
@@ -67,6 +87,9 @@ class Pauses:
 
     def finish(self) -> None:
         """Leave the state, and the journal, as the latest pause did."""
+        for error, traceback in self.errors.values():
+            error.__traceback__ = traceback
+            _clear_callers(traceback)
         if self._ahead:
             assert self._past is not None
             self._past.show(len(self._journal.passed))
@@ -75,14 +98,20 @@ class Pauses:
             checks = self._recorder.reach.checks
             self._journal.history = History(checks.all, checks.places, checks.registers)
 
-    def end(self, result: Any) -> None:
-        """End the last leg."""
+    def end(self, result: Any, *, raises: bool) -> None:
+        """End the last leg, which returns the result, or raises it."""
         template = self._start_template()
         build = template.describe_call(result)
+        if raises:
+            build = functools.partial(_raise, build)
         self._close(template, None if template.is_first_output else build, None)
 
-    def pause(self, pause: Pause, arguments: list[Any]) -> Any:
-        """End a leg. The list is emptied, so that what only the pause needs is not carried on."""
+    def pause(self, pause: Pause, arguments: list[Any]) -> tuple[Any, BaseException | None]:
+        """End a leg, and give what the pause returns or raises.
+
+        A stand-in is carried on only if the function still holds it afterwards. So the list is
+        emptied, and no other reference is kept.
+        """
         recorder, tape = self._recorder, self._recorder.tape
         if not self.legs:
             recorder.hooks.foresee()
@@ -105,14 +134,14 @@ class Pauses:
         passed = self._skip(leg, made, len(outlines)) if self._ahead else self._run(leg, made)
         given = passed.given
         given.settings.install()
-        if passed.error or (self._hands_over and not self._ahead):
+        if leg.cannot_resume(given.error) or (self._hands_over and not self._ahead):
             self._hand_over([ref for ref, _ in outlines], given)
-            if passed.error:
-                raise passed.error
-            return given.outcome
+            return given.outcome, given.error
         for (ref, traced), real in zip(outlines, given.carried, strict=True):
             recorder.inputs.expect(real, traced, ref())
-        return self._resume(pause, given, [ref for ref, _ in outlines])
+        if given.error is not None:
+            self.errors[id(given.error)] = given.error, given.error.__traceback__
+        return self._resume(pause, given, [ref for ref, _ in outlines]), given.error
 
     def _start_template(self) -> Template:
         recorder = self._recorder
@@ -152,6 +181,7 @@ class Pauses:
         ]
         modules = [reach.sources[key] for key in recorder.used_modules if key in reach.sources]
         reach.checks.used[-1] += [*modules, *(found.source for found in touched)]
+        reach.checks.used[-1] += [f.source for f in inputs.by_id.values() if f.is_transient]
         recorder.used_modules.clear()
         leg = Leg(
             program=program,
@@ -227,7 +257,23 @@ class Pauses:
             objects = part("made", "")
             for index in range(len(given.made)):
                 reach.visit(checks.index(objects, index, f"an object shown to {pause.name}"))
+            reach.visit(part("error", f"the exception of {pause.name}"))
             return reach.visit(part("outcome", f"the result of {pause.name}"))
+
+    def realise(self, wrappers: list[Wrapper]) -> None:
+        """Make real tensors, with their gradients, of stand-ins of the last leg that are kept."""
+        tape, read = self._recorder.tape, self._recorder.inputs.read
+        outputs = [Result(w._traced.value, w._traced.order, True) for w in wrappers]
+        segment = Segment(tape, [found.operand() for found in read()], outputs)
+        frame = Frame(self._recorder.reach.checks.registers, tape.native.hints())
+        frame.program, tensors = segment.program, [found.tensor for found in read()]
+        host = functools.partial(run_host, tape.hosts, frame, self._journal)
+        found = segment.program.run(tensors, frame.symbols, torch.get_num_threads(), host, None)
+        if isinstance(found, list):
+            reals = segment.attach(tensors, found, frame.symbols)
+            for wrapper, real in zip(wrappers, reals, strict=True):
+                with torch.enable_grad():
+                    wrapper.become(real.view_as(real))
 
     def _hand_over(self, carried: list[weakref.ref[Wrapper]], given: Given) -> None:
         recorder = self._recorder

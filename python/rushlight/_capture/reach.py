@@ -34,6 +34,7 @@ from rushlight._capture.holders import (
     Fields,
     Sealed,
 )
+from rushlight._capture.lessons import Lessons
 
 # What a class says of its fields is not changed in place, and would cost thousands of checks.
 _DECLARATIONS = ("__annotations__", "__dataclass_fields__")
@@ -62,12 +63,14 @@ class Namespace(Fields):
         # Each check that no watched name has been added, and the names that were there before.
         self.vacancies: list[tuple[Check, frozenset[str]]] = []
         self.has_attributes = False  # whether any attribute name may be looked up here
+        self.is_fixed = False  # no hook is expected to change it: a dataclass, or a function's own
+        self.is_of_module = False  # one whose every read the recording can see
         self.is_open = False  # whether code has taken the whole dict
 
 
 class Reach:
     def __init__(
-        self, checks: Checks, meet_tensor: Callable[[Source, bool], Any], bypassed: set[object]
+        self, checks: Checks, meet_tensor: Callable[[Source, bool], Any], lessons: Lessons
     ) -> None:
         self.checks = checks
         self.sources: dict[int, Source] = {}  # by the id of the object, and of its substitute
@@ -78,7 +81,8 @@ class Reach:
         self.is_suspended = False  # the state is the caller's again, for a pause
         self.attributes: set[str] = {"__call__", "__getattr__", "__getattribute__", "forward"}
         self._meet_tensor = meet_tensor
-        self._bypassed = bypassed
+        self._bypassed = lessons.bypassed
+        self._doubted = lessons.doubted
         self._cache_misses: dict[Any, int] = {}
         self._substitutes: dict[int, Any] = {}
         self._namespaces: dict[int, Namespace] = {}
@@ -125,13 +129,10 @@ class Reach:
         return self._substitutes.get(id(value), value) is not value
 
     def _visit_tensor(self, source: Source, *, replaceable: bool) -> Any:
-        source.owner = source.load.owner
-        is_tensor = self.checks.test("type", source, type(source.value))
-        source.is_given &= not vars(source.value)
-        if source.is_given:  # which may be another tensor again: a leg checks what it writes to
-            is_tensor.once()
-            return self._meet_tensor(source, replaceable)
-        self.checks.test("distinct", source)
+        source.owner = source.register if source.is_given else source.load.owner
+        self.checks.test("type", source, type(source.value))
+        if not source.is_given:  # which may be another again: a leg checks what it writes to
+            self.checks.test("distinct", source)
         substitute = self._meet_tensor(source, replaceable)
         self._visit_attributes(source)
         return substitute
@@ -162,6 +163,10 @@ class Reach:
             self._visit_function(source)
         elif issubclass(kind, kinds.TOKENS):
             self.checks.test("type", source, kind).once()
+        elif issubclass(kind, BaseException):
+            self.checks.test("type", source, kind)
+            self.visit(self.checks.attribute(source, "args"), replaceable=False)
+            self._visit_attributes(source)
         elif kind is types.CellType:
             self.checks.test("type", source, kind).once()
             visit_slots(self, source, source.path)
@@ -220,13 +225,17 @@ class Reach:
             "namespace", source, source.path, object.__getattribute__(value, "__dict__"), None
         )
         entries.is_argument &= not isinstance(value, torch.nn.Module)
-        self._expose(self._namespace(entries, f"{source.path}."))
+        namespace = self._namespace(entries, f"{source.path}.")
+        namespace.is_of_module = isinstance(value, torch.nn.Module) and source.owner is not None
+        self._expose(self._fix(namespace) if type(value) is types.FunctionType else namespace)
 
     def _visit_function(self, source: Source) -> None:
         function = source.value
         code = function.__code__
         if "<locals>" in code.co_qualname or code.co_name == "<lambda>":  # made anew, perhaps
-            self.checks.test("is", self.checks.attribute(source, "__code__"), code)
+            found = self.checks.attribute(source, "__code__")
+            found.load.once()
+            self.checks.test("is", found, code)
         else:
             self.checks.test("is", source, function)
         if not kinds.is_library(function.__globals__.get("__name__")):
@@ -269,18 +278,17 @@ class Reach:
             namespace = self._namespace(
                 self.checks.constant(name, entries), f"{name}.", self.checks.constant(name, base)
             )
+            if "__dataclass_fields__" in entries:
+                self._fix(namespace)
             if library:
                 self.look_up(namespace, ("forward",))
             else:
                 self._expose(namespace)
-                # Operators and the like call these without naming them. No hook replaces one.
+                # Operators and the like call these without naming them.
                 special = [
                     n for n, item in entries.items() if n.startswith("__") and callable(item)
                 ]
-                first = len(self.checks.all)
                 self.look_up(namespace, special)
-                for check in self.checks.all[first:]:
-                    check.once()
 
     def globals(self, entries: dict[str, Any]) -> Namespace:
         if id(entries) in self._namespaces:
@@ -308,6 +316,12 @@ class Reach:
         check = self.checks.test("lacks", namespace.entries, None, -1)
         namespace.vacancies.append((check, frozenset(namespace.before)))
 
+    def _fix(self, namespace: Namespace) -> Namespace:
+        namespace.is_fixed = True
+        namespace.entries.load.once()
+        namespace.vacancies[-1][0].once()
+        return namespace
+
     def entries_of(self, source: Source) -> Source:
         """The `__dict__` of an object that has been visited."""
         known = self._namespaces.get(id(vars(source.value)))
@@ -330,9 +344,11 @@ class Reach:
             if namespace.has_attributes and namespace.access is IN_DICT:
                 self.open(namespace.entries.value)
 
-    def look_up(self, namespace: Namespace, names: Iterable[str]) -> None:
+    def look_up(
+        self, namespace: Namespace, names: Iterable[str], *, is_certain: bool = False
+    ) -> None:
         for name in names:
-            if name in namespace.named:
+            if name in namespace.named or (not is_certain and self._waits(namespace, name)):
                 continue
             namespace.named.add(name)
             item = namespace.before.get(name, ABSENT)
@@ -340,13 +356,31 @@ class Reach:
                 path = f"{namespace.owner}{name}"
                 source = self.checks.load("item", namespace.entries, path, item, name)
                 namespace.loads[name] = source.load
+                if namespace.is_fixed or (namespace.access is IN_CLASS and name.startswith("__")):
+                    source.load.once()
                 if name in _DECLARATIONS:
                     self.checks.test("is", source, item)
-                    source.load.once()
                     continue
                 substitute = self.visit(source)
                 if substitute is not item and namespace.read().get(name) is item:
                     namespace.substitute(name, substitute)
+
+    def _waits(self, namespace: Namespace, name: str) -> bool:
+        """Whether a module's attribute is guarded only once it is seen to be read.
+
+        One that keeps changing may merely share its name with something that the code uses.
+        """
+        return (
+            bool(self._doubted)
+            and f"{namespace.owner}{name}" in self._doubted
+            and namespace.is_of_module
+            and not namespace.is_open
+        )
+
+    def read_from(self, module: torch.nn.Module, name: str) -> None:
+        namespace = self._namespaces.get(id(vars(module)))
+        if namespace and self._waits(namespace, name):
+            self.look_up(namespace, (name,), is_certain=True)
 
     def name_attributes(self, names: Iterable[str]) -> None:
         new = sorted(set(names) - self.attributes)
@@ -381,7 +415,8 @@ class Reach:
         for namespace in list(self._namespaces.values()):
             if names := (namespace.before.keys() & stored) - namespace.named:
                 now, before = namespace.read(), namespace.before
-                self.look_up(namespace, sorted(n for n in names if now.get(n) is before[n]))
+                kept = sorted(name for name in names if now.get(name) is before[name])
+                self.look_up(namespace, kept, is_certain=True)
 
     def finish(self) -> None:
         """Complete the checks that depend on every name being known."""
@@ -453,7 +488,9 @@ class Reach:
     def forget(self, *keys: int) -> None:
         """Let go of a tensor that a pause gave, and of its stand-in, by their ids."""
         for key in keys:
-            self.sources.pop(key, None)
+            source = self.sources.pop(key)
+            if key == id(source.value):
+                self.fields.remove(self._namespaces[id(vars(source.value))])
 
     def release(self) -> None:
         """End the recording, undoing what it has done since the last pause."""

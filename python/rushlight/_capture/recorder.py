@@ -60,7 +60,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.tape = tape
         self.inputs = Inputs(checks, tape, snapshot)
-        self.reach = Reach(checks, self.inputs.meet, tape.lessons.bypassed)
+        self.reach = Reach(checks, self.inputs.meet, tape.lessons)
         self.watcher = Watcher(self.reach, self.note_refusal)
         self.origins = Origins()
         self.hooks = Hooks(self)
@@ -115,7 +115,10 @@ class Recorder(TorchDispatchMode):
             return self.handover.call(pause.function, arguments, {})
         if torch._C._are_functorch_transforms_active():
             self.refuse("it uses a torch.func transform")
-        return self.intercept(self.pauses.pause, pause, arguments)
+        outcome, error = self.intercept(self.pauses.pause, pause, arguments)
+        if error is not None:
+            raise error
+        return outcome
 
     def hand_over(self, handover: Handover) -> None:
         self.handover = handover
@@ -162,16 +165,27 @@ class Recorder(TorchDispatchMode):
         if func is _DETACH and self.trace(args[0]).needs_grad:
             return self.pause(Pause("detach_", func), [args[0]])
         result = self._record(func, args, kwargs)
-        if not (self._on_trial or self.handover) and self.inputs.must_commit():
+        if self._on_trial or self.handover:
+            return result
+        if self.inputs.must_commit():
             self.pause(Pause("a write", _nothing), [])
+        elif self.saw_grad_mode and self._makes_real_view(func, result):
+            self.pause(Pause("a view that is kept", _nothing), [])
         return result
+
+    def _makes_real_view(self, func: Any, result: Any) -> bool:
+        made = [t._traced for t in _tensors(result) if type(t) is Wrapper]
+        views = [t for t in made if t.steps and t.needs_grad and t.maker is None]
+        for view in views:
+            view.maker = self.tape.origin, func
+        return bool(views) and views[0].maker in self.tape.lessons.real_views
 
     def _overwrites_saved(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Autograd must see such a write, to raise as in eager if the backward pass needs it."""
         if not self.saw_grad_mode or self._on_trial or not look_up(func).is_mutable:
             return False
         written = map(self.trace, written_arguments(func, args, kwargs))
-        return any(traced.storage.is_saved for traced in written)
+        return any(t.storage.is_saved and (t.is_versioned or t.is_detached) for t in written)
 
     def trace(self, tensor: torch.Tensor) -> Traced:
         if type(tensor) is Wrapper:

@@ -161,10 +161,7 @@ class _Attempt:
             if recorder.handover:
                 recorder.handover.finish()
             recorder.pauses.finish()
-        kept = self._release_wrappers()
-        if isinstance(outcome, Recording) and kept:
-            if any(kept):
-                return self._refuse("it keeps a tensor that needs a gradient where it is not seen")
+        if self._release_wrappers() and isinstance(outcome, Recording):
             outcome.leaks = True
             if not any(leg.hosts or leg.ending for leg in outcome.legs):
                 # What a cache holds is then what it would compute again.
@@ -174,10 +171,7 @@ class _Attempt:
     def _record(self) -> Recording | Refused | Finished | None:
         recorder = self._recorder
         try:
-            result = self._call()
-            return (
-                Finished(recorder.handover.real(result)) if recorder.handover else self._end(result)
-            )
+            return self._follow()
         except Abort as abort:
             raise abort.error from abort.error.__cause__
         except Restart:
@@ -191,6 +185,18 @@ class _Attempt:
             if recorder.handover or isinstance(error, MemoryError):
                 raise
             return self._fail(error, recorder.diagnosis)
+
+    def _follow(self) -> Recording | Finished:
+        recorder = self._recorder
+        try:
+            result = self._call()
+        except Exception as error:
+            if recorder.handover or id(error) not in recorder.pauses.errors:
+                raise
+            return self._end(error, raises=True)
+        if recorder.handover:
+            return Finished(recorder.handover.real(result))
+        return self._end(result, raises=False)
 
     def _call(self) -> Any:
         subject, checks, recorder = self._subject, self._checks, self._recorder
@@ -216,11 +222,11 @@ class _Attempt:
             recorder.origins.outermost = None
             reach.disown_unnamed_changes(recorder.watcher.stored)
 
-    def _end(self, result: Any) -> Recording:
+    def _end(self, result: Any, *, raises: bool) -> Recording:
         recorder = self._recorder
         if torch.is_grad_enabled() != self._grad_mode:
             raise Refusal("it leaves the grad mode changed")
-        recorder.pauses.end(result)
+        recorder.pauses.end(result, raises=raises)
         recorder.reach.finish()
         legs = recorder.pauses.legs
         program = legs[-1].program
@@ -238,17 +244,23 @@ class _Attempt:
         self._recorder.inputs.guard(gradients=True, shapes=False)
         return Refused(self._checks.finish(None), reason)
 
-    def _release_wrappers(self) -> list[bool]:
-        """Make real tensors of the stand-ins still held. Says whether each lost a gradient."""
-        if self._tape.live_wrappers():
+    def _release_wrappers(self) -> bool:
+        """Make real tensors of the stand-ins that something still holds. True if there were any."""
+        tape = self._tape
+        if tape.live_wrappers():
             gc.collect(0)
-        kept = [wrapper for wrapper in self._tape.live_wrappers() if type(wrapper) is Wrapper]
-        needs = [wrapper._traced.needs_grad and not wrapper._traced.whole_input for wrapper in kept]
+        kept = [wrapper for wrapper in tape.live_wrappers() if type(wrapper) is Wrapper]
+        trained = [w for w in kept if w._traced.needs_grad and not w._traced.whole_input]
+        if trained:
+            with contextlib.suppress(Error, Refusal):
+                self._recorder.pauses.realise(trained)
         for wrapper in kept:
+            if type(wrapper) is not Wrapper or any(wrapper is other for other in trained):
+                continue
             with contextlib.suppress(Error, Refusal):  # it then raises if it is ever used
                 if older := wrapper._traced.whole_input:
                     wrapper.become(older.tensor.view_as(older.tensor))
                 else:
                     value, packing = packed(wrapper._traced)
-                    wrapper.become(packing.unpack(self._tape.evaluate([value])[0].clone()))
-        return needs
+                    wrapper.become(packing.unpack(tape.evaluate([value])[0].clone()))
+        return bool(kept)

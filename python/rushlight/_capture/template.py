@@ -24,8 +24,9 @@ from rushlight._capture.holders import (
     read_slots,
     refill,
 )
+from rushlight._capture.inputs import Input
 from rushlight._capture.legs import Build, Frame, in_register
-from rushlight._capture.signals import Refusal
+from rushlight._capture.signals import Refusal, Restart
 from rushlight._capture.strides import row_major
 from rushlight._capture.symbolic import SYMBOLIC_TYPES, Real, from_torch
 from rushlight._capture.traced import Storage, Traced
@@ -36,7 +37,14 @@ from rushlight._ir.values import dims
 if TYPE_CHECKING:
     from rushlight._capture.recorder import Recorder
 
-_UNCHANGING = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+_UNCHANGING = (
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+)
 
 
 def _constant(value: object) -> Build:
@@ -64,7 +72,8 @@ class Template:
         self._kept: list[object] = []  # so that no id is used twice
         # Tensors are settled last, once it is known which of them share a storage.
         self._tensors: defaultdict[Storage, list[tuple[Traced, list[Build]]]] = defaultdict(list)
-        self._is_pausing = False
+        # The makers of views that the graph has used, and that would be made anew from their base.
+        self._bypassed_views: set[tuple[str, object]] = set()
         self.outputs: list[Result] = []
         self.made: list[Any] = []  # the new objects that can change
         self.effects: list[Build] = []
@@ -76,7 +85,7 @@ class Template:
             raise Refusal(f"it sets {path}")
         build = self._describe(result)
         self._gather()
-        if type(result) is Wrapper and not self.effects and self._stands_alone(result._traced):
+        if type(result) is Wrapper and not self.effects and _stands_alone(result._traced):
             is_plain = result._traced.needs_grad or packed(result._traced)[1].is_plain
             self.is_first_output = is_plain and not (result.attributes() or _is_new_leaf(result))
         return build
@@ -85,7 +94,6 @@ class Template:
         self, arguments: tuple[Any, ...], values: tuple[Any, ...], carried: Sequence[Wrapper]
     ) -> Build:
         """The same for a leg that a pause ends. All that it makes anew is given last."""
-        self._is_pausing = True
         parts = [self._describe(part) for part in (arguments, values, tuple(carried))]
         self._gather()
         made = [self._builds[id(value)] for value in self.made]
@@ -96,6 +104,10 @@ class Template:
         self._describe_writes()
         for storage, tensors in self._tensors.items():
             self._settle(storage, tensors)
+        lessons = self._recorder.tape.lessons
+        if not self._bypassed_views <= lessons.real_views:
+            lessons.real_views |= self._bypassed_views
+            raise Restart
 
     def _describe(self, value: Any) -> Build:
         if value is ABSENT or kinds.is_plain(value):
@@ -228,18 +240,10 @@ class Template:
             return lambda frame: frame.outputs[index]
         return lambda frame: packing.unpack(frame.outputs[index])
 
-    def _stands_alone(self, traced: Traced) -> bool:
-        """Whether a tensor, if it is its storage's only result, needs nothing else of that storage.
-
-        One with gaps is returned dense if that lets it have the gradient of what was made from it.
-        """
-        keeps_strides = self._is_pausing or not traced.needs_grad
-        return traced.storage.input is None and (traced.is_dense(traced.order) or not keeps_strides)
-
     def _settle(self, storage: Storage, tensors: Sequence[tuple[Traced, list[Build]]]) -> None:
         storage.settle_doubts()
         first, settled = tensors[0]
-        if len(tensors) == 1 and self._stands_alone(first):
+        if len(tensors) == 1 and _stands_alone(first):
             settled.append(self._output(first, needs_grad=first.needs_grad))
             return
         if storage.input is not None:
@@ -250,6 +254,8 @@ class Template:
             base = _once(id(storage), self._output(whole, needs_grad=needs_grad))
         for traced, settled in tensors:
             settled.append(_view_of(base, traced) if traced.steps else base)
+            if traced.is_used and traced.maker:
+                self._bypassed_views.add(traced.maker)
 
     def _describe_writes(self) -> None:
         writes = []
@@ -257,7 +263,7 @@ class Template:
             register = found.source.register
             if found.written:
                 new = self._output(found.traced, needs_grad=found.is_tracked)
-                writes.append(_commit(register, new, is_tracked=found.is_tracked))
+                writes.append(_commit(found, new))
             if (flag := found.new_flag()) is not None:
                 writes.append(_put(IN_SLOT, register, "requires_grad", _constant(flag)))
         self.effects[:0] = writes
@@ -281,6 +287,11 @@ class Template:
                 self.effects.append(
                     _refill(contents.target.register, list(map(self._describe, items)))
                 )
+
+
+def _stands_alone(traced: Traced) -> bool:
+    """Whether a tensor, if it is its storage's only result, needs nothing else of that storage."""
+    return traced.storage.input is None and traced.is_dense(traced.order)
 
 
 def _is_new_leaf(tensor: Wrapper) -> bool:
@@ -330,7 +341,7 @@ def _blank_maker(value: Any) -> Callable[[], Any]:
 
 def _view_of(base: Build, view: Traced) -> Build:
     shape, strides, (offset,) = dims(view.shape), dims(view.strides), dims([view.offset])
-    needs_grad, is_detached = view.needs_grad, view.is_detached
+    needs_grad, is_detached, is_versioned = view.needs_grad, view.is_detached, view.is_versioned
 
     def build(frame: Frame) -> torch.Tensor:
         tensor: torch.Tensor = base(frame)
@@ -338,19 +349,25 @@ def _view_of(base: Build, view: Traced) -> Build:
         form = list(map(size, shape)), list(map(size, strides))
         start = tensor.storage_offset() + size(offset)
         if is_detached or (tensor.requires_grad and not needs_grad):
-            tensor = tensor.detach()
+            tensor = tensor.detach() if is_versioned else tensor.data
         with torch.enable_grad():
             return tensor.as_strided(*form, start)
 
     return build
 
 
-def _commit(register: int, new: Build, *, is_tracked: bool) -> Build:
-    def commit_tracked(frame: Frame) -> None:
-        with torch.enable_grad():
-            frame.match[register].copy_(new(frame))
+def _commit(found: Input, new: Build) -> Build:
+    register, is_tracked, is_counted = found.source.register, found.is_tracked, found.is_counted
 
-    return commit_tracked if is_tracked else lambda f: f.match[register].detach().copy_(new(f))
+    def commit(frame: Frame) -> None:
+        tensor = frame.match[register]
+        if is_tracked:
+            with torch.enable_grad():
+                tensor.copy_(new(frame))
+        else:
+            (tensor.detach() if is_counted else tensor.data).copy_(new(frame))
+
+    return commit
 
 
 def _put(access: Access, register: int, key: str, value: Build) -> Build:

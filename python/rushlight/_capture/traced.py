@@ -111,7 +111,17 @@ class Detach:
         return part.detach(base)
 
 
-_DETACH = Detach()
+class Unversioned:
+    """A view with a version of its own, such as `.data`: autograd does not notice its writes."""
+
+    def read(self, base: Value) -> Value:
+        return base
+
+    def write(self, base: Value, part: Value) -> Value:  # noqa: ARG002
+        return part
+
+
+_DETACH, _UNVERSIONED = Detach(), Unversioned()
 
 
 class Storage:
@@ -178,6 +188,8 @@ class Traced:
         "_value",
         "_version",
         "dtype",
+        "is_used",
+        "maker",
         "offset",
         "padding",
         "shape",
@@ -201,6 +213,8 @@ class Traced:
         self.strides = strides
         self.offset = offset
         self.steps = steps
+        self.maker: tuple[str, object] | None = None  # of a view: the line and the operator
+        self.is_used = False  # by an operator that autograd records
         # Of a nested tensor, which is held padded: true on the rows that exist.
         self.padding: Value | None = None
         self._value: Value | None = None
@@ -224,6 +238,10 @@ class Traced:
     @property
     def is_detached(self) -> bool:
         return any(step is _DETACH for step in self.steps)
+
+    @property
+    def is_versioned(self) -> bool:
+        return all(step is not _UNVERSIONED for step in self.steps)
 
     @property
     def needs_grad(self) -> bool:
@@ -280,6 +298,11 @@ class Traced:
         """A write that autograd does not see, of a value that has no gradient."""
         (self.detached() if self.needs_grad else self).write(value)
 
+    def count_write(self) -> None:
+        """Move the version, as an operator's write does. Batch norm's own statistics do not."""
+        if self.storage.input is not None:
+            self.storage.input.is_counted |= self.is_versioned
+
     def stand_apart(self) -> None:
         """Take a value that no other tensor has, so that this one has a gradient of its own."""
         value = self.value.detach(self.value)
@@ -315,6 +338,9 @@ class Traced:
         if not self.dtype.is_floating_point:
             return self.alias()
         return self._view(_DETACH, self.strides, self.offset)
+
+    def unversioned(self) -> Traced:
+        return self._view(_UNVERSIONED, self.strides, self.offset)
 
     def permute(self, axes: Sequence[int]) -> Traced:
         return self._view(Permute(tuple(axes)), [self.strides[a] for a in axes], self.offset)

@@ -28,6 +28,9 @@ _UNSEEN_WORK = (
     *("register_module_full_backward_pre_hook", "saved_tensors_hooks.__enter__"),
 )
 
+# PyTorch's modules whose globals change between calls, as the user's do.
+_STATEFUL = ("torch.nn.utils.parametrize",)
+
 _IMPORT = sys.modules["importlib._bootstrap"]._find_and_load.__code__
 
 
@@ -131,7 +134,7 @@ class Watcher:
         self.stored |= names.stored | names.stored_globals
         reach.start(code)
         reach.name_attributes(names.attributes)
-        if kinds.is_library(module):
+        if kinds.is_library(module) and module not in _STATEFUL:
             self._guard_switches(module, frame.f_globals, names.globals)
             return None
         if "type" in names.globals:
