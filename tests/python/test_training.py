@@ -419,6 +419,18 @@ def test_a_gradient_penalty_through_an_absolute_value(compiler):
         yield grad(slope.square().sum(), x)
 
 
+@pytest.mark.parametrize("bend", [F.relu, F.leaky_relu, F.relu6, torch.abs, nn.MaxPool1d(1, 1)])
+@as_in_eager
+def test_a_second_derivative_that_is_zero_everywhere_is_zeros_and_not_none(compiler, bend):
+    first, last = nn.Linear(4, 4), nn.Linear(4, 1)
+    fast = compiler(lambda x: last(bend(first(x))))
+    for _ in range(2):
+        x = sample()
+        (slope,) = grad(fast(x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+        yield x.grad, gradients(first), gradients(last)
+
+
 @torch.enable_grad()
 def test_explain_profiles_the_backward_pass():
     fast = rushlight.compile(mlp())

@@ -47,8 +47,8 @@ def relu(x: Value) -> Value:
 
 
 def _between(x: Value, least: float, most: float) -> Value:
-    """A model of a clamp that passes no gradient at its bounds."""
-    return ((x > least) & (x < most)).where(x, 0)
+    """A model of a clamp that passes no gradient at its bounds, and zeros for its second one."""
+    return ((x > least) & (x < most)).where((x - least).map("relu"), 0)
 
 
 @rows("hardtanh", order=like_operands)
@@ -75,7 +75,8 @@ def silu(x: Value) -> Value:
 
 @activation("leaky_relu")
 def leaky_relu(x: Value, slope: float = 0.01) -> Value:
-    return (x > 0).where(x, x * slope)
+    result = (x > 0).where(x, x * slope)
+    return differentiated_as(result, lambda: (x > 0).where(x.map("relu"), x * slope))
 
 
 @activation("elu")

@@ -23,8 +23,15 @@ void grad_neg(graph *g, const pullback *p) {
     p->dx[0] = emit_neg(g, p->dy);
 }
 
+/* A gradient whose own gradient with respect to x is zeros, as in eager, rather than none. */
+static value flat_in(graph *g, value gradient, value x) {
+    value model = emit_where(g, graph_integer(g, RUSH_BOOL, 1), gradient, x);
+    return emit_binary(g, OP_DETACH, gradient, model);
+}
+
 void grad_relu(graph *g, const pullback *p) {
-    p->dx[0] = emit_drop(g, emit_binary(g, OP_LE, p->y, emit_number(g, p->y, 0)), p->dy);
+    value is_off = emit_binary(g, OP_LE, p->y, emit_number(g, p->y, 0));
+    p->dx[0] = flat_in(g, emit_drop(g, is_off, p->dy), p->y);
 }
 
 /* The sign of 0 and of NaN is 0. */
@@ -33,7 +40,7 @@ void grad_abs(graph *g, const pullback *p) {
     value zero = emit_number(g, x, 0);
     value positive = emit_cast(g, emit_binary(g, OP_LT, zero, x), x->type.dtype);
     value negative = emit_cast(g, emit_binary(g, OP_LT, x, zero), x->type.dtype);
-    p->dx[0] = emit_mul(g, p->dy, emit_sub(g, positive, negative));
+    p->dx[0] = flat_in(g, emit_mul(g, p->dy, emit_sub(g, positive, negative)), x);
 }
 
 void grad_sqrt(graph *g, const pullback *p) {

@@ -79,8 +79,10 @@ static value emit_flat_picture(graph *g, value x) {
     return emit_reshape(g, x, 3, shape);
 }
 
-/* The image only chooses positions, so it gets no gradient. */
+/* The image only chooses positions, so its gradient is zeros. */
 void grad_max_pool_grad(graph *g, const pullback *p) {
+    if (p->wanted[0])
+        p->dx[0] = emit_zeros(g, p->x[0]->type);
     if (!p->wanted[1])
         return;
     value positions = emit_node(g, OP_ARGMAX_POOL, p->x, 1, p->is->attrs, p->is->attr_count);
