@@ -39,7 +39,7 @@ MAX_GRAPHS = 32
 # Recordings for one cause, other than sizes and hooks, after which it leaves calls to PyTorch.
 MAX_RECOMPILES = 8
 
-_CATCHES = "an operator or a hook raised, and the call went on in PyTorch"
+_CATCHES = "it catches an exception, or PyTorch raises none where native code did"
 _LEAK = "it keeps a tensor where the recording cannot see it"
 
 

@@ -1,5 +1,6 @@
 """Each row of the ATen table gives eager's values, dtypes, shapes and layouts, natively."""
 
+import importlib
 import itertools
 import math
 
@@ -211,6 +212,8 @@ def test_multi_head_attention_with_masks(batch_first, need_weights):
 
 
 def test_every_row_names_an_operator_that_pytorch_has():
+    importlib.import_module("torch._inductor.inductor_prims")  # defines those that Dynamo emits
+
     def exists(name):
         namespace, _, rest = name.rpartition("::")
         packet, overload = rest.split(".")

@@ -67,7 +67,7 @@ class Recorder(TorchDispatchMode):
         self.used_modules: set[int] = set()  # by id, in this leg if it is not the first
         self.compile_part = compile_part
         self.handover: Handover | None = None  # set once PyTorch has taken the call over
-        self.failure: Exception | None = None  # of a leg's run
+        self.failure: BaseException | None = None  # of a leg's run
         self.refusal = ""  # kept here too, in case the function swallows the exception
         self.restart = False
         self.saw_grad_mode = records_gradients()

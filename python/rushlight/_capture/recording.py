@@ -129,7 +129,7 @@ def _attempt(
             gc.enable()
 
 
-def _summary(error: Exception) -> str:
+def _summary(error: BaseException) -> str:
     """Without its other arguments, which may be tensors that have no values."""
     text = [argument for argument in error.args if isinstance(argument, str)]
     return ": ".join([type(error).__name__, *text])
@@ -233,7 +233,7 @@ class _Attempt:
         signature = ", ".join(found.describe(program) for found in recorder.inputs.arguments())
         return Recording(self._checks.finish(program), legs, signature)
 
-    def _fail(self, error: Exception, diagnosis: str) -> Refused:
+    def _fail(self, error: BaseException, diagnosis: str) -> Refused:
         refused = self._refuse(f"recording it raised {_summary(error)}")
         refused.raised, refused.diagnosis = True, diagnosis
         refused.needs_numbers = self._tape.has_symbols and not self._tape.lessons.needs_numbers
