@@ -91,8 +91,8 @@ static status call_host(void *context, value n, const tensor *operands, tensor *
     return code;
 }
 
-/* The list of outputs, or the id of the guard that failed. `consumed` is NULL, or the list of inputs
- * if they are to be dropped from it. */
+/* The list of outputs, or the id of the guard that failed. `consumed` is NULL, or the list of
+ * inputs if they are to be dropped from it. */
 static PyObject *run(program_object *self, call *c, PyObject *host, PyObject *consumed) {
     program *p = self->program;
     caller who = {.outputs = PyList_New(program_graph(p)->output_count), .host = host};

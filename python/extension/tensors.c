@@ -142,7 +142,9 @@ PyObject *tensors_overlap(PyObject *Py_UNUSED(module), PyObject *args) {
         return NULL;
     Py_ssize_t length = PyList_Size(list);
     span *spans = memory_new((size_t)length, sizeof *spans);
-    bool known = spans ? spans_of(list, spans) : raise_status(RUSH_NO_MEMORY) != NULL;
+    if (!spans)
+        raise_status(RUSH_NO_MEMORY);
+    bool known = spans && spans_of(list, spans);
     bool overlaps = false;
     for (int i = 0; known && i < count; i++)
         for (Py_ssize_t other = 0; other < length; other++)

@@ -48,7 +48,8 @@ static status bind_blocks(execution *e, const plan *p, const buffers *b) {
     return RUSH_OK;
 }
 
-static status run_stretches(call *c, const stage *s, const plan *p, const buffers *b, void *memory) {
+static status run_stretches(call *c, const stage *s, const plan *p, const buffers *b,
+                            void *memory) {
     stretch done = {0};
     for (const stretch *now = p->stretches; now < p->stretches + p->stretch_count; now++) {
         for (const int *i = p->due + done.output_end; i < p->due + now->output_end; i++)

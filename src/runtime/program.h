@@ -67,7 +67,8 @@ typedef struct call {
     status (*allocate)(void *context, int output, const layout *l, void **data);
 
     /* NULL, or told of inputs that the run has finished with, so that their memory can serve the
-     * outputs still to come. It is told once several megabytes have gathered, so not of them all. */
+     * outputs still to come. It is told once several megabytes have gathered, so not of them all.
+     */
     void (*release)(void *context, const int *inputs, int count);
 
     /* Runs a host node. The operands are valid, and read-only, until it returns. It describes the
