@@ -10,6 +10,7 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 
 from rushlight import _native
 from rushlight._autograd.engine import wanted_inputs
+from rushlight._autograd.heap import keep_pages
 from rushlight._autograd.seeds import Gradients, is_plain, run_on_plain
 from rushlight._counters import counts
 from rushlight._errors import Error
@@ -19,7 +20,6 @@ Order = tuple[int, ...]
 Slots = tuple[int, ...]
 
 _SYMBOL_BYTES = 8
-_LARGEST_NOTED_BLOCK = 16 << 20
 
 # The input of a node that has no other, since a result needs a gradient only if an input does.
 with torch.inference_mode(mode=False):
@@ -81,10 +81,8 @@ class Differentiable:
         """Take the first run as a guess at the later ones."""
         for part in reversed(self._parts):
             part.orders = tuple(axis_order(slots[slot]) for slot in part.inputs)
-        # Each step would otherwise fault in the pages that the last one freed: glibc returns free
-        # memory to the system once there is twice the largest block that it has seen freed.
-        size = min(sum(output.nbytes for output in outputs), _LARGEST_NOTED_BLOCK)
-        torch.empty(size, dtype=torch.uint8, device="cpu")
+        gradients = {slot for part in self._parts for slot in part.inputs}
+        keep_pages(sum(t.nbytes for t in outputs) + sum(slots[slot].nbytes for slot in gradients))
 
     def backward_rows(self) -> Iterator[ProfileRow]:
         for part in reversed(self._parts):
