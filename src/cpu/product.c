@@ -31,7 +31,9 @@ typedef struct block {
 typedef struct progress {
     float *panels, *next_panels; /* two places for packed pieces, which take turns */
     int64_t rows_ready;          /* of the next piece, packed ahead */
-    strided_matrix turned;       /* the part of a transposed left operand that is in cache */
+    strided_matrix scanned;      /* the latest part of the left operand to be searched for zeros */
+    live_rows live;              /* what that found */
+    int64_t turned;              /* how many of those steps, or of all, lie turned in cache */
 } progress;
 
 void nest_offsets(const nest *n, int64_t first, int64_t count, int64_t *offsets) {
@@ -280,6 +282,20 @@ static void multiply_piece(const product_plan *s, const worker *w, const block *
     task->rows_ready = ahead.panels ? runs_ahead - ahead.runs : 0;
 }
 
+/* Blocks that lie side by side have the same part of the left operand, so one search serves all. */
+static live_rows scan_left(const product_plan *s, const worker *w, const strided_matrix *part,
+                           progress *task) {
+    if (part->data != task->scanned.data || part->depth != task->scanned.depth ||
+        part->columns != task->scanned.columns) {
+        task->scanned = *part;
+        task->live = s->cut.skips_zeros
+                         ? find_live_rows(w->kernels->dense, part, local_at(w, s->live_at))
+                         : (live_rows){.count = part->depth};
+        task->turned = 0;
+    }
+    return task->live;
+}
+
 /* The tile wants rows, and the columns of a large matrix would share too few sets of the cache. So
  * a block's part of a transposed left operand is turned in cache, once for all its columns. Where
  * all its rows have zeros, that step of the depth is left out. */
@@ -291,23 +307,20 @@ static void turn_left(const product_plan *s, const worker *w, block *b, int64_t 
     float *rows = local_at(w, s->left_at);
     call->a = rows;
     call->a_stride = s->left_stride;
-    b->live_depth = (live_rows){0};
-    if (part.data == task->turned.data && part.depth == task->turned.depth &&
-        part.columns == task->turned.columns)
-        return;
     const live_rows all = {.count = part.depth};
-    const live_rows live =
-        s->cut.skips_zeros ? find_live_rows(k, &part, local_at(w, s->live_at)) : all;
+    const live_rows live = scan_left(s, w, &part, task);
     const strided_matrix right =
         right_rows(&s->of, &(piece){b->b, first, part.depth, b->column, b->columns});
     b->live_depth = live.indices && others_are_finite(k, &right, live) ? live : all;
-    for (int64_t at = 0; at < b->live_depth.count;) {
+    call->depth = b->live_depth.count;
+    if (task->turned == call->depth)
+        return;
+    for (int64_t at = 0; at < call->depth;) {
         const strided_matrix run = live_run(&part, b->live_depth, at);
         k->turn(&run, rows + at, s->left_stride);
         at += run.depth;
     }
-    call->depth = b->live_depth.count;
-    task->turned = live.indices ? (strided_matrix){0} : part;
+    task->turned = call->depth;
 }
 
 static void multiply_block(const product_plan *s, const worker *w, block b, progress *task) {
@@ -354,7 +367,7 @@ static bool multiply_live_rows(const product_plan *s, const worker *w, const blo
         return false;
     const strided_matrix left = {b->a + b->row * p->a_stride, b->rows, p->depth, p->a_stride, 1};
     block fewer = *b;
-    fewer.live_rows = find_live_rows(k, &left, local_at(w, s->live_at));
+    fewer.live_rows = scan_left(s, w, &left, task);
     if (!fewer.live_rows.indices)
         return false;
     fewer.rows = fewer.live_rows.count;

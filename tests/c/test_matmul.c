@@ -233,6 +233,21 @@ static void rows_of_zeros_change_nothing_and_still_spread_nan(void **state) {
     }
 }
 
+/* A thread skips the zeros, then may not for one block of columns, and then skips them again. */
+static void blocks_side_by_side_each_decide_whether_to_skip_zeros(void **state) {
+    (void)state;
+    rng r = {13};
+    for (int transposed = 0; transposed < 2; transposed++) {
+        sample left = sample_random(&r, RUSH_F32, SHAPE(1, 64, 64), PLACE_DENSE, -1, 1);
+        zero_rows(&r, &left, 4, 1);
+        if (transposed)
+            swap_axes(&left, 1, 2);
+        sample right = sample_random(&r, RUSH_F32, SHAPE(64, 1600), PLACE_DENSE, -1, 1);
+        sample_set(&right, 700, NAN);
+        check_operands(&r, left, right, NULL, 1);
+    }
+}
+
 static void batches_broadcast(void **state) {
     (void)state;
     static const int64_t batches[][4] = {{2, 3, 2, 3}, {2, 3, 1, 1}, {1, 1, 2, 3}, {2, 1, 1, 3},
@@ -330,6 +345,7 @@ int main(void) {
         cmocka_unit_test(a_transposed_left_operand_as_in_a_weights_gradient),
         cmocka_unit_test(a_deep_and_narrow_product_is_summed_from_slices_of_its_depth),
         cmocka_unit_test(rows_of_zeros_change_nothing_and_still_spread_nan),
+        cmocka_unit_test(blocks_side_by_side_each_decide_whether_to_skip_zeros),
         cmocka_unit_test(batches_broadcast),
         cmocka_unit_test(every_dtype),
         cmocka_unit_test(an_empty_sum_is_zero_and_is_finished),
