@@ -163,10 +163,14 @@ class Cache:
         return self._first_run(entry, call)
 
     def _doubt(self, call: _Call) -> None:
+        """Note the attributes that lead to what has changed."""
         causes = [stop.cause for _, stop in call.halfway]
         causes += [entry.recording.guards.miss(failed) for entry, failed in call.misses]
-        changed = {c.path for c in causes if isinstance(c, Miss) and c.kind == "equal"}
-        self.subject.lessons.doubted |= {path for path in changed if "." in path}
+        for cause in causes:
+            if isinstance(cause, Miss) and not cause.is_routine:
+                names = cause.path.partition("[")[0].split(".")
+                prefixes = (".".join(names[:end]) for end in range(2, len(names) + 1))
+                self.subject.lessons.doubted.update(prefixes)
 
     def _blame(self, call: _Call, refusals: list[Miss]) -> tuple[str | Miss, bool]:
         """Why no graph fits, and whether that has happened too often for another to help."""

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rushlight
+from checks import count, left_to_pytorch
 
 
 @pytest.fixture(autouse=True)
@@ -25,3 +26,18 @@ def _fresh_dynamo(pytestconfig):
         target = project["entry-points"]["torch_dynamo_backends"]["rushlight"]
         torch._dynamo.register_backend(pkgutil.resolve_name(target), "rushlight")
     torch.compiler.reset()
+
+
+@pytest.fixture
+def gradients_on(_fresh_inference_state):
+    with torch.enable_grad():
+        yield
+
+
+@pytest.fixture
+def native_training(_fresh_inference_state):
+    """Gradients are on, and nothing may be left to PyTorch."""
+    with torch.enable_grad():
+        yield
+    assert count("runs") > 0
+    assert left_to_pytorch() == {}

@@ -8,17 +8,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import rushlight
-from checks import assert_same, count, left_to_pytorch
+from checks import assert_same, count
 
-pytestmark = pytest.mark.usefixtures("_fresh_dynamo")
-
-
-@pytest.fixture(autouse=True)
-def _gradients_on(_fresh_inference_state):
-    with torch.enable_grad():
-        yield
-    assert count("runs") > 0
-    assert left_to_pytorch() == {}
+pytestmark = pytest.mark.usefixtures("_fresh_dynamo", "native_training")
 
 
 def compiled(function, dynamic=None, **options):

@@ -7,16 +7,9 @@ from PIL import Image
 from torchvision.transforms.functional import to_pil_image, to_tensor
 
 import rushlight
-from checks import count, left_to_pytorch
 from examples import fine_tune, grad_cam, physics, steer
 
-
-@pytest.fixture(autouse=True)
-def _gradients_on(_fresh_inference_state):
-    with torch.enable_grad():
-        yield
-    assert count("runs") > 0
-    assert left_to_pytorch() == {}
+pytestmark = pytest.mark.usefixtures("native_training")
 
 
 def test_fine_tuning_teaches_the_topics_of_unseen_messages():

@@ -23,10 +23,7 @@ NAMES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _with_gradients():
-    with torch.enable_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("gradients_on")
 
 
 def define(expression):

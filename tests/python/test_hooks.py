@@ -2,59 +2,18 @@
 
 import contextvars
 import gc
-import random
 import weakref
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.modules import module as everywhere
-from torch.nn.utils import parametrizations, parametrize, prune
 
 import rushlight
-from checks import as_in_eager, count, error_of, gradients
+from checks import as_in_eager, count, gradients
+from small_nets import Apply, Block, Net, sample, step
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook is firing")
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args, **kwargs):
-        return self.function(*args, **kwargs)
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear, self.norm, self.act = nn.Linear(4, 4), nn.LayerNorm(4), nn.ReLU(inplace=True)
-
-    def forward(self, x, scale=1.0):
-        return x + self.act(self.linear(self.norm(x))) * scale
-
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second, self.head = Block(), Block(), nn.Linear(4, 2)
-
-    def forward(self, x):
-        rows = x.shape[0]
-        hidden = self.second(self.first(x.tanh()), scale=0.5)
-        return self.head(hidden[:, :]).reshape(rows * 2)
-
-
-def sample(rows=3):
-    return torch.randn(rows, 4, requires_grad=True)
-
-
-def step(fast, rows=3):
-    x = sample(rows)
-    y = fast(x)
-    y.square().sum().backward()
-    return y, x.grad, gradients(fast)
 
 
 def placed(module, where):
@@ -346,124 +305,6 @@ def test_global_hooks_see_every_module_and_its_gradients(compiler):
 
 
 @as_in_eager
-def test_a_hook_that_raises_ends_the_call_after_the_hooks_that_always_run(compiler):
-    model, seen, failing = Net(), [], [False]
-
-    def fail(*_):
-        seen.append("fail")
-        if failing[0]:
-            raise KeyError("stop here")
-
-    model.first.register_forward_hook(lambda *_: seen.append("early"))
-    model.second.norm.register_forward_hook(fail)
-    model.second.norm.register_forward_hook(lambda *_: seen.append("skipped"))
-    model.second.norm.register_forward_hook(lambda *a: seen.append(a[2]), always_call=True)
-    model.second.register_forward_hook(lambda *a: seen.append(a[1:]), always_call=True)
-    fast = compiler(model)
-    for failing[0] in (True, False, True, False):
-        yield error_of(fast, sample()) if failing[0] else step(fast), seen
-
-
-@as_in_eager
-def test_a_hook_that_always_runs_does_when_a_kernel_fails(compiler):
-    model, seen = nn.Sequential(nn.Identity(), nn.Embedding(3, 2)), []
-    model[0].register_forward_hook(lambda *_: seen.append("before"))
-    model[1].register_forward_hook(lambda *a: seen.append(a[2]), always_call=True)
-    fast = compiler(model)
-    for index in (5, 1, 5, 2):
-        x = torch.tensor([index])
-        yield error_of(fast, x)[1] if index > 2 else fast(x), seen
-
-
-class Stop(Exception):  # noqa: N818
-    pass
-
-
-@pytest.mark.parametrize("caught", [False, True])
-@as_in_eager
-def test_a_hook_that_stops_each_call_early_costs_one_compile(compiler, caught):
-    model, cleaned = Net(), torch.zeros(())
-
-    def stop(_, __, y):
-        error = Stop("enough")
-        error.output = y
-        raise error
-
-    def function(x):
-        try:
-            return model(x)
-        except Stop as error:
-            if caught:
-                return error.output * 2
-            raise
-        finally:
-            cleaned.add_(1)
-
-    model.second.norm.register_forward_hook(stop)
-    fast = compiler(function)
-    for _ in range(4):
-        yield fast(sample()) if caught else error_of(fast, sample()), cleaned
-    assert count("compiles") == (fast is not function)
-    yield compiler(torch.neg)(cleaned)
-
-
-@as_in_eager
-def test_an_interrupt_in_a_hook_unwinds_forward(compiler):
-    model, interrupts = Net(), [False, False, True]
-
-    def interrupt(*_):
-        if interrupts.pop(0):
-            raise KeyboardInterrupt
-
-    def function(x):
-        with model.first.register_forward_hook(interrupt):
-            return model(x)
-
-    fast = compiler(function)
-    yield fast(sample()), fast(sample())
-    with pytest.raises(KeyboardInterrupt):
-        fast(sample())
-    yield len(model.first._forward_hooks)
-
-
-@as_in_eager
-def test_a_hook_may_log_to_an_attribute_whose_name_forward_uses_elsewhere(compiler):
-    model = nn.Sequential(nn.Tanh(), Apply(lambda x: x.mean()))
-    model[0].register_forward_hook(lambda m, _, y: setattr(m, "mean", round(y.mean().item(), 4)))
-    fast = compiler(model)
-    for _ in range(12):
-        yield fast(sample()), model[0].mean
-    assert count("compiles") <= 3
-
-
-@as_in_eager
-def test_forward_sees_an_attribute_that_a_hook_sets_on_a_tensor(compiler):
-    model, factors = nn.Sequential(nn.Tanh(), Apply(lambda x: x * x.factor)), iter([2, 2, 3, 2])
-    model[1].register_forward_pre_hook(lambda _, args: setattr(args[0], "factor", next(factors)))
-    fast = compiler(model)
-    for _ in range(4):
-        yield fast(sample())
-
-
-@as_in_eager
-def test_a_hook_may_change_a_later_layer_in_a_loop(compiler):
-    layers, slopes = nn.ModuleList([nn.LeakyReLU() for _ in range(4)]), iter([0, 0, 1, 0, 2, 0])
-
-    def change(*_):
-        slope = next(slopes)
-        if slope == 1:
-            layers[3].negative_slope = 0.5
-        elif slope == 2:
-            layers[2] = nn.Tanh()
-
-    layers[0].register_forward_hook(change)
-    layers[1].register_forward_hook(lambda *_: None)
-    fast = compiler(lambda x: [x := layer(x) for layer in layers])
-    for _ in range(6):
-        yield fast(sample())
-
-
-@as_in_eager
 def test_a_compiled_child_and_a_hook_may_share_a_compiled_parent(compiler):
     model = nn.Sequential(Block(), compiler(Block()))
     model[0].register_forward_hook(lambda _, __, y: y * 2)
@@ -492,48 +333,6 @@ def test_a_view_that_has_been_used_still_gets_its_hooks(compiler):
         yield seen, left.grad, gradients(layer)
 
 
-@as_in_eager
-def test_cached_parametrisations_train(compiler):
-    model = parametrizations.spectral_norm(nn.Linear(4, 4))
-    fast = compiler(model)
-    for _ in range(3):
-        with parametrize.cached():
-            y = fast(sample()) + fast(sample())
-        (y + fast(sample())).sum().backward()
-        yield y, gradients(model)
-
-
-REPARAMETRISATIONS = {
-    "weight_norm": nn.utils.weight_norm,
-    "spectral_norm": nn.utils.spectral_norm,
-    "prune": lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
-    "parametrised weight_norm": parametrizations.weight_norm,
-    "parametrised spectral_norm": parametrizations.spectral_norm,
-}
-
-
-@pytest.mark.filterwarnings("ignore:.*weight_norm.*is deprecated")
-@pytest.mark.parametrize("name", REPARAMETRISATIONS)
-@as_in_eager
-def test_reparametrised_weights_train(compiler, name):
-    model = Net()
-    fast = compiler(model)
-    yield step(fast)
-    for layer in (model.first.linear, model.head):
-        REPARAMETRISATIONS[name](layer)
-    optimiser = torch.optim.SGD(model.parameters(), 0.01)
-    compiles = []
-    for _ in range(4):
-        optimiser.zero_grad()
-        yield step(fast), dict(model.state_dict())
-        optimiser.step()
-        with torch.no_grad():
-            yield fast.eval()(sample())
-        fast.train()
-        compiles.append(count("compiles"))
-    assert compiles[-1] == compiles[-2]
-
-
 @pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
 @pytest.mark.parametrize("name", ["head", ""])
 @as_in_eager(fullgraph=False)
@@ -544,37 +343,6 @@ def test_a_partial_backward_hook_gets_eagers_gradients(compiler, name):
     fast = compiler(model)
     for _ in range(3):
         yield step(fast), seen
-
-
-@as_in_eager
-def test_lazy_layers_make_their_weights_at_the_first_call(compiler):
-    fast = compiler(nn.Sequential(nn.LazyLinear(3), nn.Tanh(), nn.LazyLinear(2)))
-    for _ in range(3):
-        yield step(fast)
-
-
-@as_in_eager
-def test_a_module_may_return_what_its_own_hooks_collect(compiler):
-    class Features(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.net, self.found = Net(), {}
-            for block in (self.net.first, self.net.second):
-                block.register_forward_hook(self.collect)
-
-        def collect(self, _, __, y):
-            self.found[len(self.found)] = y
-
-        def forward(self, x):
-            self.found = {}
-            self.net(x)
-            return self.found
-
-    fast = compiler(Features())
-    for rows in (3, 3, 4, 5):
-        with torch.inference_mode(rows == 4):
-            found = fast(sample(rows))
-        yield found
 
 
 def test_a_hook_may_call_compiled_modules():
@@ -606,72 +374,3 @@ def test_explain_names_the_hooks_that_a_graph_pauses_for():
     fast(sample())
     assert "all native" in rushlight.explain(fast)
     assert "pauses for the hooks of self.first.norm" in rushlight.explain(fast)
-
-
-def _random_hook(rng, model, log):
-    name, module = rng.choice(list(model.named_modules()))
-    factor, prepend = rng.choice([None, 0.5, -1.5]), rng.random() < 0.5
-
-    def note(kind, *seen):
-        log.append((kind, name, [t if t is None else t.detach().clone() for t in seen]))
-
-    def changed(tensor):
-        return None if factor is None or tensor is None else tensor * factor
-
-    def each(kind, tensors):
-        note(kind, *tensors)
-        return None if factor is None else tuple(map(changed, tensors))
-
-    def forward(_, args, y):
-        note("forward", *args, y)
-        return changed(y)
-
-    def watch(_, __, y):
-        if y.requires_grad:
-            y.register_hook(lambda g: note("gradient", g) or changed(g))
-
-    def with_keywords(_, args, kwargs):
-        note(repr(kwargs), *args)
-        return args, {key: value * 2 for key, value in kwargs.items()}
-
-    linear = rng.choice([m for m in model.modules() if isinstance(m, nn.Linear)])
-    return rng.choice(
-        [
-            lambda: module.register_forward_hook(forward, prepend=prepend),
-            lambda: module.register_forward_hook(watch, prepend=prepend),
-            lambda: module.register_forward_pre_hook(lambda _, a: each("pre", a), prepend=prepend),
-            lambda: module.register_forward_pre_hook(with_keywords, with_kwargs=True),
-            lambda: module.register_full_backward_hook(
-                lambda _, i, o: note("out", *o) or each("in", i)
-            ),
-            lambda: module.register_full_backward_pre_hook(lambda _, out: each("early", out)),
-            lambda: linear.weight.register_hook(lambda g: note("weight", g) or changed(g)),
-            lambda: linear.bias.register_post_accumulate_grad_hook(lambda p: note("bias", p.grad)),
-            lambda: everywhere.register_module_forward_hook(lambda m, _, y: note(str(m), y)),
-        ]
-    )()
-
-
-@pytest.mark.parametrize("seed", range(12))
-@as_in_eager
-def test_random_hooks_on_random_modules_see_eagers_events(compiler, seed):
-    rng, model, log, handles = random.Random(seed), Net().double(), [], []
-    model.first.act.inplace = model.second.act.inplace = False
-    fast = compiler(model)
-    try:
-        for _ in range(16):
-            if handles and rng.random() < 0.35:
-                handles.pop(rng.randrange(len(handles))).remove()
-            elif rng.random() < 0.8:
-                handles.append(_random_hook(rng, model, log))
-            x = sample(rng.choice([2, 3, 5])).double().detach().requires_grad_()
-            model.zero_grad()
-            with torch.set_grad_enabled(rng.random() < 0.8):
-                y = fast(x)
-            if y.requires_grad:
-                y.square().sum().backward()
-            yield y, x.grad, gradients(model), log
-            log.clear()
-    finally:
-        for handle in handles:
-            handle.remove()

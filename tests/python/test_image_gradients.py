@@ -52,10 +52,7 @@ LAYERS = [
 each_layer = pytest.mark.parametrize(("source", "shape"), LAYERS, ids=[row[0] for row in LAYERS])
 
 
-@pytest.fixture(autouse=True)
-def _with_gradients():
-    with torch.enable_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("gradients_on")
 
 
 def build(source):

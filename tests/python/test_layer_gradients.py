@@ -14,10 +14,7 @@ from checks import assert_same, count, left_to_pytorch
 BATCH, ROWS, WIDTH = 4, 6, 20
 
 
-@pytest.fixture(autouse=True)
-def _with_gradients():
-    with torch.enable_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("gradients_on")
 
 
 def heads(x, count):

@@ -19,10 +19,7 @@ from rushlight._ir.values import Graph, Value
 MODIFIED = "modified by an inplace operation"
 
 
-@pytest.fixture(autouse=True)
-def _gradients_on(_fresh_inference_state):
-    with torch.enable_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("gradients_on")
 
 
 def apply(name, x):

@@ -13,17 +13,11 @@ from torch.utils._pytree import tree_leaves
 import models
 import rushlight
 from bench.trial import checked_gradient_error
-from checks import count, left_to_pytorch
 
 STEPS = 20
 
 
-@pytest.fixture(autouse=True)
-def _gradients_on(_fresh_inference_state):
-    with torch.enable_grad():
-        yield
-    assert count("runs") > 0
-    assert left_to_pytorch() == {}
+pytestmark = pytest.mark.usefixtures("native_training")
 
 
 def train(model, optimizer, batches, loss_of):

@@ -21,7 +21,7 @@ class Lessons:
     # Memoised functions that have kept a recording's tensors: once, and so often as to be bypassed.
     leaked_into: set[object] = field(default_factory=set)
     bypassed: set[object] = field(default_factory=set)
-    # The paths of plain values that have been seen to change.
+    # The paths of attributes that have been seen to change, or whose contents have.
     doubted: set[str] = field(default_factory=set)
     # Lines and operators whose views must be made real at once, to be on their gradient's path.
     real_views: frozenset[tuple[str, object]] = frozenset()

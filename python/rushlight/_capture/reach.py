@@ -24,17 +24,17 @@ import torch
 from rushlight._capture import kinds
 from rushlight._capture.built_ins import visit_built_in
 from rushlight._capture.containers import visit_container, visit_contents, visit_items, visit_slots
-from rushlight._capture.guards import Check, Checks, Source
+from rushlight._capture.guards import Checks, Source
 from rushlight._capture.holders import (
     ABSENT,
     IN_CLASS,
     IN_DICT,
-    Access,
     Contents,
     Fields,
     Sealed,
 )
 from rushlight._capture.lessons import Lessons
+from rushlight._capture.namespaces import Namespace
 
 # What a class says of its fields is not changed in place, and would cost thousands of checks.
 _DECLARATIONS = ("__annotations__", "__dataclass_fields__")
@@ -50,22 +50,6 @@ _LEADS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     slice: ("start", "stop", "step"),
 }
-
-
-class Namespace(Fields):
-    """A dict of attributes or globals, whose entries are guarded as code names them."""
-
-    def __init__(self, entries: Source, owner: str, target: Source, access: Access) -> None:
-        super().__init__(target, lambda: entries.value, access, owner)
-        self.entries = entries
-        self.named: set[str] = set()  # every name looked up here, present or not
-        self.loads: dict[str, Check] = {}
-        # Each check that no watched name has been added, and the names that were there before.
-        self.vacancies: list[tuple[Check, frozenset[str]]] = []
-        self.has_attributes = False  # whether any attribute name may be looked up here
-        self.is_fixed = False  # no hook is expected to change it: a dataclass, or a function's own
-        self.is_of_module = False  # one whose every read the recording can see
-        self.is_open = False  # whether code has taken the whole dict
 
 
 class Reach:
@@ -227,7 +211,9 @@ class Reach:
         entries.is_argument &= not isinstance(value, torch.nn.Module)
         namespace = self._namespace(entries, f"{source.path}.")
         namespace.is_of_module = isinstance(value, torch.nn.Module) and source.owner is not None
-        self._expose(self._fix(namespace) if type(value) is types.FunctionType else namespace)
+        if type(value) is types.FunctionType:
+            namespace.fix()
+        self._expose(namespace)
 
     def _visit_function(self, source: Source) -> None:
         function = source.value
@@ -279,7 +265,7 @@ class Reach:
                 self.checks.constant(name, entries), f"{name}.", self.checks.constant(name, base)
             )
             if "__dataclass_fields__" in entries:
-                self._fix(namespace)
+                namespace.fix()
             if library:
                 self.look_up(namespace, ("forward",))
             else:
@@ -305,21 +291,10 @@ class Reach:
         if of_class:
             self.checks.places.classes[entries.register] = of_class.value
         namespace = Namespace(
-            entries, owner, of_class or entries, IN_CLASS if of_class else IN_DICT
+            self.checks, entries, owner, of_class or entries, IN_CLASS if of_class else IN_DICT
         )
         self._namespaces[id(entries.value)] = namespace
         self.fields.append(namespace)
-        self._guard_vacancies(namespace)
-        return namespace
-
-    def _guard_vacancies(self, namespace: Namespace) -> None:
-        check = self.checks.test("lacks", namespace.entries, None, -1)
-        namespace.vacancies.append((check, frozenset(namespace.before)))
-
-    def _fix(self, namespace: Namespace) -> Namespace:
-        namespace.is_fixed = True
-        namespace.entries.load.once()
-        namespace.vacancies[-1][0].once()
         return namespace
 
     def entries_of(self, source: Source) -> Source:
@@ -353,11 +328,7 @@ class Reach:
             namespace.named.add(name)
             item = namespace.before.get(name, ABSENT)
             if item is not ABSENT:
-                path = f"{namespace.owner}{name}"
-                source = self.checks.load("item", namespace.entries, path, item, name)
-                namespace.loads[name] = source.load
-                if namespace.is_fixed or (namespace.access is IN_CLASS and name.startswith("__")):
-                    source.load.once()
+                source = namespace.load(name)
                 if name in _DECLARATIONS:
                     self.checks.test("is", source, item)
                     continue
@@ -422,14 +393,7 @@ class Reach:
         """Complete the checks that depend on every name being known."""
         attributes = frozenset(self.attributes)
         for namespace in self._namespaces.values():
-            for check, present in namespace.vacancies:
-                watched = attributes if namespace.has_attributes else frozenset()
-                if absent := namespace.named - present:
-                    watched |= absent
-                if watched or namespace.is_open:
-                    check.object = [None if namespace.is_open else watched, present, None]
-                else:
-                    check.until = check.leg
+            namespace.finish(attributes)
 
     def set_variables(self) -> dict[ContextVar[Any], str]:
         """The context variables that the function has set, and their paths."""
@@ -471,13 +435,8 @@ class Reach:
             visit_contents(self, contents.target)
 
     def _renew(self, namespace: Namespace, changed: set[str]) -> None:
-        check, present = namespace.vacancies[-1]
-        if present != namespace.before.keys():
-            self.checks.retire([check])
-            self._guard_vacancies(namespace)
+        namespace.retire(changed)
         for name in sorted(changed):
-            if name in namespace.loads:
-                self.checks.retire([namespace.loads.pop(name)])
             is_watched = namespace.has_attributes and name in self.attributes
             if is_watched or namespace.is_open or name in namespace.named:
                 namespace.named.discard(name)
