@@ -71,6 +71,7 @@ ALWAYS_INLINE double real_apply(opcode op, double a, double b) {
     case OP_MOD: return real_mod(a, b);
     case OP_POW: return pow(a, b);
     case OP_ATAN2: return atan2(a, b);
+    case OP_TANH_GRAD: return a * ((1 - b) * (1 + b));
     case OP_MIN: return b < a || isnan(b) ? b : a;
     case OP_MAX: return b > a || isnan(b) ? b : a;
     case OP_EQ: return a == b;

@@ -55,6 +55,7 @@ static double reference(opcode op, dtype t, double a, double b, double c) {
     case OP_MOD: return floored_rest(a, b);
     case OP_POW: return !dtype_is_float(t) && a == 0 && b < 0 ? 0 : pow(a, b);
     case OP_ATAN2: return atan2(a, b);
+    case OP_TANH_GRAD: return a * fma(-b, b, 1);
     case OP_MIN: return isnan(a) || isnan(b) ? NAN : fmin(a, b);
     case OP_MAX: return isnan(a) || isnan(b) ? NAN : fmax(a, b);
     case OP_AND: return (double)((int64_t)a & (int64_t)b);
@@ -95,7 +96,8 @@ static void check_operator(opcode op, sample *operands) {
             x[i] = sample_get(&operands[i], ravel(&operands[i].tensor.layout, index));
         expected.values[at] = held_as(t, reference(op, t, x[0], x[1], x[2]));
     }
-    if (op_has(op, OP_COSTLY) && dtype_is_float(t)) {
+    bool rounds_often = op_has(op, OP_COSTLY) || op == OP_TANH_GRAD;
+    if (rounds_often && dtype_is_float(t)) {
         bool cancels = op >= OP_GELU && op <= OP_GELU_TANH_SLOPE;
         expected.relative = (dtype_size(t) == 2 ? 1 : 4) * dtype_epsilon(t);
         expected.absolute = cancels ? dtype_epsilon(t) * (t == RUSH_F64 ? 4 : 1) : 1e-36;

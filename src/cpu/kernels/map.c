@@ -26,6 +26,10 @@ ALWAYS_INLINE vec vec_le(vec a, vec b) {
     return truth(vec_less_equal(a, b));
 }
 
+ALWAYS_INLINE vec vec_tanh_grad(vec dy, vec y) {
+    return dy * ((1.0F - y) * (1.0F + y));
+}
+
 static vec vec_pow(vec base, vec exponent) {
     for (int lane = 0; lane < VEC_LANES; lane++)
         base[lane] = powf(base[lane], exponent[lane]);
@@ -172,6 +176,7 @@ static bool map(const tile_job *job) {
     case OP_MAX: return map_binary(job, vec_max);
     case OP_DIV: return map_binary(job, vec_div);
     case OP_POW: return map_binary(job, vec_pow);
+    case OP_TANH_GRAD: return map_binary(job, vec_tanh_grad);
     case OP_EQ: return map_binary(job, vec_eq);
     case OP_NE: return map_binary(job, vec_ne);
     case OP_LT: return map_binary(job, vec_lt);

@@ -72,7 +72,14 @@ void grad_cos(graph *g, const pullback *p) {
 }
 
 void grad_tanh(graph *g, const pullback *p) {
-    p->dx[0] = emit_mul(g, p->dy, emit_complement(g, emit_square(g, p->y)));
+    p->dx[0] = emit_binary(g, OP_TANH_GRAD, p->dy, p->y);
+}
+
+void grad_tanh_grad(graph *g, const pullback *p) {
+    if (p->wanted[0])
+        p->dx[0] = emit_binary(g, OP_TANH_GRAD, p->dy, p->x[1]);
+    if (p->wanted[1])
+        p->dx[1] = emit_scale(g, emit_mul(g, emit_mul(g, p->dy, p->x[0]), p->x[1]), -2);
 }
 
 /* height * exp(-rate * x^2) */
