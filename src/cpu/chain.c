@@ -376,8 +376,10 @@ static double estimate_cycles(const chain *c, int lanes) {
 /* Ends the translation, with `x` as its output. */
 static const chain *finish(translation *t, term x) {
     write_output(t, &x, 0);
-    if (!failed(t))
+    if (!failed(t)) {
+        chain_fold_products(&t->chain, t->planning->kernels);
         place_temporaries(t);
+    }
     chain *kept = plan_table(t->planning, 1, sizeof *kept);
     cell *cells = plan_table(t->planning, (size_t)t->chain.cell_count, sizeof *cells);
     if (kept && cells && t->chain.cells) {

@@ -60,4 +60,7 @@ const chain *chain_of_epilogue(planning *p, const view *result, const uint8_t *o
 const chain *chain_of_copy(planning *p, const view *to, const view *from);
 const chain *chain_of_fill(planning *p, const view *to, const void *element);
 
+/* A step of making a chain: its kernels are all there, but its temporaries have no places yet. */
+void chain_fold_products(chain *c, const kernel_table *k);
+
 #endif

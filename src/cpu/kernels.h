@@ -126,6 +126,8 @@ struct kernel_table {
     tile_fn *convert;
     /* Every float operator but floor_div, rem, mod and atan2. Truth values are 0 and 1. */
     tile_fn *map;
+    /* (a * b) op c, where op is add or mul and a's step is 1. The product is rounded. */
+    tile_fn *map_product;
 
     void (*fold)(const fold_job *job);
     /* The position of the first NaN, or else of the first maximum or minimum. */

@@ -321,18 +321,19 @@ static value emit(graph *g, opcode op, value a, value b, value c) {
                                       .operands = operands});
 }
 
-enum { CHAIN_INPUTS = 4, CHAIN_NODES = 12 };
+enum { CHAIN_INPUTS = 4, CHAIN_NODES = 12, CHAIN_CHOICES = 6 };
+
+static const opcode mixed_ops[CHAIN_CHOICES] = {OP_ADD, OP_SUB, OP_MUL, OP_MAX, OP_NEG, OP_WHERE};
 
 /* Adds random, exactly rounded operators on `first` and the region's inputs from `skipped` on. */
-static void grow_chain(rng *r, graph *region, value first, int skipped) {
-    static const opcode ops[] = {OP_ADD, OP_SUB, OP_MUL, OP_MAX, OP_NEG, OP_WHERE};
+static void grow_chain(rng *r, const opcode *ops, graph *region, value first, int skipped) {
     value pool[CHAIN_INPUTS + CHAIN_NODES + 1] = {first, graph_real(region, first->type.dtype, 3)};
     int count = 2;
     for (int i = skipped; i < region->input_count; i++)
         pool[count++] = region->inputs[i];
     value last = first;
     for (int64_t left = rng_int(r, 1, CHAIN_NODES / 2); left > 0; left--) {
-        opcode op = ops[rng_int(r, 0, COUNT_OF(ops) - 1)];
+        opcode op = ops[rng_int(r, 0, CHAIN_CHOICES - 1)];
         value other = pool[rng_int(r, 0, count - 1)];
         if (rng_int(r, 0, 1))
             other = pool[count++] = emit(region, OP_SUB, pool[rng_int(r, 0, 2)], other, NULL);
@@ -372,7 +373,8 @@ static double evaluate_region(const graph *region, const sample *inputs, const i
     return values[region->outputs[0]->id];
 }
 
-static void check_random_chain(rng *r, dtype t, const int64_t *full, bool anchored) {
+static void check_random_chain(rng *r, const opcode *ops, dtype t, const int64_t *full,
+                               bool anchored) {
     graph *g = graph_create(NULL);
     graph *region = graph_region(g);
     sample inputs[CHAIN_INPUTS];
@@ -391,7 +393,7 @@ static void check_random_chain(rng *r, dtype t, const int64_t *full, bool anchor
     }
     value first = anchored ? emit(region, OP_MATMUL, region->inputs[0], region->inputs[1], NULL)
                            : region->inputs[0];
-    grow_chain(r, region, first, anchored ? 2 : 1);
+    grow_chain(r, ops, region, first, anchored ? 2 : 1);
     graph_output(g, graph_emit(g, &(operation){.op = OP_FUSED,
                                                .operand_count = CHAIN_INPUTS,
                                                .operands = operands,
@@ -418,16 +420,26 @@ static void fused_chains_round_after_each_operator(void **state) {
     static const dtype dtypes[] = {RUSH_F32, RUSH_F32, RUSH_BF16, RUSH_F16, RUSH_I8, RUSH_F64};
     rng r = {8};
     for (int trial = 0; trial < 168; trial++)
-        check_random_chain(&r, dtypes[trial % COUNT_OF(dtypes)],
+        check_random_chain(&r, mixed_ops, dtypes[trial % COUNT_OF(dtypes)],
                            chain_shapes[trial % COUNT_OF(chain_shapes)], false);
+}
+
+static void products_fold_into_their_readers_with_no_change(void **state) {
+    (void)state;
+    static const opcode ops[CHAIN_CHOICES] = {OP_MUL, OP_MUL, OP_MUL, OP_MUL, OP_ADD, OP_ADD};
+    rng r = {11};
+    for (int trial = 0; trial < 140; trial++)
+        check_random_chain(&r, ops, RUSH_F32, chain_shapes[trial % COUNT_OF(chain_shapes)],
+                           trial % 2);
 }
 
 static void epilogues_read_operands_of_any_strides(void **state) {
     (void)state;
     rng r = {9};
     for (int trial = 0; trial < 105; trial++)
-        check_random_chain(&r, RUSH_F32, chain_shapes[trial % COUNT_OF(chain_shapes)], true);
-    check_random_chain(&r, RUSH_F32, (int64_t[]){3, 70, 130}, true);
+        check_random_chain(&r, mixed_ops, RUSH_F32, chain_shapes[trial % COUNT_OF(chain_shapes)],
+                           true);
+    check_random_chain(&r, mixed_ops, RUSH_F32, (int64_t[]){3, 70, 130}, true);
 }
 
 int main(void) {
@@ -444,6 +456,7 @@ int main(void) {
         cmocka_unit_test(wide_integers_keep_every_bit_and_wrap),
         cmocka_unit_test(an_integer_divisor_of_zero_fails_the_run),
         cmocka_unit_test(fused_chains_round_after_each_operator),
+        cmocka_unit_test(products_fold_into_their_readers_with_no_change),
         cmocka_unit_test(epilogues_read_operands_of_any_strides),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

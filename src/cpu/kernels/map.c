@@ -185,6 +185,47 @@ static bool map(const tile_job *job) {
     }
 }
 
+ALWAYS_INLINE bool map_triples(const tile_job *job, binary_fn *function, bool b_moves,
+                               bool c_moves) {
+    int64_t columns = job->columns;
+    for (int64_t row = 0; row < job->rows; row++) {
+        float *out = row_of(&job->out, row);
+        const float *a = row_of(&job->in[0], row);
+        const float *b = row_of(&job->in[1], row);
+        const float *c = row_of(&job->in[2], row);
+        vec b_fixed = vec_broadcast(*b);
+        vec c_fixed = vec_broadcast(*c);
+        int64_t at = 0;
+        UNROLL_TWICE
+        for (; at + VEC_LANES <= columns; at += VEC_LANES) {
+            vec product = vec_load(a + at) * load_operand(b, b_moves, b_fixed, at, VEC_LANES);
+            vec_store(out + at,
+                      function(product, load_operand(c, c_moves, c_fixed, at, VEC_LANES)));
+        }
+        if (at < columns) {
+            int64_t left = columns - at;
+            vec product =
+                vec_load_partial(a + at, left) * load_operand(b, b_moves, b_fixed, at, left);
+            vec_store_partial(out + at,
+                              function(product, load_operand(c, c_moves, c_fixed, at, left)), left);
+        }
+    }
+    return true;
+}
+
+ALWAYS_INLINE bool map_after_product(const tile_job *job, binary_fn *function) {
+    if (job->in[1].step == 0)
+        return job->in[2].step == 0 ? map_triples(job, function, false, false)
+                                    : map_triples(job, function, false, true);
+    return job->in[2].step == 0 ? map_triples(job, function, true, false)
+                                : map_triples(job, function, true, true);
+}
+
+static bool map_product(const tile_job *job) {
+    return job->op == OP_ADD ? map_after_product(job, vec_add) : map_after_product(job, vec_mul);
+}
+
 void KERNEL(install_map)(kernel_table *table) {
     table->map = map;
+    table->map_product = map_product;
 }
