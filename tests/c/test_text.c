@@ -81,7 +81,7 @@ static void symbols_with_awkward_names_stay_apart(void **state) {
 static void errors_give_the_line_and_the_column(void **state) {
     (void)state;
     const char *const cases[][2] = {
-        {"%x = input f32[2]\r\n%y = relu(%x)", "line 2, column 6: no operator is named 'relu'"},
+        {"%x = input f32[2]\r\n%y = bend(%x)", "line 2, column 6: no operator is named 'bend'"},
         {"%y = neg(%x)", "line 1, column 10: %x is not defined"},
         {"%x = input f32[] \"\xc3\xa9\" oops", "column 22: expected the end of the line"},
         {"%x = input f32[]\n%x = neg(%x)", "line 2, column 2: 'x' is already defined"},
