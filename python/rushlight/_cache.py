@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from rushlight import _errors, _native
+from rushlight._autograd.engine import is_in_checkpoint
 from rushlight._capture import modes
 from rushlight._capture.environment import lock
 from rushlight._capture.guards import Miss
@@ -92,7 +93,9 @@ class Cache:
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         call = _Call(self, args, kwargs)
         entries = self.entries
-        for entry in entries:
+        # A checkpoint's second call must find the graph that its first did, whatever came since.
+        is_fixed = len(entries) > 1 and is_in_checkpoint()
+        for entry in sorted(entries, key=lambda entry: entry.number) if is_fixed else entries:
             if not entry.has_path_of(call):
                 continue
             frame = entry.enter(call)

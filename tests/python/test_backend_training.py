@@ -1,6 +1,7 @@
 """Gradients and hooks through `torch.compile(backend="rushlight")`."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -236,3 +237,16 @@ def test_dynamo_sees_a_later_hook_only_if_it_guards_hooks(guarded):
         with model[0].register_forward_hook(lambda _, inputs, output: output + 1):
             assert fast(x) == (3 if guarded else 2)
         assert fast(x) == 2
+
+
+def test_a_frozen_module_evaluates_with_the_statistics_that_it_was_trained_to():
+    model = nn.Sequential(nn.BatchNorm1d(2, momentum=1.0))
+    fast = torch.compile(model, backend="rushlight", options={"freeze": True})
+    x = torch.randn(4, 2)
+    fast(x + 10)
+    assert_same(fast.eval()(x), model(x).detach())
+
+
+def test_the_wrapper_can_be_pickled():
+    fast, x = torch.compile(nn.Linear(2, 2), backend="rushlight"), torch.randn(2)
+    assert_same(pickle.loads(pickle.dumps(fast))(x), fast(x))

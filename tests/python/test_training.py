@@ -237,6 +237,45 @@ def test_checkpoints_compute_again_in_the_backward_pass(compiler, reentrant, ins
             yield fast(x), x.grad, gradients(block), block[0].num_batches_tracked, seen
 
 
+@pytest.mark.parametrize("inside", [False, True])
+@as_in_eager
+def test_a_checkpoint_computes_again_with_its_first_graph_after_sizes_change(compiler, inside):
+    def block(x):
+        return (x * 2 + 1).sin().exp().cumsum(0).tanh() * (x > 0)
+
+    function = functools.partial(
+        checkpoint, block if inside else compiler(block), use_reentrant=False
+    )
+    fast = compiler(function) if inside else function
+    inputs = [sample(3, 4).double(), sample(300, 400).double()]
+    yield grad(sum(fast(x).sum() for x in inputs), inputs)
+
+
+@torch.enable_grad()
+def test_a_checkpoint_that_computes_again_with_another_graph_raises():
+    graphs = [rushlight.compile(torch.sin), rushlight.compile(torch.cos)]
+    y = checkpoint(lambda x: graphs.pop()(x), sample(), use_reentrant=False)  # noqa: PLW0108
+    with pytest.raises(rushlight.Error, match="another graph"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.einsum("ij,kj->ik", x, x),
+        lambda x: torch.tensordot(x, x.T, 1),
+        lambda x: F.pad(x.bfloat16(), (1, 1), "reflect"),
+        nn.RNN(4, 4),
+    ],
+)
+@as_in_eager
+def test_autocast_reaches_the_parts_of_an_operator(compiler, function):
+    fast = compiler(function)
+    for _ in range(2):
+        with torch.autocast("cpu"):
+            yield torch.utils._pytree.tree_map(lambda y: y.dtype, fast(sample()))
+
+
 @torch.enable_grad()
 def test_a_checkpoint_draws_the_same_dropout_again():
     fast = rushlight.compile(
@@ -419,7 +458,9 @@ def test_a_gradient_penalty_through_an_absolute_value(compiler):
         yield grad(slope.square().sum(), x)
 
 
-@pytest.mark.parametrize("bend", [F.relu, F.leaky_relu, F.relu6, torch.abs, nn.MaxPool1d(1, 1)])
+@pytest.mark.parametrize(
+    "bend", [F.relu, F.leaky_relu, F.relu6, nn.PReLU(), torch.abs, nn.MaxPool1d(1, 1)]
+)
 @as_in_eager
 def test_a_second_derivative_that_is_zero_everywhere_is_zeros_and_not_none(compiler, bend):
     first, last = nn.Linear(4, 4), nn.Linear(4, 1)

@@ -139,4 +139,5 @@ def glu(x: Value, dim: int = -1) -> Value:
 def prelu(x: Value, weight: Value) -> Value:
     same_dtype(x, weight)
     require(x.dtype.is_floating_point)
-    return (x > 0).where(x, x * weight)
+    result = (x > 0).where(x, x * weight)
+    return differentiated_as(result, lambda: (x > 0).where(x.map("relu"), x * weight))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 
 from rushlight import _native
-from rushlight._autograd.engine import wanted_inputs
+from rushlight._autograd.engine import is_in_checkpoint, wanted_inputs
 from rushlight._autograd.heap import keep_pages
 from rushlight._autograd.seeds import Gradients, is_plain, run_on_plain
 from rushlight._counters import counts
@@ -156,6 +156,11 @@ class Part:
         # A part that saves nothing may run again, as in eager.
         saved = list(node.saved_tensors) if self.saved else []
         node.maybe_clear_saved_tensors()
+        if len(saved) > len(self.saved) and not _is_mark_of(self, saved.pop()):
+            raise Error(
+                "a checkpoint computed its function again with another graph than at first, as "
+                "happens if sizes change before the backward pass; compile it with dynamic=True"
+            )
         for seed in seeds:
             if seed is not None and not is_plain(seed):
                 return run_on_plain(lambda plain: self._run(node, saved[:], plain), seeds)
@@ -193,6 +198,10 @@ class Part:
         return Backward(*self._joint.backward(self._index, given, orders))
 
 
+def _is_mark_of(part: Part, mark: Tensor) -> bool:
+    return mark.dim() == 0 and mark.item() == id(part)
+
+
 class Rushlight(torch.autograd.Function):
     """Hands over tensors that are already computed. PyTorch names the node RushlightBackward."""
 
@@ -206,6 +215,8 @@ class Rushlight(torch.autograd.Function):
             # Two nodes that held each other's results would never be freed.
             for place in part.foreign:
                 saved[place] = saved[place].detach()
+            if is_in_checkpoint():  # which may hand back another graph's tensors, of like sizes
+                saved.append(torch.tensor(id(part), device="cpu"))
             node.save_for_backward(*saved)
         return tuple([slots[slot] for slot in part.outputs])
 

@@ -50,6 +50,9 @@ class Backend:
         self.graphs[graph] = None
         return graph.run
 
+    def __reduce__(self) -> str:
+        return "backend"
+
     def caches(self) -> list[Cache]:
         return [cache for graph in list(self.graphs) for cache in graph.caches()]
 

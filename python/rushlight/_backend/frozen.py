@@ -23,11 +23,19 @@ def find_weights(inputs: Sequence[fx.Node], results: Sequence[Any], table: str) 
         if getattr(getattr(node.meta["grapharg"].source, "base", None), "member", None) == table
         and id(example(node)) not in returned
         and not _is_written(example(node))
+        and not any(map(_keeps_statistics, node.users if table == "_buffers" else ()))
     ]
 
 
 def _is_written(stand_in: torch.Tensor) -> bool:
     return not stand_in.is_inference() and stand_in._version > 0
+
+
+def _keeps_statistics(user: fx.Node) -> bool:
+    """Whether a node writes running statistics, which moves no version."""
+    name = getattr(user.target, "__name__", "")
+    training = user.kwargs.get("training", user.args[5] if len(user.args) > 5 else False)
+    return ("batch_norm" in name and bool(training)) or "instance_norm" in name
 
 
 class Weights:

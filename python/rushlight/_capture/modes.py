@@ -92,6 +92,12 @@ def records_gradients() -> bool:
     return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def autocast_at_dispatch() -> Settings | None:
+    """The settings, if autocast was on when this operator was called. Dispatch hides that."""
+    with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
+        return Settings.current() if torch.is_autocast_enabled("cpu") else None
+
+
 def observer() -> str | None:
     """What, if anything, is watching operators now, and would miss those of a native run."""
     return next((name for name, (probe, idle) in _OBSERVERS.items() if probe() != idle), None)

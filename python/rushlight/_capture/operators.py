@@ -11,6 +11,9 @@ from rushlight import _aten
 from rushlight._aten.table import Row
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_AUTOCAST = torch._C.DispatchKey.AutocastCPU
+
+_ROWS_OF_CAST_PARTS = ("einsum", "gru", "lstm", "pad", "rnn_relu", "rnn_tanh")
 
 
 class Operator(NamedTuple):
@@ -20,6 +23,7 @@ class Operator(NamedTuple):
     has_out: bool
     is_composite: bool
     is_mutable: bool
+    casts_inside: bool  # under autocast, its parts may be cast, though it is not itself
     # Whether eager may keep these for the backward pass.
     saves_operands: bool
     saves_result: bool
@@ -44,10 +48,22 @@ def look_up(func: Any) -> Operator:
     composite = torch._C._dispatch_has_kernel(func.name()) and (
         torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), COMPOSITE)
     )
+    casts_inside = (
+        composite
+        and (row is None or name in _ROWS_OF_CAST_PARTS)
+        and not torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _AUTOCAST)
+    )
     saved = _saved(name) if row and not row.is_view else set()
     saves_operands, saves_result = bool(saved - {"result"}), "result" in saved
     return Operator(
-        row, in_place, has_out, composite, schema.is_mutable, saves_operands, saves_result
+        row,
+        in_place,
+        has_out,
+        composite,
+        schema.is_mutable,
+        casts_inside,
+        saves_operands,
+        saves_result,
     )
 
 

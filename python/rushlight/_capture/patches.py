@@ -283,6 +283,9 @@ class Patches:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        # Dynamo, compiling in another thread, must not meet the stand-ins.
+        dynamo = sys.modules.get("torch._dynamo.convert_frame")
+        self._others: Any = getattr(dynamo, "compile_lock", contextlib.nullcontext())
         self._stand_ins = [*_stand_ins(), *_autograd_stand_ins()]
         self._originals = [
             (owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in self._stand_ins
@@ -297,12 +300,14 @@ class Patches:
             _install([change])
 
     def __enter__(self) -> None:
+        self._others.__enter__()
         _install(self._stand_ins)
         _active.recorder = self._recorder
 
     def __exit__(self, *_: object) -> None:
         _active.recorder = None
         _install(self._originals)
+        self._others.__exit__(None, None, None)
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -17,7 +18,7 @@ from rushlight._capture.handover import Handover
 from rushlight._capture.hooks import Hooks
 from rushlight._capture.inputs import Inputs, obstacle
 from rushlight._capture.legs import Pause
-from rushlight._capture.modes import records_gradients
+from rushlight._capture.modes import autocast_at_dispatch, records_gradients
 from rushlight._capture.operators import COMPOSITE, Operator, look_up
 from rushlight._capture.origins import Origins
 from rushlight._capture.outcome import Outcome
@@ -222,11 +223,13 @@ class Recorder(TorchDispatchMode):
 
         takes_generator = kwargs.get("generator") is not None
         reason, complaint = "it is given a generator" if takes_generator else "no native form", None
+        casting = autocast_at_dispatch() if operator.casts_inside else None
         try:
-            if row is not None:
+            if row is not None and not casting:
                 return self._apply(operator, args, kwargs)
             if operator.is_composite:
-                return self._decompose(functools.partial(func._op_dk, COMPOSITE), args, kwargs)
+                with casting.applied() if casting else contextlib.nullcontext():
+                    return self._decompose(functools.partial(func._op_dk, COMPOSITE), args, kwargs)
             if not operator.is_mutable and (decomposition := _aten.decomposition(func)):
                 return self._try_natively(decomposition, args, kwargs)
         except _NotNative:
