@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rushlight import _native
+from rushlight._autograd.heap import keep_pages
 from rushlight._capture.history import History, Past
 from rushlight._capture.legs import Failure, Frame, Halfway
 from rushlight._capture.recording import Call, Recording
@@ -91,5 +92,7 @@ class Entry:
             return stop
         if rows is not None:
             self.times.keep(rows, self.calls)
+            if call.passed:
+                keep_pages(sum(t.nbytes for passed in call.passed for t in passed.given.carried))
         counts["runs"] += 1
         return frame.outputs[0] if leg.result is None else leg.result(frame)
