@@ -1,4 +1,4 @@
-"""Keeps the pages that a training step or a hooked call frees, so that the next need not fault them in."""
+"""Keeps the pages that one call frees, so that the next need not fault them in."""
 
 import torch
 

@@ -57,6 +57,8 @@ def traced_hooks(traced: Collection[CodeType], module: Module) -> tuple[Hook, ..
 
 def _gaps(traced: Collection[CodeType], module: Module) -> list[list[tuple[int, Hook]]]:
     gaps = [list(everywhere._global_forward_hooks.items())]
+    if not traced:
+        return [[*gaps[0], *module._forward_hooks.items()]]
     for key, hook in module._forward_hooks.items():
         if _is_traced(module, traced, key, hook):
             gaps.append([])

@@ -27,6 +27,10 @@ GLOBAL_TABLES = tuple(sys.intern(f"_global{name}") for name in HOOK_TABLES)
 
 _BARE = Module()
 
+# The commonest place, which is guarded without running Python.
+_FORWARD_ONLY = Place(after=(True,))
+_OTHER_TABLES = (*HOOK_TABLES[1:], "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+
 # Built-in functions that a traced hook may use, as they have no effect of their own.
 _HARMLESS = {"bool", "dict", "getattr", "hasattr", "int", "isinstance", "len", "list", "tuple"}
 
@@ -41,6 +45,7 @@ class Hooks:
         self._traced = recorder.tape.lessons.traced_hooks
         self._place_of = functools.partial(hook_calls.place_of, self._traced)
         self._guarded: set[tuple[int, int]] = set()  # legs, and registers or -1 for global hooks
+        self._has_common = False  # whether there were global hooks at the latest look
         self._context = contextvars.copy_context()
 
     def call(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -83,7 +88,9 @@ class Hooks:
         for gap, has_hooks in enumerate(place.after):
             is_last = gap == len(traced)
             if has_hooks or (is_last and link):
-                function = functools.partial(hook_calls.call_after, self._traced, gap)
+                function = functools.partial(
+                    hook_calls.call_after, self._traced if traced else (), gap
+                )
                 arguments = [call, result.pop(), link if is_last else None]
                 result.append(self._pause(module, function, arguments))
             if not is_last and (new := traced[gap](module, call.args, result[0])) is not None:
@@ -103,6 +110,7 @@ class Hooks:
     def _observe(self, module: Module) -> Place | None:
         recorder = self._recorder
         own, common = recorder.tape.observe(lambda: (self._own(module), self._common()))
+        self._has_common = common is not None
         self._guard_common(common)
         if source := recorder.reach.sources.get(id(module)):
             self._guard(source, own)
@@ -161,9 +169,17 @@ class Hooks:
         if place is None:
             checks.test("empty", entries, tables).once(fleeting=True).path = path
             return
-        found = checks.load("call", module, path, place, self._place_of)
+        if place == _FORWARD_ONLY and tables is HOOK_TABLES and not self._has_common:
+            checks.test("empty", entries, _OTHER_TABLES).once(fleeting=True).path = path
+            table = checks.load(
+                "item", entries, path, module.value._forward_hooks, "_forward_hooks"
+            )
+            table.load.once(fleeting=True)
+            found = checks.load("call", table, path, True, bool)
+        else:
+            found = checks.load("call", module, path, place, self._place_of)
         found.load.once(fleeting=True)
-        checks.test("equal", found, place).once(fleeting=True)
+        checks.test("equal", found, found.value).once(fleeting=True)
 
     def _traced_hooks(self, module: Module) -> tuple[Hook, ...]:
         find = functools.partial(hook_calls.traced_hooks, self._traced)

@@ -155,9 +155,11 @@ class Reach:
             self.checks.test("type", source, kind).once()
             visit_slots(self, source, source.path)
         elif kind in _LEADS:
-            self.checks.test("type", source, kind)
+            self.checks.test("type", source, kind).once()
             for name in _LEADS[kind]:
-                self.visit(self.checks.attribute(source, name), replaceable=False)
+                found = self.checks.attribute(source, name)
+                found.load.once()
+                self.visit(found, replaceable=False)
         elif str(kind.__module__).startswith("rushlight."):  # a compiled function or module's state
             self.checks.test("is", source, value)
             if _has_dict(value):
@@ -235,6 +237,7 @@ class Reach:
         function = source.value
         if function.__closure__:
             cells = self.checks.attribute(source, "__closure__")
+            cells.load.once()
             for index, name in enumerate(function.__code__.co_freevars):
                 cell = self.checks.load("index", cells, name, cells.value[index], None, index)
                 if self.sources.setdefault(id(cell.value), cell) is cell:
