@@ -3,6 +3,7 @@
 #ifndef RUSH_EXTENSION_H
 #define RUSH_EXTENSION_H
 
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "runtime/program.h"
@@ -41,6 +42,12 @@ typedef struct {
     graph *graph;
     PyObject *root; /* of a region, whose owner it keeps alive; otherwise NULL */
 } graph_object;
+
+/* Takes ownership of `g`, unless it is a region of `root`. */
+PyObject *graph_wrap(graph *g, PyObject *root);
+
+/* The module's `parse`. */
+PyObject *graph_from_text(PyObject *module, PyObject *args);
 
 typedef struct {
     PyObject_HEAD

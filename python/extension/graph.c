@@ -4,7 +4,7 @@
 #include "cpu/cpu.h"
 #include "passes/grad/grad.h"
 
-static PyObject *graph_wrap(graph *g, PyObject *root) {
+PyObject *graph_wrap(graph *g, PyObject *root) {
     graph_object *self = (graph_object *)PyType_GenericAlloc(graph_type, 0);
     if (self) {
         self->graph = g;
@@ -179,30 +179,41 @@ static PyObject *graph_object_region(graph_object *self, PyObject *Py_UNUSED(arg
     return succeeded(self->graph) ? graph_wrap(region, (PyObject *)self) : NULL;
 }
 
-static PyObject *graph_object_compile(graph_object *self, PyObject *args) {
+/* Reads (inputs, outputs, keep_effects), and gives a new graph. */
+static graph *extract(const graph *g, PyObject *args) {
     PyObject *input_ids, *output_ids;
     int keep_effects, input_count, output_count;
     if (!PyArg_ParseTuple(args, "OOp", &input_ids, &output_ids, &keep_effects))
         return NULL;
-    value *inputs = values_from_tuple(self->graph, input_ids, &input_count);
-    value *outputs = inputs ? values_from_tuple(self->graph, output_ids, &output_count) : NULL;
-    if (!outputs) {
-        memory_free(inputs);
-        return NULL;
-    }
-    const backend *be;
+    value *inputs = values_from_tuple(g, input_ids, &input_count);
+    value *outputs = inputs ? values_from_tuple(g, output_ids, &output_count) : NULL;
     graph *part = NULL;
-    program *p = NULL;
-    status code = cpu_backend(&be);
-    if (code == RUSH_OK)
-        code = graph_extract(self->graph, inputs, input_count, outputs, output_count, keep_effects,
-                             &part);
-    if (code == RUSH_OK) {
-        code = program_create(part, be, &p);
-        graph_destroy(part);
+    if (outputs) {
+        status code =
+            graph_extract(g, inputs, input_count, outputs, output_count, keep_effects, &part);
+        if (code != RUSH_OK)
+            raise_status(code);
     }
     memory_free(inputs);
     memory_free(outputs);
+    return part;
+}
+
+static PyObject *graph_object_extract(graph_object *self, PyObject *args) {
+    graph *part = extract(self->graph, args);
+    return part ? graph_wrap(part, NULL) : NULL;
+}
+
+static PyObject *graph_object_compile(graph_object *self, PyObject *args) {
+    graph *part = extract(self->graph, args);
+    if (!part)
+        return NULL;
+    const backend *be;
+    program *p = NULL;
+    status code = cpu_backend(&be);
+    if (code == RUSH_OK)
+        code = program_create(part, be, &p);
+    graph_destroy(part);
     return code == RUSH_OK ? program_wrap(p) : raise_status(code);
 }
 
@@ -215,6 +226,36 @@ static PyObject *describe_all(graph *g, const value *values, int count) {
             Py_CLEAR(tuple);
     }
     return tuple;
+}
+
+static PyObject *graph_object_inputs(graph_object *self, PyObject *Py_UNUSED(args)) {
+    return describe_all(self->graph, self->graph->inputs, self->graph->input_count);
+}
+
+static PyObject *graph_object_outputs(graph_object *self, PyObject *Py_UNUSED(args)) {
+    return describe_all(self->graph, self->graph->outputs, self->graph->output_count);
+}
+
+static PyObject *graph_object_to_text(graph_object *self, PyObject *args) {
+    int brief;
+    if (!PyArg_ParseTuple(args, "p", &brief))
+        return NULL;
+    text out = {0};
+    status code = graph_print(self->graph, brief, &out);
+    PyObject *result =
+        code == RUSH_OK ? PyUnicode_FromString(text_chars(&out)) : raise_status(code);
+    text_free(&out);
+    return result;
+}
+
+PyObject *graph_from_text(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *source;
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(args, "s#", &source, &length))
+        return NULL;
+    graph *g;
+    status code = graph_parse(source, (size_t)length, &g);
+    return code == RUSH_OK ? graph_wrap(g, NULL) : raise_status(code);
 }
 
 static PyObject *graph_object_gradients(graph_object *self, PyObject *args) {
@@ -248,9 +289,14 @@ static PyObject *dim_result(graph_object *self, dim d) {
 static PyObject *graph_object_symbol(graph_object *self, PyObject *args) {
     long long hint, min;
     int at_run_time;
-    if (!PyArg_ParseTuple(args, "LLp", &hint, &min, &at_run_time))
+    PyObject *most = Py_None;
+    const char *name = NULL;
+    if (!PyArg_ParseTuple(args, "LLp|Oz", &hint, &min, &at_run_time, &most, &name))
         return NULL;
-    symbol s = {.min = min, .max = INT64_MAX, .hint = hint, .at_run_time = at_run_time};
+    int64_t max = most == Py_None ? INT64_MAX : PyLong_AsLongLong(most);
+    if (PyErr_Occurred())
+        return NULL;
+    symbol s = {.name = name, .min = min, .max = max, .hint = hint, .at_run_time = at_run_time};
     return dim_result(self, size_symbol(self->graph->sizes, s));
 }
 
@@ -303,6 +349,10 @@ static PyMethodDef methods[] = {
     {"set_outputs", (PyCFunction)graph_object_set_outputs, METH_O, NULL},
     {"set_origin", (PyCFunction)graph_object_set_origin, METH_VARARGS, NULL},
     {"region", (PyCFunction)graph_object_region, METH_NOARGS, NULL},
+    {"extract", (PyCFunction)graph_object_extract, METH_VARARGS, NULL},
+    {"inputs", (PyCFunction)graph_object_inputs, METH_NOARGS, NULL},
+    {"outputs", (PyCFunction)graph_object_outputs, METH_NOARGS, NULL},
+    {"to_text", (PyCFunction)graph_object_to_text, METH_VARARGS, NULL},
     {"compile", (PyCFunction)graph_object_compile, METH_VARARGS, NULL},
     {"gradients", (PyCFunction)graph_object_gradients, METH_VARARGS, NULL},
     {"symbol", (PyCFunction)graph_object_symbol, METH_VARARGS, NULL},

@@ -92,6 +92,7 @@ static PyMethodDef methods[] = {
     {"backend_name", module_backend_name, METH_NOARGS, NULL},
     {"same_entries", (PyCFunction)(void (*)(void))module_same_entries, METH_FASTCALL, NULL},
     {"overlaps", tensors_overlap, METH_VARARGS, NULL},
+    {"parse", graph_from_text, METH_VARARGS, NULL},
     {"bytes_in_use", module_bytes_in_use, METH_NOARGS, NULL},
     {0},
 };

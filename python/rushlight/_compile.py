@@ -8,15 +8,11 @@ from typing import Any, TypeVar, overload
 import torch
 
 from rushlight._cache import Cache
-from rushlight._errors import Error, UnsupportedError
+from rushlight._errors import ArgumentError, UnsupportedError
 from rushlight._function import CompiledFunction, Options
 from rushlight._module import compile_module, state_of
 
 Compilable = TypeVar("Compilable", bound=Callable[..., Any])
-
-
-class OptionError(Error, TypeError, ValueError):
-    """An argument of `compile` is not one that it takes."""
 
 
 def cache_of(compiled: object) -> Cache:
@@ -27,7 +23,7 @@ def cache_of(compiled: object) -> Cache:
         found = state.compiled if state else found.forward
     found = getattr(found, "__func__", found)
     if not isinstance(found, CompiledFunction):
-        raise OptionError(
+        raise ArgumentError(
             f"expected a result of rushlight.compile, not a {type(compiled).__name__}"
         )
     return found._cache
@@ -88,7 +84,7 @@ def compile(
             f"precision={precision!r} is not supported; None keeps the model's dtypes"
         )
     if dynamic not in (None, True, False):
-        raise OptionError(f"dynamic must be None, True or False, not {dynamic!r}")
+        raise ArgumentError(f"dynamic must be None, True or False, not {dynamic!r}")
     is_many = (
         isinstance(exclude, Iterable) and not isinstance(exclude, str) and not callable(exclude)
     )
@@ -98,7 +94,7 @@ def compile(
         if isinstance(target, torch.nn.Module):
             return compile_module(target, options)
         if not callable(target) or isinstance(target, type):
-            raise OptionError(f"compile takes a module, a method or a function, not {target!r}")
+            raise ArgumentError(f"compile takes a module, a method or a function, not {target!r}")
         return CompiledFunction(target, options)
 
     return decorate if model is None else decorate(model)

@@ -13,6 +13,10 @@ class Warning(UserWarning):
     __module__ = "rushlight"
 
 
+class ArgumentError(Error, TypeError, ValueError):
+    """An argument is not one that the function takes, or that a trace covers."""
+
+
 class UnsupportedError(Error):
     """Something cannot run natively, and may not be left to PyTorch."""
 

@@ -20,7 +20,8 @@ from rushlight._backend.higher_order import CustomFunction
 from rushlight._backend.interpreter import Interpreter
 from rushlight._backend.nodes import operations
 from rushlight._cache import Cache
-from rushlight._compile import OptionError, compile
+from rushlight._compile import compile
+from rushlight._errors import ArgumentError
 
 _OPTIONS = ("freeze", "precision", "exclude", "fullgraph")
 
@@ -64,15 +65,15 @@ class Backend:
 
 def _check(mode: str, options: Mapping[str, Any]) -> None:
     if mode not in _MODES:
-        raise OptionError(f"the rushlight backend has no mode {mode!r}")
+        raise ArgumentError(f"the rushlight backend has no mode {mode!r}")
     for name in options:
         if name not in _OPTIONS:
-            raise OptionError(
+            raise ArgumentError(
                 f"the rushlight backend has no option {name!r}; it takes {', '.join(_OPTIONS)}"
             )
     excluded = compile(torch.clone, **options)._options.exclude  # type: ignore[attr-defined]
     if any(isinstance(entry, type | torch.nn.Module) for entry in excluded):
-        raise OptionError(
+        raise ArgumentError(
             "the rushlight backend can exclude only operators, since Dynamo's graphs hold no "
             "modules; use torch.compiler.disable on a module"
         )

@@ -55,6 +55,13 @@ class Operand:
 
 
 @dataclass(frozen=True, slots=True)
+class Count:
+    """A Python number that the graph computes, as a scalar operand."""
+
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
 class Lookup:
     """An argument that the guards have found, or a symbolic size."""
 
@@ -65,7 +72,7 @@ class Lookup:
 class Host:
     name: str
     operator: Callable[..., Any]
-    # The positional and keyword arguments, with Operands and Lookups among the constants.
+    # The positional and keyword arguments, with Operands, Counts and Lookups among the constants.
     arguments: tuple[Any, Any] = ((), {})
     # The operands that the operator writes. Their new values follow its own results.
     written: Sequence[int] = ()
@@ -88,6 +95,8 @@ class Host:
                 if leaf.index not in unpacked:
                     unpacked[leaf.index] = leaf.packing.unpack(operands[leaf.index])
                 return unpacked[leaf.index]
+            if isinstance(leaf, Count):
+                return operands[leaf.index].item()
             return find(leaf) if isinstance(leaf, Lookup) else leaf
 
         args, kwargs = map_leaves(resolve, self.arguments)

@@ -1,0 +1,1 @@
+"""Graphs with a calling convention: running, lowering, saving and loading them."""

@@ -1,0 +1,209 @@
+"""Where the tensors lie in a call's arguments or its result, and what lies around them."""
+
+from __future__ import annotations
+
+import reprlib
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from rushlight._engine import constants
+from rushlight._engine.classes import Class
+from rushlight._errors import ArgumentError
+
+
+def is_tensor(value: object) -> bool:
+    return hasattr(value, "__dlpack__")
+
+
+def _mismatch(path: str, value: object, traced: str) -> ArgumentError:
+    given = "a tensor" if is_tensor(value) else reprlib.repr(value)
+    return ArgumentError(f"argument '{path}' is {given}, but was {traced} when it was traced")
+
+
+@dataclass(slots=True)
+class Tensor:
+    """An input of the graph among arguments, and an output in a result."""
+
+    index: int
+
+    def flatten(self, value: Any, path: str, flat: list[Any]) -> None:
+        if not hasattr(value, "__dlpack__"):
+            raise _mismatch(path, value, "a tensor")
+        flat[self.index] = value
+
+    def build(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> Any:  # noqa: ARG002
+        return outputs[self.index]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"tensor": self.index}
+
+
+@dataclass(slots=True)
+class Number:
+    """A Python number that varies, which the graph holds in a scalar."""
+
+    index: int
+
+    def flatten(self, value: Any, path: str, flat: list[Any]) -> None:
+        if type(value) is not int:
+            raise _mismatch(path, value, "an int")
+        flat[self.index] = value
+
+    def build(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> Any:  # noqa: ARG002
+        return outputs[self.index].item()
+
+    def to_json(self) -> dict[str, Any]:
+        return {"number": self.index}
+
+
+@dataclass(slots=True)
+class Constant:
+    value: Any
+    data: Any  # as `constants.encode` gives it
+
+    @staticmethod
+    def of(value: Any) -> Constant:
+        return Constant(value, constants.encode(value))
+
+    def flatten(self, value: Any, path: str, flat: list[Any]) -> None:  # noqa: ARG002
+        if value is self.value:
+            return
+        # The texts tell 1 from True.
+        if constants.is_opaque(self.data) or repr(constants.encode(value)) != repr(self.data):
+            raise _mismatch(path, value, reprlib.repr(self.value))
+
+    def build(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> Any:  # noqa: ARG002
+        return self.value
+
+    def to_json(self) -> dict[str, Any]:
+        return {"constant": self.data}
+
+
+@dataclass(slots=True)
+class Alias:
+    """A result that is an argument or another result, or a view of one.
+
+    A step is ["permute", axes], ["slice", axis, start, stop, step] with Python's meaning,
+    ["detach"], or ["reshape" or "expand", sizes], in which [axis] is that size of the operand.
+    """
+
+    is_argument: bool
+    index: int
+    steps: list[list[Any]] = field(default_factory=list)
+
+    def flatten(self, value: Any, path: str, flat: list[Any]) -> None:  # noqa: ARG002
+        raise _mismatch(path, value, "a result")
+
+    def build(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> Any:
+        view = (arguments if self.is_argument else outputs)[self.index]
+        for name, *numbers in self.steps:
+            view = _take_step(view, name, numbers)
+        return view
+
+    def to_json(self) -> dict[str, Any]:
+        return {"argument" if self.is_argument else "output": self.index, "steps": self.steps}
+
+
+def _take_step(base: Any, name: str, numbers: list[Any]) -> Any:
+    is_array = not hasattr(base, "permute")
+    if name == "detach":
+        return base if is_array else base.detach()
+    if name == "slice":
+        return base[(slice(None),) * numbers[0] + (slice(*numbers[1:]),)]
+    if name == "permute":
+        return base.transpose(numbers[0]) if is_array else base.permute(numbers[0])
+    shape = [base.shape[size[0]] if isinstance(size, list) else size for size in numbers[0]]
+    if name == "reshape":
+        return base.reshape(shape)
+    return sys.modules["numpy"].broadcast_to(base, shape) if is_array else base.expand(shape)
+
+
+@dataclass(slots=True)
+class Container:
+    """A sequence has items, and a mapping has keys too. Any object may have attributes."""
+
+    kind: Class
+    items: list[Structure] = field(default_factory=list)
+    keys: list[Any] = field(default_factory=list)
+    attributes: dict[str, Structure] = field(default_factory=dict)
+
+    def flatten(self, value: Any, path: str, flat: list[Any]) -> None:
+        base = self.kind.base
+        if base == "dict":
+            self._check_keys(value, path)
+            for key, item in zip(self.keys, self.items, strict=True):
+                item.flatten(value[key], f"{path}.{key}", flat)
+        elif base == "object":
+            self._flatten_attributes(value, path, flat)
+        elif isinstance(value, tuple | list) and len(value) == len(self.items):
+            for index, item in enumerate(self.items):
+                item.flatten(value[index], f"{path}.{index}", flat)
+        else:
+            raise _mismatch(path, value, f"a {base} of {len(self.items)}")
+
+    def _check_keys(self, value: Any, path: str) -> None:
+        if not isinstance(value, Mapping):
+            raise _mismatch(path, value, f"a mapping with the keys {self.keys}")
+        if len(value) != len(self.keys) or not all(key in value for key in self.keys):
+            raise ArgumentError(
+                f"argument '{path}' has the keys {list(value)}, but had {self.keys} when it was "
+                "traced"
+            )
+
+    def _flatten_attributes(self, value: Any, path: str, flat: list[Any]) -> None:
+        if not self.kind.describes(value):
+            raise _mismatch(path, value, f"a {self.kind.short_name}")
+        found = Class.attributes_of(value)
+        if found.keys() != self.attributes.keys():
+            raise ArgumentError(
+                f"argument '{path}' has the attributes {list(found)}, but had "
+                f"{list(self.attributes)} when it was traced"
+            )
+        for name, item in self.attributes.items():
+            item.flatten(found[name], f"{path}.{name}", flat)
+
+    def build(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> Any:
+        made = self.kind.make(self.keys, [item.build(outputs, arguments) for item in self.items])
+        for name, item in self.attributes.items():
+            Class.set_attribute(made, name, item.build(outputs, arguments))
+        return made
+
+    def to_json(self) -> dict[str, Any]:
+        data = {
+            "class": self.kind.to_json(),
+            "items": [item.to_json() for item in self.items],
+            "keys": list(map(constants.encode, self.keys)),
+            "attributes": {name: item.to_json() for name, item in self.attributes.items()},
+        }
+        return {name: part for name, part in data.items() if part}
+
+
+Structure: TypeAlias = Tensor | Number | Constant | Alias | Container
+
+
+def from_json(data: dict[str, Any]) -> Structure:
+    """Malformed data raises LookupError, TypeError, ValueError or AttributeError."""
+    if "tensor" in data:
+        return Tensor(int(data["tensor"]))
+    if "number" in data:
+        return Number(int(data["number"]))
+    if "constant" in data:
+        return Constant(constants.decode(data["constant"]), data["constant"])
+    if "argument" in data or "output" in data:
+        is_argument = "argument" in data
+        return Alias(is_argument, int(data["argument" if is_argument else "output"]), data["steps"])
+    return Container(
+        Class.from_json(data["class"]),
+        list(map(from_json, data.get("items", ()))),
+        list(map(constants.decode, data.get("keys", ()))),
+        {name: from_json(item) for name, item in data.get("attributes", {}).items()},
+    )
+
+
+def leaves(structure: Structure) -> list[Tensor | Number | Alias]:
+    if isinstance(structure, Container):
+        parts = [*structure.items, *structure.attributes.values()]
+        return [leaf for part in parts for leaf in leaves(part)]
+    return [] if isinstance(structure, Constant) else [structure]
