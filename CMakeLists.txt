@@ -71,21 +71,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
 endif()
 
-add_library(rushlight_static STATIC ${objects})
-set_target_properties(rushlight_static PROPERTIES OUTPUT_NAME rushlight)
-target_link_libraries(rushlight_static PUBLIC rush_internal)
+# The library with its internal functions, for the project's own programs. It is not installed.
+add_library(rush_archive STATIC ${objects})
+target_link_libraries(rush_archive PUBLIC rush_internal)
+
+include(GNUInstallDirs)
 
 if(RUSH_PYTHON)
   add_subdirectory(python)
 endif()
 
 if(NOT SKBUILD)
-  add_library(rushlight SHARED ${objects})
-  set_target_properties(rushlight PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
-  target_link_libraries(rushlight PRIVATE rush_internal)
-  include(GNUInstallDirs)
-  install(TARGETS rushlight rushlight_static)
-  install(FILES include/rushlight.h TYPE INCLUDE)
+  include(cmake/libraries.cmake)
 endif()
 
 if(RUSH_TESTS)

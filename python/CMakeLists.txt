@@ -4,7 +4,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 file(GLOB extension_sources CONFIGURE_DEPENDS extension/*.c)
 Python_add_library(_native MODULE ${extension_sources})
 target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030B0000)
-target_link_libraries(_native PRIVATE rushlight_static)
+target_link_libraries(_native PRIVATE rush_archive)
 set_target_properties(_native PROPERTIES SUFFIX .abi3.so)
 
 if(SKBUILD)

@@ -6,7 +6,7 @@ file(GLOB helpers CONFIGURE_DEPENDS *.c)
 list(FILTER helpers EXCLUDE REGEX "/test_[^/]*$")
 
 add_library(test_helpers STATIC ${helpers})
-target_link_libraries(test_helpers PUBLIC rushlight_static ${CMOCKA})
+target_link_libraries(test_helpers PUBLIC rush_archive ${CMOCKA})
 
 foreach(source ${tests})
   get_filename_component(name ${source} NAME_WE)
