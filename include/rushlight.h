@@ -1,4 +1,4 @@
-/* The public C interface of Rushlight: build or parse a graph, compile it, run it.
+/* The public C interface of Rushlight: load an engine or build and compile a graph, and run it.
  *
  * No function aborts, exits or prints. One that can fail returns a status, leaves a message for
  * rush_last_error, and stores nothing through its result pointers. Objects are opaque, and each
@@ -34,7 +34,10 @@ typedef enum rush_status {
     RUSH_INDEX_ERROR = 4,      /* an index held in a tensor is out of range */
     RUSH_ARITHMETIC_ERROR = 5, /* an integer division by zero */
     RUSH_GUARD_FAILED = 6,     /* the graph does not hold for these inputs */
-    RUSH_HOST_FAILED = 7       /* a callback reported failure */
+    RUSH_HOST_FAILED = 7,      /* a callback reported failure */
+    RUSH_IO_ERROR = 8,         /* the system could not read or write a file; errno says why */
+    RUSH_BAD_FILE = 9,         /* a file is truncated, altered, too new or of another kind */
+    RUSH_BUFFER_TOO_SMALL = 10 /* an output does not fit the caller's buffer */
 } rush_status;
 
 /* The message of the calling thread's latest failure, valid until its next call. */
@@ -129,7 +132,7 @@ typedef const struct rush_node *rush_value;
 /* The type of a tensor. In one that the library fills in, the pointers last as long as the graph.
  */
 typedef struct rush_spec {
-    const char *name; /* of an input, or NULL */
+    const char *name; /* of an input, a weight or an engine's output; or NULL */
     rush_dtype dtype;
     int32_t rank;
     const rush_size *shape;
@@ -141,6 +144,10 @@ RUSH_API rush_status rush_graph_input(rush_graph *g, const rush_spec *spec, rush
 /* Copies the elements. */
 RUSH_API rush_status rush_graph_constant(rush_graph *g, const rush_tensor *elements,
                                          rush_value *result);
+
+/* A constant with a name, under which an engine file holds it. */
+RUSH_API rush_status rush_graph_weight(rush_graph *g, const char *name, const rush_tensor *elements,
+                                       rush_value *result);
 
 /* One node, with its operator and its lists as in the text form. A list that is not used is zero.
  */
@@ -191,6 +198,22 @@ RUSH_API size_t rush_graph_input_count(const rush_graph *g);
 RUSH_API size_t rush_graph_output_count(const rush_graph *g);
 RUSH_API rush_status rush_graph_input_spec(const rush_graph *g, size_t index, rush_spec *result);
 RUSH_API rush_status rush_graph_output_spec(const rush_graph *g, size_t index, rush_spec *result);
+
+typedef struct rush_symbol {
+    const char *name; /* lasts as long as the graph */
+    rush_size size;   /* how it appears in a shape */
+    int64_t min, max; /* inclusive; INT64_MAX if there is no limit */
+    int64_t example;  /* its value when the graph was traced, or -1 */
+    uint64_t flags;   /* RUSH_SYMBOL_RUN_TIME or 0 */
+} rush_symbol;
+
+RUSH_API size_t rush_graph_symbol_count(const rush_graph *g);
+RUSH_API rush_status rush_graph_symbol_at(const rush_graph *g, size_t index, rush_symbol *result);
+
+/* `values` has one for each symbol, or -1 where it is not known. Fails if `size` needs such a one.
+ */
+RUSH_API rush_status rush_size_evaluate(const rush_graph *g, rush_size size, const int64_t *values,
+                                        size_t value_count, int64_t *result);
 
 /* ---- Compiling ----
  *
@@ -248,7 +271,130 @@ RUSH_API size_t rush_outputs_count(const rush_outputs *outputs);
 
 /* NULL if there is no such output. */
 RUSH_API const rush_tensor *rush_outputs_get(const rush_outputs *outputs, size_t index);
+
+/* The first output of an engine's run with that name, or NULL. */
+RUSH_API const rush_tensor *rush_outputs_find(const rush_outputs *outputs, const char *name);
 RUSH_API void rush_outputs_destroy(rush_outputs *outputs);
+
+/* ---- Engines: saving and loading ---- */
+
+typedef struct rush_engine rush_engine;
+
+/* Both are UTF-8. Keys that start with "rushlight." are the format's own. */
+typedef struct rush_metadata {
+    const char *key, *value;
+} rush_metadata;
+
+typedef struct rush_save_options {
+    size_t struct_size;
+    const char *const *output_names; /* by default "output", or "output.0", "output.1", ... */
+    size_t output_name_count;        /* 0, or one for each output */
+    const rush_metadata *metadata;
+    size_t metadata_count;
+} rush_save_options;
+
+/* Writes an engine file. The path then holds either the whole new file or what it held before. */
+RUSH_API rush_status rush_graph_save(const rush_graph *g, const char *path,
+                                     const rush_save_options *options);
+
+/* Runs an operator that the engine does not hold. The function's `id` is for rush_engine_host_at.
+ * `context` is kept, and must be good for as long as the engine is run. */
+typedef struct rush_host {
+    const char *name; /* "aten::linalg_vector_norm" */
+    rush_host_function function;
+    void *context;
+} rush_host;
+
+/* Both give an engine that can be described but not run, and that needs no host functions. The
+ * first checks the whole file, and the second reads and checks only its header. */
+#define RUSH_LOAD_CHECK_ONLY 1U
+#define RUSH_LOAD_DESCRIBE_ONLY 2U
+
+typedef struct rush_load_options {
+    size_t struct_size;
+    size_t threads; /* for loading and for runs, as in rush_compile_options */
+    uint64_t flags;
+    const rush_host *hosts; /* if one that the engine needs is missing, RUSH_UNSUPPORTED */
+    size_t host_count;
+} rush_load_options;
+
+/* The engine does not need the file or the bytes afterwards. */
+RUSH_API rush_status rush_engine_load(const char *path, const rush_load_options *options,
+                                      rush_engine **result);
+RUSH_API rush_status rush_engine_load_memory(const void *bytes, size_t size,
+                                             const rush_load_options *options,
+                                             rush_engine **result);
+RUSH_API void rush_engine_destroy(rush_engine *e);
+
+/* ---- Engines: describing ----
+ *
+ * Pointers last as long as the engine. A nested input or output is named by its path, such as
+ * "hidden_states.0". If the model writes to an argument, the new value is an output of the same
+ * name, after the results. Weights that it writes to, and seeds, are neither inputs nor outputs. */
+
+RUSH_API size_t rush_engine_input_count(const rush_engine *e);
+RUSH_API size_t rush_engine_output_count(const rush_engine *e);
+RUSH_API size_t rush_engine_weight_count(const rush_engine *e);
+RUSH_API rush_status rush_engine_input_spec(const rush_engine *e, size_t index, rush_spec *result);
+RUSH_API rush_status rush_engine_output_spec(const rush_engine *e, size_t index, rush_spec *result);
+RUSH_API rush_status rush_engine_weight_spec(const rush_engine *e, size_t index, rush_spec *result);
+
+/* The user's entries, in the order of their keys. */
+RUSH_API size_t rush_engine_metadata_count(const rush_engine *e);
+RUSH_API rush_status rush_engine_metadata_at(const rush_engine *e, size_t index,
+                                             rush_metadata *result);
+
+/* The value, or NULL. It also finds the format's own entries, such as "rushlight.format". */
+RUSH_API const char *rush_engine_metadata_find(const rush_engine *e, const char *key);
+
+/* The operators that the engine does not hold, by id. `details` is a JSON object with whatever
+ * else the file says of that call, such as its constant arguments. Either result may be NULL. */
+RUSH_API size_t rush_engine_host_count(const rush_engine *e);
+RUSH_API rush_status rush_engine_host_at(const rush_engine *e, size_t id, const char **name,
+                                         const char **details);
+
+/* The graph as it was saved, over whose symbols the specs' sizes are. It belongs to the engine,
+ * which may hold a weight only as part of something folded, so print it with RUSH_PRINT_BRIEF. */
+RUSH_API const rush_graph *rush_engine_graph(const rush_engine *e);
+
+/* ---- Engines: running ---- */
+
+/* The caller's memory for one row-major output. It is aligned to an element, and may overlap an
+ * input but not another buffer. */
+typedef struct rush_buffer {
+    const char *name; /* of the output; NULL for the one at this buffer's own position */
+    void *data;       /* NULL leaves that output to the library */
+    size_t capacity;  /* in bytes */
+    size_t size;      /* the output's bytes: set by a good run, and with RUSH_BUFFER_TOO_SMALL */
+} rush_buffer;
+
+typedef struct rush_engine_run_options {
+    size_t struct_size;
+    rush_buffer *buffers; /* outputs that have none go into the library's memory */
+    size_t buffer_count;
+    rush_profile *profile;
+    const uint64_t *seed; /* of random draws; by default the next of the engine's own sequence */
+} rush_engine_run_options;
+
+/* Takes every input, in order. Inputs are never written. `result` describes all the outputs with
+ * their actual sizes, wherever they lie, and may be NULL.
+ *
+ * Any number of threads may run one engine. If it writes to its own weights they take turns, and a
+ * run that fails changes nothing but the contents of the caller's buffers. */
+RUSH_API rush_status rush_engine_run(const rush_engine *e, const rush_tensor *inputs,
+                                     size_t input_count, const rush_engine_run_options *options,
+                                     rush_outputs **result);
+
+typedef struct rush_named_tensor {
+    const char *name;
+    rush_tensor tensor;
+} rush_named_tensor;
+
+/* The same, with the inputs in any order. */
+RUSH_API rush_status rush_engine_run_named(const rush_engine *e, const rush_named_tensor *inputs,
+                                           size_t input_count,
+                                           const rush_engine_run_options *options,
+                                           rush_outputs **result);
 
 #ifdef __cplusplus
 }

@@ -33,6 +33,10 @@ class OutOfMemoryError(Error, MemoryError):
     """An allocation failed."""
 
 
+class FileError(Error):
+    """A file is truncated, altered, too new, or of another kind."""
+
+
 # Indexed by rush_status.
 BY_STATUS = (
     Error,
@@ -42,5 +46,8 @@ BY_STATUS = (
     OutOfRangeError,
     DivisionByZeroError,
     Error,
+    Error,
+    OSError,
+    FileError,
     Error,
 )

@@ -15,6 +15,12 @@ status fail(status code, const char *format, ...) PRINTF_LIKE(2, 3);
 
 const char *status_message(void);
 
+/* Fails with RUSH_IO_ERROR and "<action>: <the system's words for `number`>". */
+status fail_system(int number, const char *action);
+
+/* The errno of the calling thread's latest RUSH_IO_ERROR. */
+int status_errno(void);
+
 #define TRY(call)                    \
     do {                             \
         status try_status_ = (call); \
