@@ -138,7 +138,8 @@ typedef struct rush_spec {
     const rush_size *shape;
 } rush_spec;
 
-/* A symbol is bound from the first input in whose shape it stands alone. */
+/* A symbol is bound from the first input in whose shape it stands alone, or else from a size that
+ * is derived from it, such as 2*n + 1. */
 RUSH_API rush_status rush_graph_input(rush_graph *g, const rush_spec *spec, rush_value *result);
 
 /* Copies the elements. */

@@ -336,8 +336,34 @@ static PyObject *graph_object_decide(graph_object *self, PyObject *args) {
     long long condition;
     if (!PyArg_ParseTuple(args, "L", &condition))
         return NULL;
-    bool holds = size_decide(self->graph->sizes, condition);
+    bool holds = graph_decide(self->graph, condition);
     return succeeded(self->graph) ? PyBool_FromLong(holds) : NULL;
+}
+
+static PyObject *size_to_text(const sizes *table, dim d) {
+    text out = {0};
+    size_print(table, d, &out);
+    PyObject *result =
+        out.failed ? raise_status(RUSH_NO_MEMORY) : PyUnicode_FromString(text_chars(&out));
+    text_free(&out);
+    return result;
+}
+
+static PyObject *graph_object_size_to_text(graph_object *self, PyObject *args) {
+    long long d;
+    return PyArg_ParseTuple(args, "L", &d) ? size_to_text(self->graph->sizes, d) : NULL;
+}
+
+static PyObject *graph_object_guards(graph_object *self, PyObject *Py_UNUSED(args)) {
+    const sizes *table = self->graph->sizes;
+    PyObject *list = PyList_New(sizes_guard_count(table));
+    for (int i = 0; list && i < sizes_guard_count(table); i++) {
+        PyObject *item = Py_BuildValue("Nz", size_to_text(table, sizes_guard(table, i)),
+                                       sizes_guard_origin(table, i));
+        if (!item || PyList_SetItem(list, i, item) < 0)
+            Py_CLEAR(list);
+    }
+    return list;
 }
 
 static PyMethodDef methods[] = {
@@ -361,6 +387,8 @@ static PyMethodDef methods[] = {
     {"hints", (PyCFunction)graph_object_hints, METH_NOARGS, NULL},
     {"sequel", (PyCFunction)graph_object_sequel, METH_NOARGS, NULL},
     {"decide", (PyCFunction)graph_object_decide, METH_VARARGS, NULL},
+    {"size_to_text", (PyCFunction)graph_object_size_to_text, METH_VARARGS, NULL},
+    {"guards", (PyCFunction)graph_object_guards, METH_NOARGS, NULL},
     {0},
 };
 

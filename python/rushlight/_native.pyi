@@ -91,7 +91,10 @@ class Graph:
     def sequel(self) -> Graph:
         """Start an empty graph over the same sizes."""
     def decide(self, condition: int, /) -> bool:
-        """Test a condition at the hints, and keep the answer as a guard."""
+        """Test a condition at the hints, and keep the answer as a guard of the present origin."""
+    def size_to_text(self, dim: int, /) -> str: ...
+    def guards(self) -> list[tuple[str, str | None]]:
+        """List the conditions on sizes, oldest first, each with the source line that made it."""
 
 @final
 class Program:

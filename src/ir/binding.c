@@ -137,3 +137,46 @@ int graph_find_symbol_outside(const graph *g, const bool *allowed) {
     }
     return index;
 }
+
+/* Gives each symbol that the inputs' shapes settle some value, since only having one matters. */
+static void pretend_to_bind(const graph *g, int64_t *symbols) {
+    for (bool progress = true; progress;) {
+        progress = false;
+        for (int i = 0; i < g->input_count; i++) {
+            const type *t = &g->inputs[i]->type;
+            for (int axis = 0; axis < t->rank; axis++) {
+                int index = size_unknown(g->sizes, t->shape[axis], symbols);
+                if (index >= 0) {
+                    symbols[index] = 0;
+                    progress = true;
+                }
+            }
+        }
+    }
+}
+
+static int first_symbol_not_given(const graph *g, int64_t *symbols, bool *given) {
+    int count = sizes_symbol_count(g->sizes);
+    for (int i = 0; i < count; i++)
+        symbols[i] = UNBOUND;
+    pretend_to_bind(g, symbols);
+    for (int i = 0; i < count; i++)
+        given[i] = symbols[i] != UNBOUND || sizes_symbol(g->sizes, i)->at_run_time;
+    int index = -1;
+    for (int i = 0; index < 0 && i < sizes_guard_count(g->sizes); i++)
+        index = size_find_symbol_outside(g->sizes, sizes_guard(g->sizes, i), given);
+    return index >= 0 ? index : graph_find_symbol_outside(g, given);
+}
+
+status graph_check_symbols_are_given(const graph *g) {
+    size_t count = (size_t)sizes_symbol_count(g->sizes);
+    int64_t *symbols = memory_new(count, sizeof *symbols + sizeof(bool));
+    if (!symbols)
+        return RUSH_NO_MEMORY;
+    int index = first_symbol_not_given(g, symbols, (bool *)(symbols + count));
+    memory_free(symbols);
+    if (index < 0)
+        return RUSH_OK;
+    return fail(RUSH_INVALID, "the symbol %s has no value: no input's shape gives it",
+                sizes_symbol_label(g->sizes, index));
+}

@@ -126,7 +126,7 @@ void graph_require(graph *g, dim condition) {
     /* Deciding a condition that the hints break would make its opposite a guard. */
     int64_t hint = 1;
     size_hint(g->sizes, size_simplify(g->sizes, condition), &hint);
-    if (!hint || !size_decide(g->sizes, condition))
+    if (!hint || !graph_decide(g, condition))
         graph_fail(g, RUSH_INVALID,
                    "require: the symbols' hints, ranges or earlier conditions make it false");
 }
@@ -193,7 +193,7 @@ bool graph_keep_type(graph *g, const char *user, type *t) {
     if (!check_dtype_and_rank(g, user, t->dtype, t->rank))
         return false;
     for (int axis = 0; axis < t->rank; axis++) {
-        if (!size_decide(g->sizes, size_apply(g->sizes, SIZE_LE, 0, t->shape[axis]))) {
+        if (!graph_decide(g, size_apply(g->sizes, SIZE_LE, 0, t->shape[axis]))) {
             graph_fail(g, RUSH_INVALID, "%s: the size of axis %d is negative", user, axis);
             return false;
         }

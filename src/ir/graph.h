@@ -90,6 +90,11 @@ value graph_fail(graph *g, status code, const char *format, ...) PRINTF_LIKE(3, 
 void graph_set_origin(graph *g, const char *origin);
 const char *graph_origin(const graph *g);
 
+/* size_decide, at the current origin. */
+static inline bool graph_decide(const graph *g, dim condition) {
+    return size_decide(g->sizes, condition, graph_origin(g));
+}
+
 /* Makes the condition a guard. It is an error if the hints or the earlier guards make it false. */
 void graph_require(graph *g, dim condition);
 
@@ -144,6 +149,9 @@ bool node_has_effect(const graph *g, value v);
 
 /* Whether `v` is a constant of one element, and if so its value. */
 bool value_as_real(value v, double *x);
+
+/* That the inputs' shapes give a value to each symbol that is read and that no node binds. */
+status graph_check_symbols_are_given(const graph *g);
 
 /* The number of a symbol that some node mentions and for which allowed[i] is false, or -1. */
 int graph_find_symbol_outside(const graph *g, const bool *allowed);

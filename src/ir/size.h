@@ -91,12 +91,14 @@ bool size_equal(sizes *s, dim a, dim b);
 bool size_hint(const sizes *s, dim d, int64_t *hint);
 
 /* Whether the condition holds at the hints, recording that answer as a guard unless it is already
- * settled. Without hints it is taken to hold, and so becomes a check for each run. */
-bool size_decide(sizes *s, dim condition);
+ * settled. Without hints it is taken to hold, and so becomes a check for each run. `origin` is the
+ * source line that asks, which is copied, or NULL. */
+bool size_decide(sizes *s, dim condition, const char *origin);
 
 /* The conditions, all true, under which the graphs over this table are valid. */
 int sizes_guard_count(const sizes *s);
 dim sizes_guard(const sizes *s, int index);
+const char *sizes_guard_origin(const sizes *s, int index);
 
 enum { UNBOUND = -1 };
 
@@ -106,6 +108,13 @@ bool size_evaluate(const sizes *s, dim d, const int64_t *symbols, int64_t *resul
 
 /* Whether no symbol that `d` reads is UNBOUND. */
 bool size_is_bound(const sizes *s, dim d, const int64_t *symbols);
+
+/* The UNBOUND symbol that the value of `d` would settle, or -1. It must be the only one, and be
+ * reached once, through sums and multiples alone: n in 2*n + 1, or in n + m once m is bound. */
+int size_unknown(const sizes *s, dim d, const int64_t *symbols);
+
+/* The value of that symbol at which `d` comes to `size`. False if no integer does. */
+bool size_solve(const sizes *s, dim d, const int64_t *symbols, int64_t size, int64_t *solution);
 
 /* Sets used[i] for each symbol that `d` reads. */
 void size_mark_symbols(const sizes *s, dim d, bool *used);

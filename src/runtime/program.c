@@ -5,7 +5,7 @@
 static status list_late_guards(program *p) {
     const sizes *table = p->graph->sizes;
     int symbols = sizes_symbol_count(table);
-    p->late_guards = arena_new(&p->memory, (size_t)sizes_guard_count(table), sizeof(dim));
+    p->late_guards = arena_new(&p->memory, (size_t)sizes_guard_count(table), sizeof(int));
     bool *given = arena_new(&p->memory, (size_t)symbols, sizeof(bool));
     if (!p->late_guards || !given)
         return RUSH_NO_MEMORY;
@@ -13,7 +13,7 @@ static status list_late_guards(program *p) {
         given[i] = !sizes_symbol(table, i)->at_run_time;
     for (int i = 0; i < sizes_guard_count(table); i++)
         if (size_find_symbol_outside(table, sizes_guard(table, i), given) >= 0)
-            p->late_guards[p->late_guard_count++] = sizes_guard(table, i);
+            p->late_guards[p->late_guard_count++] = i;
     return RUSH_OK;
 }
 

@@ -43,8 +43,8 @@ struct program {
     arena memory;
     routine root;
 
-    /* The size guards that read a run-time symbol. */
-    dim *late_guards;
+    /* The numbers of the size guards that read a run-time symbol. */
+    int *late_guards;
     int late_guard_count;
 
     blob **pins;

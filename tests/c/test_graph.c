@@ -87,21 +87,21 @@ static void copying_updates_sizes_but_keeps_what_binds_symbols(void **state) {
                            "%2 = neg(%1) at \"here\"\n"
                            "%3 = host(%2; 0) : (f32[u])\n"
                            "%4 = result(%3; 0)\n"
-                           "%5 = add(%0, %2)\n"
-                           "require u == 3\n");
+                           "%5 = add(%0, %2) at \"there\"\n"
+                           "require u == 3 at \"last\"\n");
     graph *copy = graph_create(g->sizes);
     graph_copy_all(copy, g);
     assert_ok(graph_take_error(copy));
     graph_destroy(g);
     assert_prints(copy, "symbol a\nsymbol b\nsymbol u runtime\n"
-                        "require a == b\n"
-                        "require u == 3\n"
                         "%0 = input f32[a]\n"
                         "%1 = input f32[b]\n"
+                        "require a == b at \"there\"\n"
+                        "require u == 3 at \"last\"\n"
                         "%2 = neg(%1) : f32[a] at \"here\"\n"
                         "%3 = host(%2; 0) : (f32[u])\n"
                         "%4 = result(%3; 0) : f32[3]\n"
-                        "%5 = add(%0, %2) : f32[a]\n");
+                        "%5 = add(%0, %2) : f32[a] at \"there\"\n");
     graph_destroy(copy);
 }
 

@@ -134,25 +134,56 @@ static void the_cache_is_bounded_and_keeps_what_is_in_use(void **state) {
 static void wrong_inputs_and_broken_size_guards_are_told_apart(void **state) {
     (void)state;
     program *p = compile("symbol n min 2 max 6\n"
-                         "require n % 2 == 0\n"
+                         "require n % 2 == 0 at \"f (model.py:3)\"\n"
                          "%x = input f32[n]\n"
                          "%y = input f32[2 * n]\n"
                          "output %x");
     float data[16] = {0};
     caller c = {.inputs = {vector(2, data), vector(5, data)}};
-    assert_fails(run(p, &c), RUSH_INVALID, "input 1 (y) should be f32[");
+    assert_fails(
+        run(p, &c), RUSH_INVALID,
+        "input 'y' has size 5 on axis 0, where 2*n should be 4: n is 2 from axis 0 of input 'x'");
     c.inputs[1] = vector(4, data);
     c.inputs[0].layout.dtype = RUSH_I32;
-    assert_fails(run(p, &c), RUSH_INVALID, "but is i32[2]");
+    assert_fails(run(p, &c), RUSH_INVALID,
+                 "input 'x' should be f32[n], but is i32[2]: the dtype differs");
     c.inputs[0] = vector(3, data);
-    assert_fails(run(p, &c), RUSH_GUARD_FAILED, "break the condition");
+    assert_fails(run(p, &c), RUSH_GUARD_FAILED,
+                 "these sizes break the condition n % 2 == 0 of f (model.py:3): n is 3 from axis 0 "
+                 "of input 'x'");
     assert_int_equal(c.failed_guard, -1);
     assert_int_equal(program_failed_guard(p, (int64_t[]){3}), 0);
     assert_int_equal(program_failed_guard(p, (int64_t[]){UNBOUND}), -1);
     c.inputs[0] = vector(8, data);
-    assert_fails(run(p, &c), RUSH_GUARD_FAILED, "n is 8, outside its range");
+    assert_fails(run(p, &c), RUSH_GUARD_FAILED,
+                 "input 'x' has size 8 on axis 0, so n is 8, outside its range of 2 to 6");
     c.inputs[0] = vector(2, data);
     assert_ok(run(p, &c));
+    program_destroy(p);
+}
+
+static void symbols_are_solved_for_where_they_stand_alone_nowhere(void **state) {
+    (void)state;
+    program *p = compile("symbol n min 1\n"
+                         "symbol m\n"
+                         "%x = input f32[n + m]\n"
+                         "%y = input f32[2*n + 1]\n"
+                         "%i = iota(m, n, 1)\n"
+                         "%z = cast(%i; f32)\n"
+                         "output %z");
+    float data[16] = {0};
+    caller c = {.inputs = {vector(5, data), vector(7, data)}};
+    assert_ok(run(p, &c));
+    assert_output(&c, 0, FLOATS(3, 4));
+    c.inputs[1] = vector(6, data);
+    assert_fails(run(p, &c), RUSH_INVALID,
+                 "input 'y' has size 6 on axis 0, which is not 2*n + 1 for any integer n");
+    c.inputs[1] = vector(1, data);
+    assert_fails(run(p, &c), RUSH_GUARD_FAILED,
+                 "which is 2*n + 1, so n is 0, outside its range of 1 and up");
+    c.inputs[1] = vector(13, data);
+    assert_fails(run(p, &c), RUSH_GUARD_FAILED,
+                 "input 'x' has size 5 on axis 0, which is n + m, so m is -1");
     program_destroy(p);
 }
 
@@ -267,11 +298,12 @@ static void a_guard_names_itself_and_stops_what_follows(void **state) {
     program *p = compile("%x = input f32[1]\n"
                          "%zero = constant f32[] 0\n"
                          "%positive = lt(%zero, %x)\n"
-                         "guard(%positive; 42)\n"
+                         "guard(%positive; 42) at \"f (model.py:3)\"\n"
                          "%h = host(%x; 0) : (f32[1])\n"
                          "output %x");
     caller c = {.inputs = {vector(FLOATS(-1))}};
-    assert_int_equal(run(p, &c), RUSH_GUARD_FAILED);
+    assert_fails(run(p, &c), RUSH_GUARD_FAILED,
+                 "the branch or value in f (model.py:3) differs from the one recorded");
     assert_int_equal(c.failed_guard, 42);
     assert_int_equal(c.host_calls, 0);
     c.inputs[0] = vector(FLOATS(1));
@@ -283,14 +315,14 @@ static void a_guard_names_itself_and_stops_what_follows(void **state) {
 static void a_size_computed_in_the_run_shapes_what_follows(void **state) {
     (void)state;
     program *p = compile("symbol k runtime\n"
-                         "require k != 3\n"
+                         "require k != 3 at \"f (model.py:4)\"\n"
                          "%x = input f32[4]\n"
                          "%zero = constant f32[] 0\n"
                          "%mask = lt(%zero, %x)\n"
                          "%ones = cast(%mask; i64)\n"
                          "%total = sum(%ones; 0)\n"
                          "%count = reshape(%total)\n"
-                         "bind(%count; k)\n"
+                         "bind(%count; k) at \"f (model.py:2)\"\n"
                          "%where = nonzero(%mask; k)\n"
                          "%y = take(%x, %where; 0)\n"
                          "output %y");
@@ -302,7 +334,8 @@ static void a_size_computed_in_the_run_shapes_what_follows(void **state) {
     assert_ok(run(p, &c));
     assert_int_equal(c.layouts[0].shape[0], 0);
     c.inputs[0] = vector(FLOATS(1, 2, 3, 0));
-    assert_fails(run(p, &c), RUSH_GUARD_FAILED, "bind of i64[]");
+    assert_fails(run(p, &c), RUSH_GUARD_FAILED,
+                 "k != 3 of f (model.py:4): k is 3 from a tensor's values in f (model.py:2)");
     program_destroy(p);
 }
 
@@ -626,6 +659,7 @@ int main(void) {
         cmocka_unit_test(a_plan_is_made_for_each_size_and_stride),
         cmocka_unit_test(the_cache_is_bounded_and_keeps_what_is_in_use),
         cmocka_unit_test(wrong_inputs_and_broken_size_guards_are_told_apart),
+        cmocka_unit_test(symbols_are_solved_for_where_they_stand_alone_nowhere),
         cmocka_unit_test(a_guard_that_overflows_or_divides_by_zero_is_broken),
         cmocka_unit_test(a_symbol_that_nothing_binds_matters_only_if_it_is_read),
         cmocka_unit_test(sizes_too_large_for_memory_fail_cleanly),

@@ -275,8 +275,8 @@ static void an_unsettled_condition_becomes_a_guard(void **state) {
     const char *const cases[][2] = {
         {"slice(%image; 2, 0, n, 1)", "n <= h"},
         {"reshape(%x; n // 4, 4, 6)", "n % 4 == 0"},
-        {"argmax(%some; 0)", "1 <= z"},
-        {"conv(%image, %filter; 2, 2, 1, 3, 1, 0, 0, 0, 0)", "7 <= h"},
+        {"argmax(%some; 0)", "z >= 1"},
+        {"conv(%image, %filter; 2, 2, 1, 3, 1, 0, 0, 0, 0)", "h >= 7"},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         graph *g = NULL;

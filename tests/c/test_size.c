@@ -31,7 +31,7 @@ static const struct {
     {"", "a*b % a", "0"},
     {"", "a*b - a >= 0", "1"},
     {"", "a*z >= z", "1"},
-    {"", "a*z >= a", "1 <= z"},
+    {"", "a*z >= a", "z >= 1"},
     {"", "(a + 1) // 2 <= a", "1"},
     {"", "2*((a + 1) // 2 - 1) < a", "1"},
     {"", "a - a % 4 >= 0", "1"},
@@ -89,8 +89,8 @@ static void a_decision_follows_the_hints_and_is_guarded_once(void **state) {
     dim is_one = size_apply(s, SIZE_EQ, a, 1);
     dim equal = size_apply(s, SIZE_EQ, a, b);
     for (int round = 0; round < 2; round++) {
-        assert_false(size_decide(s, is_one));
-        assert_true(size_decide(s, equal));
+        assert_false(size_decide(s, is_one, NULL));
+        assert_true(size_decide(s, equal, NULL));
         assert_int_equal(sizes_guard_count(s), 2);
     }
     assert_true(size_equal(s, a, b));
@@ -108,7 +108,7 @@ static void a_clone_learns_by_itself(void **state) {
     sizes *s = sizes_create();
     dim a = size_symbol(s, (symbol){"batch size", 0, 9, 3, false});
     sizes *copy = sizes_clone(s);
-    assert_true(size_decide(copy, size_apply(copy, SIZE_EQ, a, 3)));
+    assert_true(size_decide(copy, size_apply(copy, SIZE_EQ, a, 3), NULL));
     assert_int_equal(size_simplify(copy, a), 3);
     assert_int_equal(size_simplify(s, a), a);
     sizes_release(s);
@@ -257,7 +257,7 @@ static void grow_trial(trial *t, rng *r, uint64_t seed) {
     x.size = size_apply(t->sizes, op, a.size, b.size);
     check_tracked(t, &x, x.size, seed);
     if (op >= SIZE_EQ && rng_int(r, 0, 2) == 0) {
-        assert_int_equal(size_decide(t->sizes, x.size), x.at[0]);
+        assert_int_equal(size_decide(t->sizes, x.size, NULL), x.at[0]);
         check_tracked(t, &x, x.at[0], seed);
     }
     assert_ok(sizes_take_error(t->sizes));

@@ -61,7 +61,7 @@ static bool need_slice(rule *r, dim size, dim length, dim *start, dim *step) {
     int64_t hint = 0;
     if (!size_hint(s, inside, &hint) || !hint)
         inside = size_apply(s, SIZE_OR, inside, size_apply(s, SIZE_EQ, length, 0));
-    return size_decide(s, inside) ||
+    return graph_decide(r->graph, inside) ||
            reject(r, "%D elements from %D in steps of %D do not fit a size of %D", length, *start,
                   *step, size);
 }

@@ -59,11 +59,11 @@ static inline dim times(rule *r, dim a, dim b) {
 
 /* Tests of sizes, each of which may leave a guard. */
 static inline bool at_most(rule *r, dim a, dim b) {
-    return size_decide(r->sizes, size_apply(r->sizes, SIZE_LE, a, b));
+    return graph_decide(r->graph, size_apply(r->sizes, SIZE_LE, a, b));
 }
 
 static inline bool same(rule *r, dim a, dim b) {
-    return a == b || size_decide(r->sizes, size_apply(r->sizes, SIZE_EQ, a, b));
+    return a == b || graph_decide(r->graph, size_apply(r->sizes, SIZE_EQ, a, b));
 }
 
 static inline bool divides(rule *r, dim divisor, dim d) {

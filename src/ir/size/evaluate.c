@@ -77,6 +77,46 @@ bool size_is_bound(const sizes *s, dim d, const int64_t *symbols) {
     return size_is_bound(s, e->a, symbols) && size_is_bound(s, e->b, symbols);
 }
 
+int size_unknown(const sizes *s, dim d, const int64_t *symbols) {
+    while (!size_is_bound(s, d, symbols)) {
+        const expression *e = expression_at(s, d);
+        if (e->op == SIZE_SYMBOL)
+            return (int)e->a;
+        bool in_first = size_is_bound(s, e->b, symbols);
+        dim known = in_first ? e->b : e->a;
+        bool is_multiple = e->op == SIZE_MUL && dim_is_number(known);
+        if (!(is_multiple || e->op == SIZE_ADD || e->op == SIZE_SUB) ||
+            !size_is_bound(s, known, symbols))
+            break;
+        d = in_first ? e->a : e->b;
+    }
+    return -1;
+}
+
+/* Turns `*value` from that of an operator into that of its unknown operand. */
+static bool undo(size_op op, bool of_first, int64_t known, int64_t *value) {
+    if (op == SIZE_ADD)
+        return size_fold(SIZE_SUB, *value, known, value);
+    if (op == SIZE_SUB)
+        return size_fold(of_first ? SIZE_ADD : SIZE_SUB, known, *value, value);
+    int64_t rest = 0;
+    return size_fold(SIZE_MOD, *value, known, &rest) && rest == 0 &&
+           size_fold(SIZE_DIV, *value, known, value);
+}
+
+bool size_solve(const sizes *s, dim d, const int64_t *symbols, int64_t size, int64_t *solution) {
+    for (const expression *e = expression_at(s, d); e->op != SIZE_SYMBOL;) {
+        bool in_first = size_is_bound(s, e->b, symbols);
+        int64_t known = 0;
+        if (!size_evaluate(s, in_first ? e->b : e->a, symbols, &known) ||
+            !undo(e->op, in_first, known, &size))
+            return false;
+        e = expression_at(s, in_first ? e->a : e->b);
+    }
+    *solution = size;
+    return true;
+}
+
 void size_mark_symbols(const sizes *s, dim d, bool *used) {
     if (dim_is_number(d))
         return;
@@ -135,11 +175,13 @@ static void print_at_level(const sizes *s, dim d, int level, text *out) {
     }
     if (op == SIZE_NOT)
         e = expression_at(s, e->a);
+    bool mirrored = op == SIZE_LE && dim_is_number(e->a); /* n >= 5 reads better than 5 <= n */
     bool bracketed = spellings[op].level < level || (e->opaque && level > LEVEL_OR);
     text_append(out, "%s%s", bracketed ? "(" : "", spellings[op].before);
-    print_at_level(s, e->a, spellings[op].left_level, out);
-    text_append(out, "%s", spellings[op].between);
-    print_at_level(s, e->b, e->opaque ? LEVEL_ATOM : spellings[op].right_level, out);
+    print_at_level(s, mirrored ? e->b : e->a, spellings[op].left_level, out);
+    text_append(out, "%s", mirrored ? " >= " : spellings[op].between);
+    print_at_level(s, mirrored ? e->a : e->b, e->opaque ? LEVEL_ATOM : spellings[op].right_level,
+                   out);
     text_append(out, "%s%s", spellings[op].after, bracketed ? ")" : "");
 }
 

@@ -152,40 +152,41 @@ static void learn_again(sizes *s) {
             narrow(s, size_simplify(s, s->symbols[i].self), e.known, e.stage);
         }
         for (size_t i = 0; i < s->guard_count; i++) {
-            int stage = expression_at(s, s->guards[i])->stage;
-            learn(s, size_simplify(s, s->guards[i]), stage);
+            int stage = expression_at(s, s->guards[i].condition)->stage;
+            learn(s, size_simplify(s, s->guards[i].condition), stage);
         }
     }
 }
 
 /* `condition` is kept as it is now: later facts, its own among them, never rewrite a guard. */
-static void record(sizes *s, dim condition) {
+static void record(sizes *s, dim condition, const char *origin) {
     if (dim_is_number(condition) || sizes_failed(s))
         return;
     expression e = *expression_at(s, condition);
     if (e.op == SIZE_AND) {
-        record(s, e.a);
+        record(s, e.a, origin);
         /* If the first half rules out the second, the guard stays, to fail every run. */
         dim second = size_simplify(s, e.b);
-        record(s, second == 0 ? e.b : second);
+        record(s, second == 0 ? e.b : second, origin);
         return;
     }
-    if (!memory_reserve((void *)&s->guards, &s->guard_capacity, s->guard_count + 1, sizeof(dim))) {
+    if (!sizes_own_string(s, &origin) || !memory_reserve((void *)&s->guards, &s->guard_capacity,
+                                                         s->guard_count + 1, sizeof(guard_entry))) {
         sizes_fail(s, RUSH_NO_MEMORY, "out of memory for a guard");
         return;
     }
-    s->guards[s->guard_count++] = condition;
+    s->guards[s->guard_count++] = (guard_entry){condition, origin};
     learn(s, condition, e.stage);
     learn_again(s);
 }
 
-bool size_decide(sizes *s, dim condition) {
+bool size_decide(sizes *s, dim condition, const char *origin) {
     condition = size_truth(s, size_simplify(s, condition));
     int64_t holds = 1;
     size_hint(s, condition, &holds);
     if (!dim_is_number(condition)) {
         dim guard = holds ? condition : size_negate(s, condition);
-        record(s, guard);
+        record(s, guard, origin);
     }
     return holds && !sizes_failed(s);
 }

@@ -39,12 +39,15 @@ static void *duplicate(const void *items, size_t count, size_t size) {
     return copy;
 }
 
+bool sizes_own_string(sizes *s, const char **string) {
+    if (!*string)
+        return true;
+    *string = arena_copy(&s->names, *string, strlen(*string) + 1);
+    return *string != NULL;
+}
+
 static bool own_names(sizes *s, symbol_entry *entry) {
-    const char *name = entry->description.name;
-    entry->label = arena_copy(&s->names, entry->label, strlen(entry->label) + 1);
-    if (name)
-        entry->description.name = arena_copy(&s->names, name, strlen(name) + 1);
-    return entry->label && (!name || entry->description.name);
+    return sizes_own_string(s, &entry->label) && sizes_own_string(s, &entry->description.name);
 }
 
 sizes *sizes_clone(const sizes *s) {
@@ -58,6 +61,8 @@ sizes *sizes_clone(const sizes *s) {
     bool whole = copy->expressions && copy->symbols && copy->guards && copy->slots;
     for (size_t i = 0; whole && i < s->symbol_count; i++)
         whole = own_names(copy, &copy->symbols[i]);
+    for (size_t i = 0; whole && i < s->guard_count; i++)
+        whole = sizes_own_string(copy, &copy->guards[i].origin);
     if (!whole) {
         sizes_release(copy);
         return NULL;
@@ -286,5 +291,9 @@ int sizes_guard_count(const sizes *s) {
 }
 
 dim sizes_guard(const sizes *s, int index) {
-    return s->guards[index];
+    return s->guards[index].condition;
+}
+
+const char *sizes_guard_origin(const sizes *s, int index) {
+    return s->guards[index].origin;
 }

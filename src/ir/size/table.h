@@ -47,19 +47,24 @@ typedef struct symbol_entry {
     dim replacement; /* `self`, until a guard ties it to something else */
 } symbol_entry;
 
+typedef struct guard_entry {
+    dim condition;
+    const char *origin;
+} guard_entry;
+
 struct sizes {
     atomic_int references;
 
     expression *expressions;
     symbol_entry *symbols;
-    dim *guards;
+    guard_entry *guards;
     size_t expression_count, symbol_count, guard_count;
     size_t expression_capacity, symbol_capacity, guard_capacity;
 
     uint32_t *slots; /* open addressing: an expression's index plus 1, or 0 */
     size_t slot_count;
 
-    arena names;
+    arena names; /* and origins */
     bool has_names;
 
     uint64_t epoch; /* moves on with each new fact */
@@ -81,6 +86,9 @@ static inline bool expression_is(const sizes *s, dim d, size_op op) {
 
 /* Remembers the first failure, and gives 0. `message` must outlive the table. */
 dim sizes_fail(sizes *s, status code, const char *message);
+
+/* Replaces a string, unless it is NULL, by the table's own copy. False if memory ran out. */
+bool sizes_own_string(sizes *s, const char **string);
 
 /* Find or make an expression exactly as given. */
 dim expression_intern(sizes *s, size_op op, dim a, dim b);

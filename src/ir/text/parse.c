@@ -326,7 +326,12 @@ static status parse_requirement(parser *p) {
     const char *where = parser_skip(p);
     dim condition = 0;
     TRY(parse_size(p, &condition));
+    const char *origin = NULL;
+    if (accept_keyword(p, "at"))
+        TRY(parse_string(p, &origin));
+    graph_set_origin(p->root, origin);
     graph_require(p->root, condition);
+    graph_set_origin(p->root, NULL);
     return parser_check(p, where);
 }
 

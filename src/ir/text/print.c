@@ -125,6 +125,13 @@ static void print_result_types(printer *p, value n) {
     }
 }
 
+static void print_origin(printer *p, const char *origin) {
+    if (origin) {
+        text_append(p->out, " at");
+        print_string(p, origin);
+    }
+}
+
 static void print_notes(printer *p, value n) {
     if (n->order) {
         text_append(p->out, " order(");
@@ -132,19 +139,16 @@ static void print_notes(printer *p, value n) {
             text_append(p->out, "%s%d", comma_before(i), n->order[i]);
         text_append(p->out, ")");
     }
-    if (n->origin) {
-        text_append(p->out, " at");
-        print_string(p, n->origin);
-    }
+    print_origin(p, n->origin);
 }
 
-static status print_body(printer *p, const graph *g);
+static status print_body(printer *p, const graph *g, int first_node);
 
 static status print_regions(printer *p, value n) {
     for (int i = 0; i < REGIONS_MAX && n->is.regions[i]; i++) {
         text_append(p->out, "%s {\n", i > 0 ? " else" : "");
         p->indent += INDENT;
-        TRY(print_body(p, n->is.regions[i]));
+        TRY(print_body(p, n->is.regions[i], 0));
         p->indent -= INDENT;
         text_append(p->out, "%*s}", p->indent, "");
     }
@@ -173,8 +177,8 @@ static status print_node(printer *p, value n) {
     return RUSH_OK;
 }
 
-static status print_body(printer *p, const graph *g) {
-    for (int i = 0; i < g->node_count; i++)
+static status print_body(printer *p, const graph *g, int first_node) {
+    for (int i = first_node; i < g->node_count; i++)
         TRY(print_node(p, g->nodes[i]));
     if (g->output_count > 0) {
         text_append(p->out, "%*soutput ", p->indent, "");
@@ -202,11 +206,16 @@ status graph_print(const graph *g, bool brief, text *out) {
         text_append(out, "# no nodes\n");
     for (int i = 0; i < sizes_symbol_count(g->sizes); i++)
         print_symbol(&p, i);
+    /* Inputs come before the guards, under which the parser would simplify their sizes. */
+    int next = 0;
+    for (; next < g->node_count && g->nodes[next]->is.op == OP_INPUT; next++)
+        TRY(print_node(&p, g->nodes[next]));
     for (int i = 0; i < sizes_guard_count(g->sizes); i++) {
         text_append(out, "require ");
         size_print(g->sizes, sizes_guard(g->sizes, i), out);
+        print_origin(&p, sizes_guard_origin(g->sizes, i));
         text_append(out, "\n");
     }
-    TRY(print_body(&p, g));
+    TRY(print_body(&p, g, next));
     return text_status(out);
 }

@@ -159,8 +159,7 @@ static void check_tensors(graph *g, const char *role, const value *values, int c
 static void check_seed(graph *g, int index, type seed, type output) {
     bool same = seed.dtype == output.dtype && seed.rank == output.rank;
     for (int axis = 0; same && axis < seed.rank; axis++)
-        same = size_decide(g->sizes,
-                           size_apply(g->sizes, SIZE_EQ, seed.shape[axis], output.shape[axis]));
+        same = graph_decide(g, size_apply(g->sizes, SIZE_EQ, seed.shape[axis], output.shape[axis]));
     if (same)
         return;
     text types = {0};
