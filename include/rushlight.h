@@ -79,6 +79,8 @@ RUSH_API rush_status rush_graph_parse(const char *source, size_t length, rush_gr
 
 /* Leaves out the elements of large constants, so that the text cannot be parsed back. */
 #define RUSH_PRINT_BRIEF 1U
+/* Gives a picture in Graphviz's language in place of the text form. It is always brief. */
+#define RUSH_PRINT_DOT 2U
 
 RUSH_API rush_status rush_graph_print(const rush_graph *g, uint32_t flags, char **result);
 

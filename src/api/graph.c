@@ -2,6 +2,7 @@
 #include "api/arguments.h"
 #include "ir/builder.h"
 #include "ir/shape/rule.h"
+#include "ir/text/dot.h"
 #include "passes/grad/grad.h"
 
 #include <string.h>
@@ -36,8 +37,10 @@ rush_status rush_graph_parse(const char *source, size_t length, rush_graph **res
 rush_status rush_graph_print(const rush_graph *g, uint32_t flags, char **result) {
     NEED(g);
     NEED(result);
-    TRY(check_flags(flags, RUSH_PRINT_BRIEF));
+    TRY(check_flags(flags, RUSH_PRINT_BRIEF | RUSH_PRINT_DOT));
     text out = {0};
+    if (flags & RUSH_PRINT_DOT)
+        return export_text(graph_print_dot(const_graph_of(g), NULL, &out), &out, result);
     return export_text(graph_print(const_graph_of(g), flags != 0, &out), &out, result);
 }
 

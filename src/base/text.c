@@ -40,3 +40,21 @@ void text_free(text *t) {
     memory_free(t->chars);
     *t = (text){0};
 }
+
+int utf8_length(const char *string) {
+    static const unsigned least[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
+    const unsigned char *bytes = (const unsigned char *)string;
+    if (bytes[0] < 0x80)
+        return 1;
+    if (bytes[0] < 0xc0 || bytes[0] >= 0xf8)
+        return 0;
+    int length = 2 + (bytes[0] >= 0xe0) + (bytes[0] >= 0xf0);
+    unsigned code = bytes[0] & (0x7fU >> length);
+    for (int i = 1; i < length; i++) {
+        if ((bytes[i] & 0xc0) != 0x80)
+            return 0;
+        code = code << 6 | (bytes[i] & 0x3fU);
+    }
+    bool is_surrogate = code >= 0xd800 && code <= 0xdfff;
+    return code < least[length] || code > 0x10ffff || is_surrogate ? 0 : length;
+}

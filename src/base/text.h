@@ -24,6 +24,9 @@ status text_status(const text *t);
 /* Leaves it empty and ready. */
 void text_free(text *t);
 
+/* The bytes of the character that starts a terminated string, or 0 if they are not UTF-8. */
+int utf8_length(const char *string);
+
 /* Unlike <ctype.h>, these do not depend on the locale. */
 static inline bool is_digit(char c) {
     return c >= '0' && c <= '9';

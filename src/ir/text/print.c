@@ -1,4 +1,6 @@
 /* Printing a graph in the text form. */
+#include "ir/text/print.h"
+
 #include "ir/shape/rule.h"
 #include "ir/text/spelling.h"
 
@@ -29,13 +31,13 @@ static void print_string(printer *p, const char *string) {
     text_append(p->out, "\"");
 }
 
-static void print_type(printer *p, type t) {
-    text_append(p->out, "%s[", dtype_name(t.dtype));
+void type_print(const sizes *s, type t, text *out) {
+    text_append(out, "%s[", dtype_name(t.dtype));
     for (int axis = 0; axis < t.rank; axis++) {
-        text_append(p->out, "%s", comma_before(axis));
-        size_print(p->sizes, t.shape[axis], p->out);
+        text_append(out, "%s", comma_before(axis));
+        size_print(s, t.shape[axis], out);
     }
-    text_append(p->out, "]");
+    text_append(out, "]");
 }
 
 static const char *element_at(const constant *c, int64_t index) {
@@ -92,22 +94,25 @@ static void print_values(printer *p, const value *values, int count) {
         text_append(p->out, "%s%%%d", comma_before(i), values[i]->id);
 }
 
-static void print_arguments(printer *p, const operation *is) {
-    int real_count = shape_rule_for(is->op).real_count;
-    text_append(p->out, "(");
-    print_values(p, is->operands, is->operand_count);
-    if (is->operand_count > 0 && is->attr_count + real_count > 0)
-        text_append(p->out, "; ");
+void attributes_print(const sizes *s, const operation *is, text *out) {
     for (int i = 0; i < is->attr_count; i++) {
         const char *word = attribute_word(is->op, i, is->attrs[i]);
-        text_append(p->out, "%s%s", comma_before(i), word ? word : "");
+        text_append(out, "%s%s", comma_before(i), word ? word : "");
         if (!word)
-            size_print(p->sizes, is->attrs[i], p->out);
+            size_print(s, is->attrs[i], out);
     }
-    for (int i = 0; i < real_count; i++) {
-        text_append(p->out, "%s", comma_before(is->attr_count + i));
-        element_print(&is->reals[i], RUSH_F64, p->out);
+    for (int i = 0; i < shape_rule_for(is->op).real_count; i++) {
+        text_append(out, "%s", comma_before(is->attr_count + i));
+        element_print(&is->reals[i], RUSH_F64, out);
     }
+}
+
+static void print_arguments(printer *p, const operation *is) {
+    text_append(p->out, "(");
+    print_values(p, is->operands, is->operand_count);
+    if (is->operand_count > 0 && is->attr_count + shape_rule_for(is->op).real_count > 0)
+        text_append(p->out, "; ");
+    attributes_print(p->sizes, is, p->out);
     text_append(p->out, ")");
 }
 
@@ -116,12 +121,12 @@ static void print_result_types(printer *p, value n) {
         text_append(p->out, " : (");
         for (int i = 0; i < n->result_count; i++) {
             text_append(p->out, "%s", comma_before(i));
-            print_type(p, n->results[i]);
+            type_print(p->sizes, n->results[i], p->out);
         }
         text_append(p->out, ")");
     } else if (value_is_tensor(n)) {
         text_append(p->out, " : ");
-        print_type(p, n->type);
+        type_print(p->sizes, n->type, p->out);
     }
 }
 
@@ -162,7 +167,7 @@ static status print_node(printer *p, value n) {
         text_append(p->out, "%%%d = ", n->id);
     text_append(p->out, "%s%s", op_table[n->is.op].name, declared ? " " : "");
     if (declared)
-        print_type(p, n->type);
+        type_print(p->sizes, n->type, p->out);
     else
         print_arguments(p, &n->is);
     if (n->constant)
