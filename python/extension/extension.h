@@ -20,12 +20,12 @@ void object_free(PyObject *self);
 int64_t *ints_from_tuple(PyObject *tuple, int *count);
 PyObject *tuple_from_ints(const int64_t *ints, int count);
 
-/* Learns how to read and make tensors: from a tensor class, its dtypes in the library's order, and
- * a function like torch.empty_strided. */
+/* Learns how to read and make tensors: from PyTorch's tensor class or None, the dtypes in the
+ * library's order, and a function like torch.empty_strided. */
 bool tensors_connect(PyObject *tensor_class, PyObject *dtypes, PyObject *empty);
 
-/* Describes a CPU tensor, whose memory stays the object's. A dtype that the library lacks is an
- * error. */
+/* Describes a CPU tensor or an array, whose memory stays the object's. A dtype that the library
+ * lacks is an error. */
 bool tensor_borrow(PyObject *object, tensor *t);
 
 /* A new tensor with that layout, which is dense. */
@@ -72,6 +72,9 @@ typedef struct {
 match_object *match_create(PyObject *guards, const sizes *s, int register_count, int tensor_count,
                            size_t seen_capacity);
 
+/* Match.take. */
+PyObject *match_take(match_object *self, PyObject *registers);
+
 /* Takes ownership of `p`. */
 PyObject *program_wrap(program *p);
 const sizes *program_object_sizes(PyObject *self);
@@ -81,8 +84,11 @@ PyObject *program_object_call(PyObject *self, match_object *match, int threads);
 long long program_object_runs(PyObject *self);
 PyObject *guards_match(PyObject *object, PyObject *args, PyObject *kwargs);
 
+/* The module's functions for engines. */
+PyObject *engine_describe_size(PyObject *module, PyObject *args);
+
 extern PyType_Spec graph_spec, blob_spec, program_spec, guards_spec, match_spec;
-extern PyType_Spec gate_spec, shortcut_spec, joint_spec;
+extern PyType_Spec gate_spec, bypass_spec, shortcut_spec, joint_spec;
 extern PyTypeObject *graph_type, *blob_type, *program_type, *guards_type, *match_type;
 
 #endif

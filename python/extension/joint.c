@@ -84,14 +84,18 @@ static bool read_operands(request *r, const graph *g, PyObject *operands) {
 }
 
 static bool read_results(request *r, const graph *g, PyObject *results) {
+    bool are_known = true;
     for (Py_ssize_t i = 0; i < PyTuple_Size(results); i++) {
-        int id, needs_grad;
-        PyObject *order;
-        if (!PyArg_Parse(PyTuple_GetItem(results, i), "(iOp)", &id, &order, &needs_grad) ||
+        int id;
+        PyObject *order, *needs_grad;
+        if (!PyArg_Parse(PyTuple_GetItem(results, i), "(iOO)", &id, &order, &needs_grad) ||
             !read_value(g, id, &r->outputs[i]) || !read_order(order, r->deliveries[i].order))
             return false;
-        r->needs_grad[i] = needs_grad;
+        r->needs_grad[i] = needs_grad == Py_True;
+        are_known &= needs_grad != Py_None;
     }
+    if (!are_known)
+        r->needs_grad = NULL;
     return true;
 }
 

@@ -45,7 +45,7 @@ static PyObject *match_item(match_object *self, Py_ssize_t index) {
     return NULL;
 }
 
-static PyObject *match_take(match_object *self, PyObject *registers) {
+PyObject *match_take(match_object *self, PyObject *registers) {
     Py_ssize_t count = PyTuple_Size(registers);
     PyObject *list = count < 0 ? NULL : PyList_New(count);
     for (Py_ssize_t i = 0; list && i < count; i++) {

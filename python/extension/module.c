@@ -70,6 +70,14 @@ static PyObject *module_backend_name(PyObject *Py_UNUSED(module), PyObject *Py_U
     return code == RUSH_OK ? PyUnicode_FromString(be->name) : raise_status(code);
 }
 
+static PyObject *module_default_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyLong_FromLong(cpu_default_threads());
+}
+
+static PyObject *module_last_error(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyUnicode_FromFormat("%s", status_message());
+}
+
 static PyObject *module_bytes_in_use(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     return PyLong_FromSize_t(data_bytes_in_use());
 }
@@ -90,9 +98,12 @@ static PyObject *module_same_entries(PyObject *Py_UNUSED(module), PyObject *cons
 static PyMethodDef methods[] = {
     {"connect", module_connect, METH_VARARGS, NULL},
     {"backend_name", module_backend_name, METH_NOARGS, NULL},
+    {"default_threads", module_default_threads, METH_NOARGS, NULL},
+    {"last_error", module_last_error, METH_NOARGS, NULL},
     {"same_entries", (PyCFunction)(void (*)(void))module_same_entries, METH_FASTCALL, NULL},
     {"overlaps", tensors_overlap, METH_VARARGS, NULL},
     {"parse", graph_from_text, METH_VARARGS, NULL},
+    {"describe_size", engine_describe_size, METH_VARARGS, NULL},
     {"bytes_in_use", module_bytes_in_use, METH_NOARGS, NULL},
     {0},
 };
@@ -113,13 +124,14 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **class) 
 PyMODINIT_FUNC PyInit__native(void);
 
 PyMODINIT_FUNC PyInit__native(void) {
-    PyTypeObject *gate_type, *shortcut_type, *joint_type;
+    PyTypeObject *gate_type, *bypass_type, *shortcut_type, *joint_type;
     PyObject *module = PyModule_Create(&definition);
     if (module && add_type(module, &graph_spec, &graph_type) &&
         add_type(module, &blob_spec, &blob_type) &&
         add_type(module, &program_spec, &program_type) &&
         add_type(module, &guards_spec, &guards_type) &&
         add_type(module, &match_spec, &match_type) && add_type(module, &gate_spec, &gate_type) &&
+        add_type(module, &bypass_spec, &bypass_type) &&
         add_type(module, &shortcut_spec, &shortcut_type) &&
         add_type(module, &joint_spec, &joint_type) &&
         PyModule_AddStringConstant(module, "VERSION", RUSH_VERSION) == 0 &&

@@ -1,9 +1,17 @@
-/* Reading and making PyTorch's tensors through DLPack's C exchange interface, without libtorch. */
+/* Reading and making tensors: PyTorch's through DLPack's C exchange interface, without libtorch,
+ * and NumPy's through the buffer protocol. */
 #include "extension.h"
 
 /* The parts of the DLPack 1.x ABI that are used here. */
 enum { DLPACK_MAJOR = 1, DEVICE_CPU = 1 };
-enum { KIND_INT = 0, KIND_UINT = 1, KIND_FLOAT = 2, KIND_BFLOAT = 4, KIND_BOOL = 6 };
+enum {
+    KIND_NONE = -1,
+    KIND_INT = 0,
+    KIND_UINT = 1,
+    KIND_FLOAT = 2,
+    KIND_BFLOAT = 4,
+    KIND_BOOL = 6
+};
 
 typedef struct dlpack_tensor {
     void *data;
@@ -34,7 +42,7 @@ static PyTypeObject *tensor_type;
 static PyObject *make_empty;
 static PyObject *dtype_keywords[DTYPE_COUNT]; /* {"dtype": torch.float32} and so on */
 
-bool tensors_connect(PyObject *tensor_class, PyObject *dtypes, PyObject *empty) {
+static bool find_exchange(PyObject *tensor_class) {
     PyObject *capsule = PyObject_GetAttrString(tensor_class, "__dlpack_c_exchange_api__");
     if (!capsule)
         return false;
@@ -48,12 +56,18 @@ bool tensors_connect(PyObject *tensor_class, PyObject *dtypes, PyObject *empty) 
         PyErr_SetString(PyExc_ImportError, "this PyTorch lacks DLPack 1's C exchange interface");
         return false;
     }
+    tensor_type = (PyTypeObject *)Py_NewRef(tensor_class);
+    return true;
+}
+
+bool tensors_connect(PyObject *tensor_class, PyObject *dtypes, PyObject *empty) {
+    if (tensor_class != Py_None && !find_exchange(tensor_class))
+        return false;
     for (int t = 0; t < DTYPE_COUNT; t++) {
         dtype_keywords[t] = Py_BuildValue("{sO}", "dtype", PyTuple_GetItem(dtypes, t));
         if (!dtype_keywords[t])
             return false;
     }
-    tensor_type = (PyTypeObject *)Py_NewRef(tensor_class);
     make_empty = Py_NewRef(empty);
     return true;
 }
@@ -63,24 +77,67 @@ static bool refuse(const char *reason) {
     return false;
 }
 
+static bool find_dtype(int kind, size_t bits, dtype *found) {
+    for (int code = 0; code < DTYPE_COUNT; code++) {
+        if (kinds[code] == kind && dtype_size(code) * 8 == bits) {
+            *found = (dtype)code;
+            return true;
+        }
+    }
+    return refuse("the tensor's dtype is not supported");
+}
+
+/* Of a format of the struct module. One with a mark of byte order or packing has none. */
+static int format_kind(const char *format) {
+    static const char *const letters[] = {
+        [KIND_INT] = "bhilq", [KIND_UINT] = "B", [KIND_FLOAT] = "efd", [KIND_BOOL] = "?"};
+    for (int kind = 0; format[0] && !format[1] && kind <= KIND_BOOL; kind++)
+        if (letters[kind] && strchr(letters[kind], format[0]))
+            return kind;
+    return KIND_NONE;
+}
+
+static bool describe_buffer(const Py_buffer *buffer, tensor *t) {
+    if (buffer->ndim > RANK_MAX)
+        return refuse("the array has too many axes");
+    if (!find_dtype(format_kind(buffer->format), (size_t)buffer->itemsize * 8, &t->layout.dtype))
+        return false;
+    bool aligned = (uintptr_t)buffer->buf % (size_t)buffer->itemsize == 0;
+    t->layout.rank = buffer->ndim;
+    for (int axis = 0; axis < buffer->ndim; axis++) {
+        t->layout.shape[axis] = buffer->shape[axis];
+        t->layout.strides[axis] = buffer->strides[axis] / buffer->itemsize;
+        aligned &= buffer->shape[axis] == 1 || buffer->strides[axis] % buffer->itemsize == 0;
+    }
+    t->data = buffer->buf;
+    return aligned || buffer->len == 0 || refuse("the array is not aligned");
+}
+
+/* An array's memory stays where it is for as long as something refers to the array. */
+static bool array_borrow(PyObject *object, tensor *t) {
+    Py_buffer buffer;
+    if (!PyObject_CheckBuffer(object))
+        return refuse("expected a tensor");
+    if (PyObject_GetBuffer(object, &buffer, PyBUF_RECORDS_RO) != 0)
+        return false;
+    bool described = describe_buffer(&buffer, t);
+    PyBuffer_Release(&buffer);
+    return described;
+}
+
 bool tensor_borrow(PyObject *object, tensor *t) {
     dlpack_tensor found;
     if (!tensor_type || !PyObject_TypeCheck(object, tensor_type))
-        return refuse("expected a tensor");
+        return array_borrow(object, t);
     if (exchange->describe(object, &found) != 0)
         return false;
     if (found.device_type != DEVICE_CPU)
         return refuse("the tensor is not on the CPU");
     if (found.rank > RANK_MAX)
         return refuse("the tensor has too many axes");
+    if (!find_dtype(found.lanes == 1 ? found.kind : KIND_NONE, found.bits, &t->layout.dtype))
+        return false;
 
-    int code = DTYPE_COUNT - 1;
-    while (code >= 0 && (kinds[code] != found.kind || dtype_size(code) * 8 != found.bits))
-        code--;
-    if (code < 0 || found.lanes != 1)
-        return refuse("the tensor's dtype is not supported");
-
-    t->layout.dtype = (dtype)code;
     t->layout.rank = found.rank;
     for (int axis = 0; axis < found.rank; axis++) {
         t->layout.shape[axis] = found.shape[axis];
@@ -118,12 +175,24 @@ typedef struct span {
     uintptr_t start, end;
 } span;
 
+static span span_of(tensor t) {
+    uintptr_t start = (uintptr_t)t.data;
+    for (int axis = 0; axis < t.layout.rank; axis++) {
+        if (t.layout.strides[axis] < 0) {
+            t.layout.strides[axis] = -t.layout.strides[axis];
+            start -= (size_t)((t.layout.shape[axis] - 1) * t.layout.strides[axis]) *
+                     dtype_size(t.layout.dtype);
+        }
+    }
+    return (span){start, start + tensor_extent(&t)};
+}
+
 static bool spans_of(PyObject *list, span *spans) {
     for (Py_ssize_t i = 0; i < PyList_Size(list); i++) {
         tensor t;
         if (!tensor_borrow(PyList_GetItem(list, i), &t))
             return false;
-        spans[i] = (span){(uintptr_t)t.data, (uintptr_t)t.data + tensor_extent(&t)};
+        spans[i] = span_of(t);
     }
     return true;
 }

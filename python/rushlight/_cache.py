@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import sys
-import warnings
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +16,6 @@ from rushlight._capture import modes
 from rushlight._capture.environment import lock
 from rushlight._capture.guards import Miss
 from rushlight._capture.inputs import is_native
-from rushlight._capture.kinds import is_library
 from rushlight._capture.legs import Failure, Frame, Halfway
 from rushlight._capture.lessons import Lessons
 from rushlight._capture.patches import is_recording
@@ -286,15 +283,8 @@ class Cache:
             raise _errors.UnsupportedError(f"fullgraph=True, but {message}")
         if (key or message) not in self._warned:
             self._warned.add(key or message)
-            warnings.warn(message, _errors.Warning, stacklevel=_callers_level())
+            _errors.warn(message)
 
 
 def _whole_call(reason: str) -> str:
     return f"the call is left to PyTorch: {reason}"
-
-
-def _callers_level() -> int:
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back is not None and is_library(frame.f_globals.get("__name__")):
-        level, frame = level + 1, frame.f_back
-    return level

@@ -1,5 +1,10 @@
 """The exceptions and the warning that Rushlight raises."""
 
+import sys
+import warnings
+
+LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "rushlight"}
+
 
 class Error(RuntimeError):
     """The base of Rushlight's own errors. It is a RuntimeError, as most of PyTorch's are."""
@@ -8,9 +13,17 @@ class Error(RuntimeError):
 
 
 class Warning(UserWarning):
-    """Given once for each cause of work that is left to PyTorch."""
+    """Given for work that is left to PyTorch, and for what will not have its usual effect."""
 
     __module__ = "rushlight"
+
+
+def warn(message: str) -> None:
+    """Give a Warning at the user's own line."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in LIBRARIES:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, Warning, stacklevel=level)
 
 
 class ArgumentError(Error, TypeError, ValueError):

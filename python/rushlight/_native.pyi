@@ -5,6 +5,7 @@ number, or the code of an expression in the graph's table of sizes.
 """
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, TypeAlias, final
 
 import torch
@@ -17,15 +18,22 @@ _Type: TypeAlias = tuple[int, _Ints]  # dtype, shape
 _Node: TypeAlias = tuple[int, int, _Ints]  # id, dtype, shape
 
 def connect(
-    tensor_class: type[torch.Tensor],
-    dtypes: tuple[torch.dtype, ...],
-    empty_strided: Callable[..., torch.Tensor],
+    tensor_class: type[torch.Tensor] | None,
+    dtypes: tuple[object, ...],
+    empty_strided: Callable[..., object],
     errors: tuple[type[Exception], ...],
     /,
 ) -> None:
-    """Say how tensors are read and made, and which exception each status raises."""
+    """Say how tensors are read and made, and which exception each status raises.
+
+    Wherever a tensor is read, an aligned NumPy array in the machine's byte order does as well.
+    """
 
 def backend_name() -> str: ...
+def default_threads() -> int: ...
+def last_error() -> str:
+    """Give the message of this thread's latest failure, such as that of a guard."""
+
 def same_entries(a: dict[Any, Any], b: dict[Any, Any], /) -> bool:
     """Tell whether two dicts hold the very same keys and values, in the same order."""
 
@@ -33,6 +41,9 @@ def overlaps(tensors: list[torch.Tensor], places: _Ints, /) -> bool:
     """Tell whether a tensor at one of these places may share memory with another of the list."""
 
 def parse(text: str, /) -> Graph: ...
+def describe_size(graph: Graph, dim: int, /) -> tuple[str, int, int | None]:
+    """Give a size's text, and bounds on it."""
+
 def bytes_in_use() -> int:
     """Count the bytes that constants, packed weights and workspaces hold in this process."""
 
@@ -131,7 +142,7 @@ class Joint:
         cls,
         graph: Graph,
         operands: tuple[tuple[int, bool, bool], ...],  # id, needs a gradient, is overwritten
-        results: tuple[tuple[int, _Ints, bool], ...],  # id, order of axes, needs a gradient
+        results: tuple[tuple[int, _Ints, bool | None], ...],  # id, order, needs a gradient
         /,
     ) -> Joint: ...
     def compile(self) -> Program:
@@ -190,8 +201,17 @@ class Gate:
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 @final
+class Bypass:
+    """A method that calls the instance's attribute `name` in its place, if the guards pass."""
+
+    def __new__(
+        cls, guards: Guards, name: str, method: Callable[..., Any], bind: type[MethodType], /
+    ) -> Bypass: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+@final
 class Shortcut:
-    """Answers a call with a program's only output if it can, and otherwise calls `long_way`."""
+    """Answers a call with one run of a program if it can, and otherwise calls `long_way`."""
 
     def __new__(
         cls,
@@ -202,5 +222,16 @@ class Shortcut:
         /,
     ) -> Shortcut: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
-    def aim(self, guards: Guards = ..., program: Program = ..., until: int = ..., /) -> None:
-        """Use a program that has no effects until it has made `until` runs. By default, none."""
+    def aim(
+        self,
+        guards: Guards = ...,
+        program: Program = ...,
+        until: int = ...,
+        builder: tuple[Callable[[list[Any], list[Any]], Any], _Ints] = ...,
+        /,
+    ) -> None:
+        """Use a program that has no effects until it has made `until` runs. By default, none.
+
+        The result is its first output, or what the builder's function makes of all the outputs
+        and of the objects in the builder's registers.
+        """

@@ -87,6 +87,9 @@ dim size_simplify(sizes *s, dim d);
 /* Whether algebra and the guards so far prove the two equal. Leaves no guard. */
 bool size_equal(sizes *s, dim a, dim b);
 
+/* Inclusive bounds on `d` under the guards so far. They may be wider than its true range. */
+void size_bounds(sizes *s, dim d, int64_t *least, int64_t *most);
+
 /* The value of `d` at the hints. False if one of its symbols has none. */
 bool size_hint(const sizes *s, dim d, int64_t *hint);
 

@@ -22,7 +22,7 @@ class Operand(NamedTuple):
 class Result(NamedTuple):
     value: Value
     order: tuple[int, ...]  # the tensor is dense with its axes in this order, the outermost first
-    needs_grad: bool
+    needs_grad: bool | None  # None, for all results, leaves it to the graph and its operands
 
 
 class Segment(Differentiable):

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from rushlight._errors import LIBRARIES
+
 # Compared by value.
 PLAIN = frozenset(
     {
@@ -38,8 +40,6 @@ _TRANSPARENT = frozenset(
 # Instances of these modules' classes keep caches that change no result.
 _OPAQUE_MODULES = ("logging", "typing", "os", "torch._ops", "torch._library")
 
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "rushlight"}
-
 
 class Token:
     """Only pauses look inside an instance, so any other of its class does as well."""
@@ -55,7 +55,7 @@ def is_library(module_name: object) -> bool:
     if not isinstance(module_name, str):
         return False
     top = module_name.partition(".")[0]
-    return top in _LIBRARIES and not _is_shadowed(top)
+    return top in LIBRARIES and not _is_shadowed(top)
 
 
 @functools.cache

@@ -103,9 +103,13 @@ def observer() -> str | None:
     return next((name for name, (probe, idle) in _OBSERVERS.items() if probe() != idle), None)
 
 
-def guard_modes(checks: Checks) -> None:
-    probes = _SETTINGS | {name: probe for name, (probe, _) in _OBSERVERS.items()}
-    if torch._C._is_any_autocast_enabled():
-        probes |= _AUTOCAST_SETTINGS
-    for name, probe in probes.items():
+def guard_observers(checks: Checks) -> None:
+    for name, (probe, _) in _OBSERVERS.items():
         checks.expect(name, probe)
+
+
+def guard_modes(checks: Checks) -> None:
+    is_casting = torch._C._is_any_autocast_enabled()
+    for name, probe in (_SETTINGS | _AUTOCAST_SETTINGS if is_casting else _SETTINGS).items():
+        checks.expect(name, probe)
+    guard_observers(checks)

@@ -79,6 +79,10 @@ def is_recording() -> bool:
     return _active.recorder is not None
 
 
+def active_recorder() -> Recorder | None:
+    return _active.recorder
+
+
 def _recorder_for(tensor: torch.Tensor) -> Recorder | None:
     recorder = _active.recorder
     if recorder is None or recorder.handover:

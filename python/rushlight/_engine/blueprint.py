@@ -39,3 +39,4 @@ class Blueprint:
     hosts: tuple[Host, ...]  # by the id of their nodes; they look nothing up
     convention: Convention
     no_gradient: str = ""  # why the graph may not be differentiated
+    training: bool | None = False  # the mode that it was traced in; None if that made no difference

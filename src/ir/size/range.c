@@ -134,6 +134,12 @@ interval size_range(sizes *s, dim d) {
     return range;
 }
 
+void size_bounds(sizes *s, dim d, int64_t *least, int64_t *most) {
+    interval range = size_range(s, d);
+    *least = range.low;
+    *most = range.high;
+}
+
 dim size_settle(sizes *s, dim d) {
     interval range = size_range(s, d);
     return range.low == range.high && dim_is_number(range.low) ? range.low : d;
