@@ -46,6 +46,24 @@ typedef struct {
 /* Takes ownership of `g`, unless it is a region of `root`. */
 PyObject *graph_wrap(graph *g, PyObject *root);
 
+/* Turns the builder's remembered error, if it has one, into an exception. */
+bool succeeded(graph *g);
+
+/* (id, dtype, shape), and a tuple of those, with None for NULL. */
+PyObject *describe(graph *g, value v);
+PyObject *describe_all(graph *g, const value *values, int count);
+
+/* The nodes that a tuple of ids names, in new memory. */
+value *values_from_tuple(const graph *g, PyObject *tuple, int *count);
+
+/* The methods of Graph that regions.c holds. */
+PyObject *graph_object_node_count(graph_object *self, PyObject *args);
+PyObject *graph_object_enclose(graph_object *self, PyObject *args);
+PyObject *graph_object_withdraw(graph_object *self, PyObject *args);
+PyObject *graph_object_inline(graph_object *self, PyObject *args);
+PyObject *graph_object_gradient_targets(graph_object *self, PyObject *ids);
+PyObject *graph_object_gradient_sources(graph_object *self, PyObject *args);
+
 /* The module's `parse`. */
 PyObject *graph_from_text(PyObject *module, PyObject *args);
 

@@ -29,24 +29,21 @@ static void graph_object_dealloc(graph_object *self) {
     object_free((PyObject *)self);
 }
 
-/* Turns the builder's remembered error, if it has one, into an exception. */
-static bool succeeded(graph *g) {
+bool succeeded(graph *g) {
     status code = graph_take_error(g);
     if (code == RUSH_OK)
         code = sizes_take_error(g->sizes);
     return code == RUSH_OK || raise_status(code);
 }
 
-/* (id, dtype, shape) */
-static PyObject *describe(graph *g, value v) {
+PyObject *describe(graph *g, value v) {
     if (!succeeded(g))
         return NULL;
     return Py_BuildValue("iiN", v->id, (int)v->type.dtype,
                          tuple_from_ints(v->type.shape, v->type.rank));
 }
 
-/* The nodes that a tuple of ids names, in new memory. */
-static value *values_from_tuple(const graph *g, PyObject *tuple, int *count) {
+value *values_from_tuple(const graph *g, PyObject *tuple, int *count) {
     int64_t *ids = ints_from_tuple(tuple, count);
     if (!ids)
         return NULL;
@@ -217,8 +214,7 @@ static PyObject *graph_object_compile(graph_object *self, PyObject *args) {
     return code == RUSH_OK ? program_wrap(p) : raise_status(code);
 }
 
-/* A tuple with a description of each value, or None for NULL. */
-static PyObject *describe_all(graph *g, const value *values, int count) {
+PyObject *describe_all(graph *g, const value *values, int count) {
     PyObject *tuple = PyTuple_New(count);
     for (int i = 0; tuple && i < count; i++) {
         PyObject *item = values[i] ? describe(g, values[i]) : Py_NewRef(Py_None);
@@ -381,6 +377,12 @@ static PyMethodDef methods[] = {
     {"to_text", (PyCFunction)graph_object_to_text, METH_VARARGS, NULL},
     {"compile", (PyCFunction)graph_object_compile, METH_VARARGS, NULL},
     {"gradients", (PyCFunction)graph_object_gradients, METH_VARARGS, NULL},
+    {"gradient_targets", (PyCFunction)graph_object_gradient_targets, METH_O, NULL},
+    {"gradient_sources", (PyCFunction)graph_object_gradient_sources, METH_VARARGS, NULL},
+    {"node_count", (PyCFunction)graph_object_node_count, METH_NOARGS, NULL},
+    {"enclose", (PyCFunction)graph_object_enclose, METH_VARARGS, NULL},
+    {"withdraw", (PyCFunction)graph_object_withdraw, METH_VARARGS, NULL},
+    {"inline", (PyCFunction)graph_object_inline, METH_VARARGS, NULL},
     {"symbol", (PyCFunction)graph_object_symbol, METH_VARARGS, NULL},
     {"apply", (PyCFunction)graph_object_apply, METH_VARARGS, NULL},
     {"hint", (PyCFunction)graph_object_hint, METH_VARARGS, NULL},

@@ -16,6 +16,7 @@ RANK_MAX: int
 _Ints: TypeAlias = tuple[int, ...]
 _Type: TypeAlias = tuple[int, _Ints]  # dtype, shape
 _Node: TypeAlias = tuple[int, int, _Ints]  # id, dtype, shape
+_Passage: TypeAlias = tuple[int, int, _Ints, _Ints]  # first id, end, parameters, outputs
 
 def connect(
     tensor_class: type[torch.Tensor] | None,
@@ -86,6 +87,26 @@ class Graph:
     def gradients(
         self, outputs: _Ints, seeds: _Ints, inputs: _Ints, /
     ) -> tuple[_Node | None, ...]: ...
+    def gradient_targets(self, values: _Ints, /) -> bytearray:
+        """Flag, by id, these values and the nodes that their gradients can reach."""
+    def gradient_sources(self, values: _Ints, through_hosts: bool, /) -> bytearray:
+        """Flag, by id, these values and the nodes whose gradients can reach them."""
+    def node_count(self) -> int: ...
+    def enclose(
+        self, operands: _Ints, attributes: _Ints, shared: _Ints, /, *passages: _Passage
+    ) -> _Node:
+        """Add a `while` around one passage, or an `if` around two, and withdraw them.
+
+        What they read from outside follows the given operands. The shared nodes stay outside.
+        """
+    def withdraw(self, shared: _Ints, passage: _Passage, /) -> None: ...
+    def inline(
+        self, callee: Graph, operands: _Ints, hints: _Ints, first_host: int, first_guard: int, /
+    ) -> tuple[tuple[_Node, ...], int]:
+        """Copy in another graph. Return its outputs, and the id that follows its last guard's.
+
+        `hints` has one for each of its symbols, or -1; only those of run-time symbols are read.
+        """
     def symbol(
         self,
         hint: int,

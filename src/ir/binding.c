@@ -70,6 +70,8 @@ static status follow_bindings(scope *sc, const graph *g, value n) {
         TRY(read_size(sc, g, n, n->is.attrs[WHILE_LIMIT]));
         offer(sc, n->is.attrs[WHILE_TRIPS]);
     }
+    for (int at = 0; n->is.op == OP_IF && at < n->is.attr_count; at += IF_ATTRS)
+        offer(sc, n->is.attrs[at + IF_SIZE]);
     for (int i = 0; n->is.op == OP_HOST && i < n->result_count; i++) {
         for (int axis = 0; axis < n->results[i].rank; axis++)
             offer(sc, n->results[i].shape[axis]);

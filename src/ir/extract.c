@@ -38,6 +38,8 @@ static void mark_needed(extraction *x, const value *outputs, int count, bool kee
         if (x->needed[i] && n->is.op == OP_INPUT)
             graph_fail(x->to, RUSH_INVALID, "extract: %s is needed, and is not among the inputs",
                        n->name ? n->name : "an input of the graph");
+        if (x->needed[i] && n->withdrawn)
+            graph_fail(x->to, RUSH_INVALID, "a value of a branch or a loop is used outside it");
         for (int j = 0; x->needed[i] && j < n->is.operand_count; j++)
             x->needed[n->is.operands[j]->id] = true;
     }

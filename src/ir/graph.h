@@ -51,6 +51,7 @@ struct node {
     int result_count;
     const char *name;   /* of an input or a host node, or NULL */
     const char *origin; /* the user's source line, or NULL */
+    bool withdrawn;     /* it never runs, since a region does its work (ir/enclose.h) */
 };
 
 /* How an output lies in the caller's memory: dense, with its axes in `order`, or with `any_order`
@@ -143,6 +144,9 @@ bool value_is_tensor(value v);
 
 /* The run-time symbol that a bind or while node may bind, or else 0. */
 dim node_bound_size(const sizes *s, value v);
+
+/* The run-time symbol that an if node may bind with this attribute, or else 0. */
+dim branch_bound_size(const sizes *s, value v, int attr);
 
 /* Whether `v` is an effect, holds one in a region, or may bind a symbol. */
 bool node_has_effect(const graph *g, value v);

@@ -41,6 +41,11 @@ static bool holds_effect(value v) {
     return false;
 }
 
+static dim if_run_time_symbol(const sizes *s, dim d) {
+    int index = size_symbol_index(s, d);
+    return index >= 0 && sizes_symbol(s, index)->at_run_time ? d : 0;
+}
+
 dim node_bound_size(const sizes *s, value v) {
     dim d = 0;
     if (v->is.op == OP_BIND)
@@ -48,11 +53,19 @@ dim node_bound_size(const sizes *s, value v) {
     /* A loop reads its limit first, so it cannot be what binds that. */
     if (v->is.op == OP_WHILE && v->is.attrs[WHILE_TRIPS] != v->is.attrs[WHILE_LIMIT])
         d = v->is.attrs[WHILE_TRIPS];
-    int index = size_symbol_index(s, d);
-    return index >= 0 && sizes_symbol(s, index)->at_run_time ? d : 0;
+    return if_run_time_symbol(s, d);
+}
+
+dim branch_bound_size(const sizes *s, value v, int attr) {
+    return v->is.op == OP_IF ? if_run_time_symbol(s, v->is.attrs[attr]) : 0;
 }
 
 bool node_has_effect(const graph *g, value v) {
+    if (v->withdrawn)
+        return false;
+    for (int i = 0; v->is.op == OP_IF && i < v->is.attr_count; i++)
+        if (branch_bound_size(g->sizes, v, i) != 0)
+            return true;
     return op_has(v->is.op, OP_EFFECT) || node_bound_size(g->sizes, v) != 0 || holds_effect(v);
 }
 

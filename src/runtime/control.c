@@ -116,6 +116,11 @@ static status run_if(execution *e, const stage *s, value n) {
     for (int i = 0; i < n->result_count; i++)
         share(e, branch, branch->graph->outputs[i], &result_slots(e, s)[i]);
     release_outputs(e, branch);
+    for (int at = 0; at < n->is.attr_count; at += IF_ATTRS) {
+        const dim *free_axis = &n->is.attrs[at];
+        const layout *given = &result_slots(e, s)[free_axis[IF_RESULT]].tensor.layout;
+        TRY(settle_size(e, n, free_axis[IF_SIZE], given->shape[free_axis[IF_AXIS]]));
+    }
     return RUSH_OK;
 }
 

@@ -55,6 +55,42 @@ static bool make_results(rule *r, int count) {
     return r->results != NULL;
 }
 
+static bool need_free_axes(rule *r, const graph *region) {
+    if (r->is->attr_count % IF_ATTRS != 0)
+        return reject(r, "its attributes must come in threes: a result, an axis and a size");
+    for (int at = 0; at < r->is->attr_count; at += IF_ATTRS) {
+        if (!need_number(r, at + IF_RESULT, 0, region->output_count - 1, "the result"))
+            return false;
+        int rank = region->outputs[r->attrs[at + IF_RESULT]]->type.rank;
+        if (!need_number(r, at + IF_AXIS, 0, rank - 1, "the axis") ||
+            (!keep_if_binding(r, at + IF_SIZE) &&
+             !need_at_least(r, r->attrs[at + IF_SIZE], 0, "the size")))
+            return false;
+    }
+    return true;
+}
+
+/* The type of a result, from the first region's output, if the second's agrees with that. */
+static bool join_outputs(rule *r, int index, value first, value second) {
+    dim joined[RANK_MAX];
+    dim expected[RANK_MAX];
+    for (int axis = 0; axis < first->type.rank; axis++)
+        joined[axis] = expected[axis] = first->type.shape[axis];
+    for (int at = 0; at < r->is->attr_count; at += IF_ATTRS) {
+        dim axis = r->attrs[at + IF_AXIS];
+        if (r->attrs[at + IF_RESULT] == index && axis < second->type.rank) {
+            joined[axis] = r->attrs[at + IF_SIZE];
+            expected[axis] = second->type.shape[axis];
+        }
+    }
+    type t = {first->type.dtype, first->type.rank, expected};
+    if (!need_type(r, "the second region's output", index, second, &t))
+        return false;
+    t.shape = graph_keep(r->graph, joined, (size_t)t.rank, sizeof *joined);
+    r->results[index] = t;
+    return t.shape != NULL;
+}
+
 bool rule_if(rule *r) {
     const graph *first = r->is->regions[0];
     const graph *second = r->is->regions[1];
@@ -64,11 +100,11 @@ bool rule_if(rule *r) {
     if (first->output_count != second->output_count)
         return reject(r, "the regions give %d and %d outputs", first->output_count,
                       second->output_count);
-    for (int i = 0; i < first->output_count; i++) {
-        r->results[i] = first->outputs[i]->type;
-        if (!need_type(r, "the second region's output", i, second->outputs[i], &r->results[i]))
+    if (!need_free_axes(r, first))
+        return false;
+    for (int i = 0; i < first->output_count; i++)
+        if (!join_outputs(r, i, first->outputs[i], second->outputs[i]))
             return false;
-    }
     return no_tensor(r);
 }
 

@@ -5,6 +5,7 @@
  *
  * Operand i, the body's input i and, if it is carried, the body's output i go together. */
 #include "passes/grad/hoist.h"
+#include "passes/grad/paths.h"
 #include "passes/grad/regions.h"
 
 typedef struct reversal {
@@ -41,11 +42,7 @@ static void find_seeded_outputs(reversal *v, bool *reached) {
     for (bool grew = true; grew;) {
         for (int i = 1; i < body->output_count; i++)
             reached[body->outputs[i]->id] |= v->seeded[i];
-        for (int id = body->node_count - 1; id >= 0; id--) {
-            value n = body->nodes[id];
-            for (int i = 0; reached[id] && i < n->is.operand_count; i++)
-                reached[n->is.operands[i]->id] |= gradient_passes(n, i);
-        }
+        mark_gradient_targets(body, reached);
         grew = false;
         for (int i = 1; i < v->first_fixed; i++) {
             grew |= reached[body->inputs[i]->id] && !v->seeded[i];
@@ -77,7 +74,7 @@ static bool differentiate_step(reversal *v) {
     for (int i = 1; i < v->operand_count; i++)
         chosen[body->inputs[i]->id] =
             i < v->first_fixed ? v->seeded[i] : v->p->wanted[i] && !hoisted[i];
-    v->step = differentiate_region(v->graph, body, v->seeded, chosen);
+    v->step = differentiate_region(v->graph, v->p->y, body, v->seeded, chosen);
     if (graph_failed(v->graph))
         return false;
     for (int id = 0; id < body->node_count; id++)

@@ -2,7 +2,22 @@
  * needs of the region's values. */
 #include "passes/grad/regions.h"
 
-derivative differentiate_region(graph *g, const graph *region, const bool *seeded,
+/* The seed of an `if` has its result's sizes, which equal the branch's only if that branch runs.
+ * A slice would make that a guard on every run, so the seed is taken by index. */
+static value add_seed(graph *draft, value holder, int output) {
+    type wanted = draft->outputs[output]->type;
+    if (holder->is.op != OP_IF)
+        return graph_input(draft, wanted, NULL);
+    value seed = graph_input(draft, holder->results[output], NULL);
+    for (int at = 0; at < holder->is.attr_count; at += IF_ATTRS) {
+        int axis = (int)holder->is.attrs[at + IF_AXIS];
+        if (holder->is.attrs[at + IF_RESULT] == output)
+            seed = emit_take(draft, seed, emit_iota(draft, wanted.shape[axis], 0, 1), axis);
+    }
+    return seed;
+}
+
+derivative differentiate_region(graph *g, value holder, const graph *region, const bool *seeded,
                                 const bool *chosen) {
     size_t node_count = (size_t)region->node_count;
     value *outputs = (value *)graph_alloc(g, (size_t)region->output_count, sizeof(value));
@@ -17,7 +32,7 @@ derivative differentiate_region(graph *g, const graph *region, const bool *seede
     int seed_count = 0;
     for (int i = 0; i < region->output_count; i++) {
         outputs[seed_count] = draft->outputs[i];
-        seeds[seed_count] = graph_input(draft, draft->outputs[i]->type, NULL);
+        seeds[seed_count] = add_seed(draft, holder, i);
         seed_count += seeded[i];
     }
     int target_count = 0;
@@ -35,12 +50,12 @@ derivative differentiate_region(graph *g, const graph *region, const bool *seede
 }
 
 /* For a region whose inputs stand for the operands that `wanted` describes. */
-static derivative differentiate_for_operands(graph *g, const graph *region, const bool *seeded,
-                                             const bool *wanted) {
+static derivative differentiate_for_operands(graph *g, value holder, const graph *region,
+                                             const bool *seeded, const bool *wanted) {
     bool *chosen = graph_alloc(g, (size_t)region->node_count, sizeof(bool));
     for (int i = 0; chosen && i < region->input_count; i++)
         chosen[region->inputs[i]->id] = wanted[i];
-    derivative d = differentiate_region(g, region, seeded, chosen);
+    derivative d = differentiate_region(g, holder, region, seeded, chosen);
     if (!graph_failed(g))
         replay_complete(g, &d.replay);
     return d;
@@ -53,7 +68,7 @@ void grad_fused(graph *g, const pullback *p) {
         return;
     for (int i = 0; i < region->output_count; i++)
         seeded[i] = (i == 0 ? p->dy : p->result_gradients[i]) != NULL;
-    derivative d = differentiate_for_operands(g, region, seeded, p->wanted);
+    derivative d = differentiate_for_operands(g, p->y, region, seeded, p->wanted);
     if (graph_failed(g))
         return;
     for (int i = 0; i < region->input_count; i++)
@@ -120,7 +135,7 @@ void grad_if(graph *g, const pullback *p) {
     branches b = {.p = p};
     for (int side = 0; side < REGIONS_MAX; side++) {
         b.derivatives[side] =
-            differentiate_for_operands(g, p->is->regions[side], seeded, p->wanted + 1);
+            differentiate_for_operands(g, p->y, p->is->regions[side], seeded, p->wanted + 1);
         b.regions[side] = graph_region(g);
     }
     if (!b.derivatives[0].replay.from || !b.derivatives[1].replay.from || graph_failed(g))

@@ -12,8 +12,9 @@ typedef struct derivative {
     value *gradients; /* by the region's node, for those that were chosen */
 } derivative;
 
-/* `seeded` is by output, and `chosen` by node. The result may not be used if `g` has failed. */
-derivative differentiate_region(graph *g, const graph *region, const bool *seeded,
+/* For a region of the node `holder`. `seeded` is by output, and `chosen` by node. The result may
+ * not be used if `g` has failed. */
+derivative differentiate_region(graph *g, value holder, const graph *region, const bool *seeded,
                                 const bool *chosen);
 
 #endif

@@ -33,6 +33,9 @@ static bool is_read(const sizes *s, dim d, const bool *read) {
 }
 
 static bool binds_what_is_read(const sizes *s, value n, const bool *read) {
+    for (int i = 0; n->is.op == OP_IF && i < n->is.attr_count; i++)
+        if (is_read(s, branch_bound_size(s, n, i), read))
+            return true;
     if (n->is.op != OP_HOST)
         return is_read(s, node_bound_size(s, n), read);
     for (int i = 0; i < n->result_count; i++)

@@ -28,14 +28,6 @@ typedef struct divider {
     result_set **dependents; /* by id, and NULL for none */
 } divider;
 
-void spread_variation(const graph *g, bool *varies) {
-    for (int id = 0; id < g->node_count; id++) {
-        value n = g->nodes[id];
-        for (int i = 0; !varies[id] && i < n->is.operand_count; i++)
-            varies[id] = varies[n->is.operands[i]->id] && gradient_passes(n, i);
-    }
-}
-
 static result_set *new_set(divider *v) {
     result_set *made = arena_new(&v->scratch, 1, sizeof *made + v->words * sizeof(uint64_t));
     if (!made)

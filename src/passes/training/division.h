@@ -14,9 +14,6 @@ typedef struct division {
     int part_count;
 } division;
 
-/* Spreads the marks in `varies` to each node whose gradient can pass to a marked one. */
-void spread_variation(const graph *g, bool *varies);
-
 /* A part is the nodes on which the same results depend, so a backward pass from any results runs
  * what eager's would and no more. Each comes after those that it reads. The results are distinct,
  * vary, and are not inputs. */

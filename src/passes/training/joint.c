@@ -1,4 +1,5 @@
 /* Builds a joint: divides the graph, has each part choose what to save, and lists the outputs. */
+#include "passes/grad/paths.h"
 #include "passes/rewriter.h"
 #include "passes/training/part.h"
 
@@ -53,13 +54,13 @@ static status find_parts(assembly *a, const input_role *roles, const bool *needs
         a->nodes[x->id].slot = i;
         a->nodes[x->id].custody = roles[i].overwritten ? CUSTODY_NONE : CUSTODY_CALLER;
     }
-    spread_variation(g, a->varies);
+    mark_gradient_sources(g, false, a->varies);
 
     int count = 0;
     TRY(list_results(a, needs_grad, results, &count));
     for (int i = 0; i < count; i++)
         a->varies[results[i]->id] = true;
-    spread_variation(g, a->varies);
+    mark_gradient_sources(g, false, a->varies);
     return divide(g, a->varies, results, count, &a->scratch, &a->division);
 }
 

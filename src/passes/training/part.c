@@ -4,6 +4,7 @@
 #include "ir/rewrite.h"
 #include "passes/equal_nodes.h"
 #include "passes/grad/grad.h"
+#include "passes/grad/paths.h"
 
 typedef struct maker {
     assembly *assembly;
@@ -201,7 +202,7 @@ static status save(maker *m) {
         custodies[id] = standing_of(m, g->nodes[id])->custody;
     for (int i = 0; i < p->shown.inputs.count; i++)
         varies[p->inputs[i]->id] = true;
-    spread_variation(g, varies);
+    mark_gradient_sources(g, false, varies);
     saving_problem problem = {.graph = g,
                               .forward_count = m->forward_count,
                               .gradients = m->gradients,
