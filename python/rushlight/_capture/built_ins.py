@@ -10,6 +10,7 @@ import operator
 import pickle
 import queue
 import random
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -101,6 +102,13 @@ def seal_generator(reach: Reach, value: Any, path: str) -> bool:
         bits = value.bit_generator
         seal(reach, what, lambda: bits.state, functools.partial(setattr, bits, "state"))
     return True
+
+
+def seal_generators(reach: Reach) -> None:
+    """Watch the global generators of Python and NumPy."""
+    seal(reach, "uses Python's random module", random.getstate, random.setstate)
+    if numpy := sys.modules.get("numpy.random"):
+        seal_generator(reach, numpy.mtrand._rand, "NumPy's random generator")
 
 
 def _is_function(built_in: Any) -> bool:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
 
 from rushlight._capture.modes import Settings
-from rushlight._capture.patches import Patches
+from rushlight._capture.patches import Change, Patches
 
 if TYPE_CHECKING:
     from rushlight._capture.recorder import Recorder
@@ -22,9 +22,9 @@ lock = threading.RLock()
 class Environment:
     """Made by the thread that holds the lock, before anything is changed."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, stand_ins: Iterable[Change] = ()) -> None:
         self._recorder = recorder
-        self.patches = Patches(recorder)
+        self.patches = Patches(recorder, stand_ins)
         self._settings = Settings.current()
         self._is_outside = False
         self._keys = (

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rushlight._capture.hosts import Host, Lookup, Operand, Packing
+from rushlight._capture.hosts import Count, Host, Lookup, Operand, Packing
 from rushlight._capture.inputs import obstacle
 from rushlight._capture.legs import Build, in_register
 from rushlight._capture.reach import Reach
@@ -126,6 +126,9 @@ class Fallback:
             if not isinstance(number, Size):
                 return float(number) if isinstance(number, Real) else number
             self._symbolic = True
+            if self._tape.is_closed:
+                self._values.append(self._tape.scalar(number, torch.int64))
+                return Count(len(self._values) - 1)
             return self._lookup(operator.methodcaller("size", number.dim), hint(number))
         if isinstance(leaf, torch.Generator):
             known = [source.value for source in self._reach.sources.values()]
@@ -140,7 +143,7 @@ class Fallback:
         given = traced.whole_input
         if (
             given is not None
-            and not (given.written or given.snapshot)
+            and not (given.written or given.snapshot or self._tape.is_closed)
             and not any(traced is target for target in self._written)
         ):
             given.is_looked_up = True

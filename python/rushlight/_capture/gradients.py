@@ -48,7 +48,7 @@ def checkpoint(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) 
     """PyTorch's checkpointing runs in a pause, around a compiled function of its own."""
     if recorder.handover:
         return torch.utils.checkpoint.checkpoint.__wrapped__(function, *args, **kwargs)  # type: ignore[attr-defined]
-    if not records_gradients():
+    if recorder.tape.is_closed or not records_gradients():
         return function(*args, **{k: v for k, v in kwargs.items() if k not in _CHECKPOINT_OPTIONS})
     recorder.saw_grad_mode = True
     compiled = recorder.compile_part(recorder.reach.checks.leg)

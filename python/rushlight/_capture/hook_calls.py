@@ -96,12 +96,9 @@ def place_of(traced: Collection[CodeType], module: Module) -> Place:
     )
 
 
-def call_before(
+def call_pre_hooks(
     module: Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None
-) -> tuple[tuple[Any, ...], dict[str, Any] | None, Link | None]:
-    """Run the pre-hooks, and tie the backward hooks to the arguments that come of them."""
-    full, _ = module._get_backward_hooks()
-    early = module._get_backward_pre_hooks()
+) -> tuple[tuple[Any, ...], dict[str, Any] | None]:
     hooks = everywhere._global_forward_pre_hooks | module._forward_pre_hooks
     for key, hook in hooks.items():
         if key not in module._forward_pre_hooks_with_kwargs:
@@ -114,6 +111,16 @@ def call_before(
                     f"but got {new}."
                 )
             args, kwargs = new
+    return args, kwargs
+
+
+def call_before(
+    module: Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None
+) -> tuple[tuple[Any, ...], dict[str, Any] | None, Link | None]:
+    """Run the pre-hooks, and tie the backward hooks to the arguments that come of them."""
+    full, _ = module._get_backward_hooks()
+    early = module._get_backward_pre_hooks()
+    args, kwargs = call_pre_hooks(module, args, kwargs)
     if not (full or early) or not torch.is_grad_enabled():
         return args, kwargs, None
     link = Link(BackwardHook(module, full, early))

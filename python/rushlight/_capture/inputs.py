@@ -234,6 +234,10 @@ class Inputs:
             for axis, step in enumerate(steps, len(sizes))
         )
 
+    def declare(self, tensor: torch.Tensor, layout: Layout) -> None:
+        """Give a tensor these sizes and strides when it is met."""
+        self._carried[id(tensor)] = layout, None
+
     def learn_shapes(self, wrappers: Iterable[Wrapper]) -> None:
         """Before a pause, whose results are likely to have the shapes of what it is shown."""
         shapes = [wrapper._traced.shape for wrapper in wrappers]

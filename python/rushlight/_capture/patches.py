@@ -12,7 +12,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 import torch.utils.checkpoint
@@ -25,6 +25,8 @@ from rushlight._capture.wrapper import Wrapper
 
 if TYPE_CHECKING:
     from rushlight._capture.recorder import Recorder
+
+Change: TypeAlias = tuple[Any, str, object]  # an owner, the name of an attribute, and its value
 
 # Methods that give Python a tensor's values, which are then guarded.
 _READERS = (
@@ -174,7 +176,7 @@ def _deciding(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return compare
 
 
-def _stand_ins() -> Iterator[tuple[Any, str, object]]:
+def _stand_ins() -> Iterator[Change]:
     tensor = torch.Tensor
     for name in _READERS:
         yield tensor, name, _reader(name)
@@ -206,7 +208,7 @@ def _stand_ins() -> Iterator[tuple[Any, str, object]]:
             yield symbolic, name, _deciding(getattr(symbolic, name))
 
 
-def _diverted(original: Callable[..., Any], recorded: Callable[..., Any]) -> Callable[..., Any]:
+def diverted(original: Callable[..., Any], recorded: Callable[..., Any]) -> Callable[..., Any]:
     """Calls by the recorded function go to `recorded`, with the recorder first."""
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
@@ -222,7 +224,7 @@ def _pausing(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     def recorded(recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
         return recorder.pause(Pause(name, call_with), [original, args, kwargs])
 
-    return _diverted(original, recorded)
+    return diverted(original, recorded)
 
 
 def _call_impl(
@@ -248,16 +250,16 @@ def _use_module(module: torch.nn.Module, name: str) -> Any:
     return super(torch.nn.Module, module).__getattribute__(name)
 
 
-def _autograd_stand_ins() -> Iterator[tuple[Any, str, object]]:
+def _autograd_stand_ins() -> Iterator[Change]:
     for owner, names in _PAUSING.items():
         for name in names:
             yield owner, name, _pausing(name, getattr(owner, name))
     # The cache of casts would keep stand-ins, which all pass for leaves.
     caching = torch.set_autocast_cache_enabled
-    yield torch, "set_autocast_cache_enabled", _diverted(caching, lambda *_: None)
+    yield torch, "set_autocast_cache_enabled", diverted(caching, lambda *_: None)
     call = torch.nn.Module._call_impl
     yield torch.nn.Module, "_call_impl", lambda m, /, *a, **k: _call_impl(m, call, a, k)
-    apply = _diverted(gradients.run_function, gradients.apply_function)
+    apply = diverted(gradients.run_function, gradients.apply_function)
     yield (
         torch.autograd.function._SingleLevelFunction,
         "apply",
@@ -265,16 +267,16 @@ def _autograd_stand_ins() -> Iterator[tuple[Any, str, object]]:
     )
     engine = torch.autograd.graph._engine_run_backward
     differentiate = functools.partial(gradients.differentiate, engine)
-    yield torch.autograd, "_engine_run_backward", _diverted(engine, differentiate)
+    yield torch.autograd, "_engine_run_backward", diverted(engine, differentiate)
     # Callers hold `checkpoint` itself, but it looks here for what it is to run.
     checkpoint = torch.utils.checkpoint.checkpoint.__wrapped__  # type: ignore[attr-defined]
-    yield checkpoint, "__dynamo_disable", _diverted(checkpoint, gradients.checkpoint)
+    yield checkpoint, "__dynamo_disable", diverted(checkpoint, gradients.checkpoint)
 
 
 _ABSENT = object()
 
 
-def _install(changes: Iterable[tuple[Any, str, object]], store: Any = setattr) -> None:
+def _install(changes: Iterable[Change], store: Any = setattr) -> None:
     for owner, name, value in changes:
         if value is not _ABSENT:
             store(owner, name, value)
@@ -285,12 +287,12 @@ def _install(changes: Iterable[tuple[Any, str, object]], store: Any = setattr) -
 class Patches:
     """Used by the thread that holds the lock that keeps recordings apart."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, more: Iterable[Change]) -> None:
         self._recorder = recorder
         # Dynamo, compiling in another thread, must not meet the stand-ins.
         dynamo = sys.modules.get("torch._dynamo.convert_frame")
         self._others: Any = getattr(dynamo, "compile_lock", contextlib.nullcontext())
-        self._stand_ins = [*_stand_ins(), *_autograd_stand_ins()]
+        self._stand_ins = [*_stand_ins(), *_autograd_stand_ins(), *more]
         self._originals = [
             (owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in self._stand_ins
         ]

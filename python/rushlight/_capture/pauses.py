@@ -20,7 +20,7 @@ from rushlight._capture.hosts import run_host
 from rushlight._capture.journal import Given, Journal, Passed
 from rushlight._capture.legs import Build, Ending, Failure, Frame, Leg, Pause
 from rushlight._capture.modes import Settings
-from rushlight._capture.signals import Abort, Refusal, Restart
+from rushlight._capture.signals import Abort, Refusal
 from rushlight._capture.template import Template
 from rushlight._capture.wrapper import Wrapper
 
@@ -146,14 +146,7 @@ class Pauses:
     def _start_template(self) -> Template:
         recorder = self._recorder
         recorder.reach.disown_unnamed_changes(recorder.watcher.stored)
-        if recorder.restart:
-            raise Restart
-        if recorder.refusal:
-            raise Refusal(recorder.refusal)
-        if recorder.operator_raised:
-            raise Refusal("it catches an operator's exception")
-        if recorder.watcher.tests_for_int and recorder.tape.has_symbols:
-            raise TypeError("it tests whether a type is int, which a symbolic size's is not")
+        recorder.check_signals()
         recorder.tape.set_origin("")
         recorder.inputs.check_unchanged()
         return Template(recorder)

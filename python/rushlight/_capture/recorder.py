@@ -28,7 +28,7 @@ from rushlight._capture.snapshot import Snapshot
 from rushlight._capture.symbolic import SYMBOLIC_TYPES, Real, from_torch
 from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
-from rushlight._capture.trees import leaves, map_leaves
+from rushlight._capture.trees import map_leaves, tensors_in
 from rushlight._capture.watcher import Watcher
 from rushlight._capture.wrapper import Wrapper
 from rushlight._errors import Error
@@ -110,6 +110,17 @@ class Recorder(TorchDispatchMode):
         self.note_refusal(reason)
         raise Refusal(reason)
 
+    def check_signals(self) -> None:
+        """Raise what the function has swallowed."""
+        if self.restart:
+            raise Restart
+        if self.refusal:
+            raise Refusal(self.refusal)
+        if self.operator_raised:
+            raise Refusal("it catches an operator's exception")
+        if self.watcher.tests_for_int and self.tape.has_symbols:
+            raise TypeError("it tests whether a type is int, which a symbolic size's is not")
+
     def pause(self, pause: Pause, arguments: list[Any]) -> Any:
         """Call some Python on real objects, in this call and in each later one."""
         if self.handover:
@@ -156,7 +167,7 @@ class Recorder(TorchDispatchMode):
 
     def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.handover and records_gradients() and func is not _LIFT:
-            self.catch_up(_tensors((args, kwargs)))
+            self.catch_up(tensors_in((args, kwargs)))
         if not self.handover and self._overwrites_saved(func, args, kwargs):
             self.pause(Pause("a write to a saved tensor", _nothing), [])
         if self.handover:
@@ -166,16 +177,19 @@ class Recorder(TorchDispatchMode):
         if func is _DETACH and self.trace(args[0]).needs_grad:
             return self.pause(Pause("detach_", func), [args[0]])
         result = self._record(func, args, kwargs)
-        if self._on_trial or self.handover:
-            return result
+        if not (self._on_trial or self.handover):
+            self._settle(func, result)
+        return result
+
+    def _settle(self, func: Any, result: Any) -> None:
+        """End the leg after an operator whose effect the real tensors must show."""
         if self.inputs.must_commit():
             self.pause(Pause("a write", _nothing), [])
         elif self.saw_grad_mode and self._makes_real_view(func, result):
             self.pause(Pause("a view that is kept", _nothing), [])
-        return result
 
     def _makes_real_view(self, func: Any, result: Any) -> bool:
-        made = [t._traced for t in _tensors(result) if type(t) is Wrapper]
+        made = [t._traced for t in tensors_in(result) if type(t) is Wrapper]
         views = [t for t in made if t.steps and t.needs_grad and t.maker is None]
         for view in views:
             view.maker = self.tape.origin, func
@@ -255,7 +269,7 @@ class Recorder(TorchDispatchMode):
         if not records_gradients() or (operator.is_composite and operator.row is None):
             return None
         reason = _aten.gradient_obstacle(func, operator.row, args, kwargs)
-        return reason if reason and self.differentiates(_tensors((args, kwargs))) else None
+        return reason if reason and self.differentiates(tensors_in((args, kwargs))) else None
 
     def _lift(self, tensor: torch.Tensor) -> Wrapper:
         """A tensor that was just made from Python's data is a constant."""
@@ -278,9 +292,19 @@ class Recorder(TorchDispatchMode):
             raise _NotNative(excluded=excluded)
         if torch.Tag.inplace_view in func.tags:
             raise Refusal(f"{func._schema.name} changes the shape of a tensor in place")
-        if self.differentiates(_tensors((args, kwargs))):
-            pause = Pause(func._schema.name, _run_operator, reason, self.tape.origin)
-            return self.pause(pause, [func, args, kwargs])
+        if self.differentiates(tensors_in((args, kwargs))):
+            return self._leave_differentiated(func, args, kwargs, reason)
+        return self._add_host(func, args, kwargs, reason)
+
+    def _leave_differentiated(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str
+    ) -> Any:
+        pause = Pause(func._schema.name, _run_operator, reason, self.tape.origin)
+        return self.pause(pause, [func, args, kwargs])
+
+    def _add_host(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str
+    ) -> Any:
         return Fallback(self.tape, self.reach, self.trace).record(func, args, kwargs, reason)
 
     def _decompose(
@@ -369,7 +393,3 @@ def _nothing() -> None:
 def _run_operator(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with torch._C._DisableAutocast():  # its casts are in the graph
         return func(*args, **kwargs)
-
-
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]

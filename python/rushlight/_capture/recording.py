@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gc
-import random
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rushlight._capture import modes
-from rushlight._capture.built_ins import seal, seal_generator
+from rushlight._capture.built_ins import seal_generators
 from rushlight._capture.environment import Environment
 from rushlight._capture.exclusion import Exclusion
 from rushlight._capture.fallback import packed
@@ -201,11 +200,7 @@ class _Attempt:
     def _call(self) -> Any:
         subject, checks, recorder = self._subject, self._checks, self._recorder
         reach = recorder.reach
-        seal(reach, "uses Python's random module", random.getstate, random.setstate)
-        if "numpy.random" in sys.modules:
-            seal_generator(
-                reach, sys.modules["numpy.random"].mtrand._rand, "NumPy's random generator"
-            )
+        seal_generators(reach)
         args, kwargs = reach.visit(checks.args), reach.visit(checks.kwargs)
         if subject.module is not None:
             reach.visit(checks.constant("self", subject.module))
@@ -254,13 +249,18 @@ class _Attempt:
         if trained:
             with contextlib.suppress(Error, Refusal):
                 self._recorder.pauses.realise(trained)
-        for wrapper in kept:
-            if type(wrapper) is not Wrapper or any(wrapper is other for other in trained):
-                continue
-            with contextlib.suppress(Error, Refusal):  # it then raises if it is ever used
-                if older := wrapper._traced.whole_input:
-                    wrapper.become(older.tensor.view_as(older.tensor))
-                else:
-                    value, packing = packed(wrapper._traced)
-                    wrapper.become(packing.unpack(tape.evaluate([value])[0].clone()))
+        make_real(tape, [w for w in kept if not any(w is other for other in trained)])
         return bool(kept)
+
+
+def make_real(tape: Tape, wrappers: Sequence[Wrapper]) -> None:
+    """Give their values to stand-ins that outlive their recording."""
+    for wrapper in wrappers:
+        if type(wrapper) is not Wrapper:
+            continue
+        with contextlib.suppress(Error, Refusal):  # it then raises if it is ever used
+            if older := wrapper._traced.whole_input:
+                wrapper.become(older.tensor.view_as(older.tensor))
+            else:
+                value, packing = packed(wrapper._traced)
+                wrapper.become(packing.unpack(tape.evaluate([value])[0].clone()))

@@ -27,8 +27,11 @@ Answer = TypeVar("Answer")
 class Tape(Graph):
     """Each leg has a graph of its own, over one table of sizes."""
 
-    def __init__(self, lessons: Lessons, journal: Journal) -> None:
+    def __init__(self, lessons: Lessons, journal: Journal, *, is_closed: bool = False) -> None:
         super().__init__()
+        self.is_closed = is_closed  # for a trace: one graph, that needs nothing of this call
+        # Values whose gradients in eager the graph does not have, and why.
+        self.barriers: list[tuple[Value, str]] = []
         self.lessons = lessons
         self.has_symbols = False
         self.storages: weakref.WeakSet[Storage] = weakref.WeakSet()
@@ -41,13 +44,14 @@ class Tape(Graph):
         self.origin = ""
         self.hosts: list[Host] = []
         self.guard_origins: list[str] = []
+        self.looked_at: list[tuple[Value, str]] = []  # by Python, and where
         self.bound: list[int] = []  # the symbols that a run binds
         self.answers: list[Any] = []
         self.new_writes: list[Input] = []
         # Tensors by value id: those that cannot be computed again, and those that can.
         self.given: dict[int, torch.Tensor] = {}
         self._computed: dict[int, torch.Tensor] = {}
-        self._seed: Value | None = None
+        self.seed: Value | None = None
         self._streams = 0
 
     def start_leg(self) -> None:
@@ -115,6 +119,7 @@ class Tape(Graph):
     def expect(self, value: Value) -> torch.Tensor:
         """Compute a value for Python to look at, and guard that later calls give the same."""
         (tensor,) = self.observe(lambda: self.evaluate([value]))
+        self.looked_at.append((value, self.origin))
         shape = [int(size) for size in value.shape]
         value, expected = value.reshape(shape), self.copy_of(tensor)
         same = value.equals(expected)
@@ -160,8 +165,11 @@ class Tape(Graph):
 
     def random(self, distribution: str, shape: Sequence[Int], dtype: torch.dtype) -> Value:
         """Draw from "uniform" or "normal", on a seed that each call takes from PyTorch."""
-        if self._seed is None:
+        if self.seed is None and self.is_closed:
+            self.seed = self.input(torch.int64, (), "seed")
+            self.given[self.seed.id] = SEED.operator()
+        elif self.seed is None:
             seed, _ = self.once(SEED.operator, lambda: (SEED.operator(), []))
-            (self._seed,) = self.add_host(SEED, (), [seed], varying=False)
+            (self.seed,) = self.add_host(SEED, (), [seed], varying=False)
         self._streams += 1
-        return self._seed.emit(distribution, at=(self._streams, dtype_code(dtype), *shape))
+        return self.seed.emit(distribution, at=(self._streams, dtype_code(dtype), *shape))

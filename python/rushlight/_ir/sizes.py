@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from typing import TypeAlias
 
@@ -90,7 +92,7 @@ class Size:
     def __index__(self) -> int:
         """Pin the size: the graph then holds for its present value alone."""
         number = self.table.hint(self.dim)
-        decide(apply(SizeOp.EQ, self, number))
+        self.table.decide(to_dim(apply(SizeOp.EQ, self, number)))
         return number
 
     def __hash__(self) -> int:
@@ -122,10 +124,28 @@ def apply(op: SizeOp, a: Int, b: Int = 0) -> Int:
     return from_dim(table, table.apply(op, to_dim(a), to_dim(b)))
 
 
+class _Arbiter(threading.local):
+    answer: Callable[[Size], bool] | None = None
+
+
+_arbiter = _Arbiter()
+
+
+@contextlib.contextmanager
+def decided_by(answer: Callable[[Size], bool]) -> Iterator[None]:
+    """Have a function answer, and guard as it sees fit, each test of a size in this thread."""
+    _arbiter.answer = answer
+    try:
+        yield
+    finally:
+        _arbiter.answer = None
+
+
 def decide(condition: Int) -> bool:
-    if isinstance(condition, Size):
-        return condition.table.decide(condition.dim)
-    return bool(condition)
+    if not isinstance(condition, Size):
+        return bool(condition)
+    answer = _arbiter.answer
+    return answer(condition) if answer else condition.table.decide(condition.dim)
 
 
 def hint(size: Int) -> int:

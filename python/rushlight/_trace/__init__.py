@@ -1,0 +1,1 @@
+"""Tracing: one closed graph from one example of each argument."""

@@ -1,0 +1,138 @@
+"""The recorder of a trace: one closed graph, in which no Python runs again."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from rushlight._capture import gradients
+from rushlight._capture.exclusion import Exclusion
+from rushlight._capture.guards import Checks
+from rushlight._capture.journal import Journal
+from rushlight._capture.legs import Pause, call_with
+from rushlight._capture.lessons import Lessons
+from rushlight._capture.modes import records_gradients
+from rushlight._capture.operators import Operator
+from rushlight._capture.recorder import Recorder
+from rushlight._capture.tape import Tape
+from rushlight._capture.traced import Traced
+from rushlight._capture.trees import map_leaves, tensors_in
+from rushlight._capture.wrapper import Wrapper
+from rushlight._trace.hooks import TracedHooks
+
+
+def _no_part(_leg: int) -> NoReturn:
+    raise AssertionError("a trace has no checkpoints")
+
+
+class Tracer(Recorder):
+    """What `compile` would pause for is traced through.
+
+    That may lose a true gradient, so the values concerned are listed in `tape.barriers`.
+    """
+
+    hooks: TracedHooks
+
+    def __init__(self, lessons: Lessons, *, is_quiet: bool) -> None:
+        tape = Tape(lessons, Journal(), is_closed=True)
+        super().__init__(Checks((), {}), tape, None, Exclusion((), None), _no_part)
+        self.hooks = TracedHooks(self)
+        self.is_quiet = is_quiet  # the function has printed in an earlier recording
+        self.grad_mode = torch.is_grad_enabled()
+        self.differentiable = records_gradients()
+        self.warnings: dict[str, None] = {}  # in order, once each
+        self._hindrance: str | None = None  # to the gradient of the operator being recorded
+
+    def warn(self, message: str) -> None:
+        self.warnings[message] = None
+
+    def bar(self, tensors: Iterable[torch.Tensor], reason: str) -> None:
+        """Note that no gradient may pass back through these tensors as they are now."""
+        for traced in map(self.trace, tensors):
+            if traced.needs_grad:
+                self.tape.barriers.append((traced.value, reason))
+
+    def _bar_new(self, tensor: Any, reason: str) -> Any:
+        """The same for a result that has no gradient in the graph, though it has one in eager."""
+        if type(tensor) is not Wrapper or not tensor.dtype.is_floating_point:
+            return tensor
+        traced = tensor._traced
+        if not traced.needs_grad:
+            if traced.steps or traced.storage.input:
+                traced = Traced.new(self.tape, traced.value, traced.order)
+                tensor = Wrapper.of(traced)
+            traced.storage.current = traced.value.detach()
+            traced.storage.version += 1
+            traced.storage.needs_grad = tensor.requires_grad = True
+        self.bar([tensor], reason)
+        return tensor
+
+    def pause(self, pause: Pause, arguments: list[Any]) -> Any:
+        if pause.function is gradients.run_function:
+            return self._apply_function(pause.name, *arguments)
+        if pause.name == "detach_":
+            (tensor,) = arguments
+            if self.trace(tensor).whole_input:
+                self.refuse("it detaches one of its inputs in place")
+            tensor._traced, tensor.requires_grad = tensor._traced.detached(), False
+            return tensor
+        if pause.function is call_with and pause.name != "autograd":
+            return self._call_method(*arguments)
+        return self.refuse(f"it uses {pause.name} in a way that a graph cannot hold")
+
+    def _apply_function(self, name: str, *call: Any) -> Any:
+        with torch.no_grad():
+            result = gradients.run_function(*call)
+        reason = f"the custom Function {name}, in {self.origins.current()}"
+        return self.intercept(map_leaves, lambda leaf: self._bar_new(leaf, reason), result)
+
+    def _call_method(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not isinstance(args[0], torch.Tensor):
+            self.watcher.unwatched(self.hooks.keep_tables, args[0])
+            return method(*args, **kwargs)
+        what = f"Tensor.{method.__name__}, in {self.origins.current()}"
+        self.warn(f"{what}, is left out of the trace")
+        if method.__name__ == "retain_grad":
+            return None
+        self.intercept(self.bar, args[:1], what)
+        return RemovableHandle(OrderedDict())
+
+    def _overwrites_saved(self, *_: Any) -> bool:
+        return False  # the graph keeps the old value
+
+    def _settle(self, *_: Any) -> None:
+        if self.inputs.must_commit():
+            for found in self.inputs.by_id.values():
+                if found.overlaps:
+                    self.refuse(f"it writes to {found.source.path}, whose memory is shared")
+
+    def _gradient_obstacle(
+        self, operator: Operator, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._hindrance = super()._gradient_obstacle(operator, func, args, kwargs)
+
+    def _record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer, self._hindrance = self._hindrance, None
+        try:
+            result = super()._record(func, args, kwargs)
+            if self._hindrance:
+                reason = f"{func._schema.name} ({self._hindrance}), in {self.tape.origin}"
+                for tensor in tensors_in(result):
+                    self._bar_new(tensor, reason)
+            return result
+        finally:
+            self._hindrance = outer
+
+    def _leave_differentiated(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str
+    ) -> Any:
+        self._hindrance = None
+        result = self._add_host(func, args, kwargs, reason)
+        why = f"{func._schema.name}, which is left to PyTorch, in {self.tape.origin}"
+        for tensor in tensors_in(result):
+            self._bar_new(tensor, why)
+        return result

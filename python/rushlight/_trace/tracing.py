@@ -1,0 +1,239 @@
+"""One recording of a trace, from the examples to a blueprint."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from rushlight._capture import strides
+from rushlight._capture.built_ins import seal_generators
+from rushlight._capture.environment import Environment
+from rushlight._capture.inputs import Input as Met
+from rushlight._capture.lessons import Lessons
+from rushlight._capture.recording import make_real
+from rushlight._capture.signals import Refusal, Restart
+from rushlight._capture.symbolic import to_torch
+from rushlight._capture.traced import Storage
+from rushlight._engine.blueprint import Blueprint, Input, Role
+from rushlight._engine.convention import Convention
+from rushlight._errors import Error, UnsupportedError
+from rushlight._ir.values import Value
+from rushlight._trace.effects import warn_of_effects
+from rushlight._trace.examples import Examples, Leaf
+from rushlight._trace.objects import unique
+from rushlight._trace.results import Results
+from rushlight._trace.shapes import Symbols
+from rushlight._trace.stand_ins import stand_ins
+from rushlight._trace.tracer import Tracer
+
+
+class Recorded(NamedTuple):
+    blueprint: Blueprint
+    weights: dict[str, torch.Tensor]
+    warnings: list[str]
+    symbols: Symbols
+
+
+def record_trace(
+    function: Callable[..., Any], examples: Examples, lessons: Lessons, *, is_quiet: bool = False
+) -> Recorded:
+    """Leaves all as it was, the random generator included. The caller holds the lock."""
+    while True:
+        collecting, generator = gc.isenabled(), torch.get_rng_state()
+        gc.disable()
+        try:
+            with contextlib.suppress(Restart):
+                return _Attempt(function, examples, lessons, is_quiet=is_quiet).run()
+        finally:
+            torch.set_rng_state(generator)
+            if collecting:
+                gc.enable()
+
+
+def owner_of(function: Callable[..., Any]) -> torch.nn.Module | None:
+    owner = getattr(function, "__self__", function)
+    return owner if isinstance(owner, torch.nn.Module) else None
+
+
+class _Attempt:
+    def __init__(
+        self, function: Callable[..., Any], examples: Examples, lessons: Lessons, *, is_quiet: bool
+    ) -> None:
+        self._function = function
+        self._examples = examples
+        self._tracer = Tracer(lessons, is_quiet=is_quiet)
+        self._environment = Environment(self._tracer, stand_ins())
+        self._symbols = Symbols(self._tracer.tape)
+        self._inputs: list[Input] = []
+        self._values: list[Value] = []
+        self._met: dict[Met, int] = {}  # with their places among the inputs
+        self._weights: dict[str, torch.Tensor] = {}
+
+    def run(self) -> Recorded:
+        tracer = self._tracer
+        try:
+            with self._environment.below_autograd():
+                blueprint = self._finish(self._call())
+        except Refusal as refusal:
+            reason = tracer.refusal or str(refusal)
+            raise UnsupportedError(f"the function cannot be traced: {reason}") from None
+        except RuntimeError as error:
+            if tracer.diagnosis and type(error) is RuntimeError:
+                raise Error(f"{tracer.diagnosis}\nPyTorch says: {error}") from error
+            raise
+        finally:
+            tracer.inputs.restore_flags()
+            tracer.reach.release()
+            tracer.inputs.release()
+            tracer.hooks.restore_tables()
+            gc.collect(0)
+            kept = tracer.tape.live_wrappers()
+            make_real(tracer.tape, kept)
+        return Recorded(blueprint, self._weights, list(tracer.warnings), self._symbols)
+
+    def _call(self) -> Any:
+        tracer, examples = self._tracer, self._examples
+        reach, checks = tracer.reach, tracer.reach.checks
+        seal_generators(reach)
+        named = examples.named([self._stand_in(leaf) for leaf in examples.leaves])
+        for name, value in named.items():
+            is_copied = examples.signature.parameters[name].kind.name == "VAR_KEYWORD"
+            for path, part in value.items() if is_copied else [(name, value)]:
+                if not isinstance(part, torch.SymInt):
+                    reach.visit(checks.constant(path, part))
+        if (owner := owner_of(self._function)) is not None:
+            reach.visit(checks.constant("self", owner))
+        reach.visit(checks.constant("the function", self._function))
+        args, kwargs = examples.call(named)
+        try:
+            tracer.origins.outermost = sys._getframe()
+            with self._environment.inside():
+                return self._function(*args, **kwargs)
+        except Exception:
+            if not (tracer.refusal or tracer.restart):
+                raise
+            return None  # the function turned a signal into an error of its own
+        finally:
+            tracer.origins.outermost = None
+            reach.disown_unnamed_changes(tracer.watcher.stored)
+
+    def _stand_in(self, leaf: Leaf) -> Any:
+        tracer, tape, example = self._tracer, self._tracer.tape, leaf.value
+        if isinstance(example, int):
+            size = self._symbols.size(leaf.sizes[0], example, leaf.name, None, is_int=True)
+            scalar = tape.input(torch.int64, (), leaf.name)
+            tape.given[scalar.id] = torch.tensor(example)
+            scalar.emit("bind", at=(size,))
+            self._add(Input(leaf.name, Role.ARGUMENT), scalar)
+            return to_torch(size)
+        shape = tuple(
+            self._symbols.size(dim, example.size(axis), leaf.name, axis, is_int=False)
+            for axis, dim in enumerate(leaf.sizes)
+        )
+        order = strides.order_of(tuple(example.shape), example.stride())
+        tracer.inputs.declare(example, (shape, strides.dense_strides(shape, order)))
+        source = tracer.reach.checks.constant(leaf.name, example)
+        source.is_argument = True
+        wrapper = tracer.reach.visit(source)
+        met = tracer.inputs.by_id[id(example)]
+        self._add_met(met, leaf.name, Role.ARGUMENT, met.traced.value)
+        return wrapper
+
+    def _add(self, described: Input, value: Value) -> None:
+        self._inputs.append(described)
+        self._values.append(value)
+
+    def _add_met(self, met: Met, name: str, role: Role, value: Value) -> None:
+        self._met[met] = len(self._inputs)
+        self._add(Input(name, role, met.needs_grad and self._tracer.differentiable), value)
+
+    def _finish(self, result: Any) -> Blueprint:
+        tracer, tape = self._tracer, self._tracer.tape
+        tracer.check_signals()
+        if torch.is_grad_enabled() != tracer.grad_mode:
+            raise Refusal("it leaves the grad mode changed")
+        tape.set_origin("")
+        arguments: dict[Storage, int] = {m.traced.storage: i for m, i in self._met.items()}
+        results = Results(tracer, arguments)
+        structure = results.describe(result)
+        warn_of_effects(tracer)
+        self._add_weights()
+        if tape.seed is not None:
+            self._add(Input("seed", Role.SEED), tape.seed)
+        for met, index in self._met.items():
+            if met.written:
+                name = self._inputs[index].name
+                results.add(name, met.traced.value, writes=index, differentiable=met.is_tracked)
+        self._check_specs()
+        no_gradient = self._first_barrier(results)
+        ids = [tuple(value.id for value in values) for values in (self._values, results.values)]
+        return Blueprint(
+            tape.native.extract(ids[0], ids[1], True),
+            tuple(self._inputs),
+            tuple(results.outputs),
+            tuple(tape.hosts),
+            Convention(self._examples.signature, self._examples.formals, structure),
+            no_gradient,
+        )
+
+    def _add_weights(self) -> None:
+        inputs = self._tracer.inputs
+        found = [m for m in inputs.by_id.values() if m not in self._met and (m.node or m.written)]
+        owner = owner_of(self._function)
+        named = itertools.chain(owner.named_parameters(), owner.named_buffers()) if owner else ()
+        with torch._C._DisableTorchDispatch():
+            own = {id(tensor): name for name, tensor in named}
+        order = {key: place for place, key in enumerate(own)}
+        taken = {prefix for name in own.values() for prefix in _prefixes(name)}
+        for met in sorted(found, key=lambda met: order.get(id(met.tensor), len(order))):
+            name = own.get(id(met.tensor)) or _free_name(met.source.path, taken, self._weights)
+            if met.node is None:
+                met.read()
+            assert met.node is not None
+            self._weights[name] = met.tensor
+            self._add_met(met, name, Role.STATE if met.written else Role.WEIGHT, met.node)
+
+    def _check_specs(self) -> None:
+        tape = self._tracer.tape
+        blank = [i for i, leaf in enumerate(self._examples.leaves) if not leaf.has_values]
+        for value, origin in tape.looked_at if blank else ():
+            for index in blank:
+                others = tuple(v.id for v in self._values if v is not self._values[index])
+                try:
+                    tape.native.extract(others, (value.id,), False)
+                except Error:
+                    raise Refusal(
+                        f"it looks at values that come from '{self._inputs[index].name}', in "
+                        f"{origin}, so that example must be a tensor and not a TensorSpec"
+                    ) from None
+
+    def _first_barrier(self, results: Results) -> str:
+        tape = self._tracer.tape
+        ends = [v for v, o in zip(results.values, results.outputs, strict=True) if o.differentiable]
+        if not (ends and tape.barriers):
+            return ""
+        reached = tape.gradients(ends, ends, [value for value, _ in tape.barriers])
+        reasons = (why for (_, why), found in zip(tape.barriers, reached, strict=True) if found)
+        return next((f"the graph lacks the gradient of {why}" for why in reasons), "")
+
+
+def _prefixes(name: str) -> list[str]:
+    return list(itertools.accumulate(name.split("."), "{}.{}".format))
+
+
+def _free_name(path: str, taken: set[str], tensors: dict[str, torch.Tensor]) -> str:
+    """A state_dict key for a tensor that is no parameter or buffer of the traced module."""
+    words = re.findall(r"\w+", re.sub(r"^self\.|^a captured |^a (?=hook)", "", path))
+    name = ".".join(words) or "tensor"
+    if any(prefix in tensors for prefix in _prefixes(name)[:-1]):
+        name = "_".join(words)
+    name = unique(name, taken)
+    taken.update(_prefixes(name))
+    return name
