@@ -77,7 +77,7 @@ def with_fewest_guards(record: Callable[[bool], Recorded]) -> Recorded:
                     raise Error("the answers differ")
                 if not mix:
                     natural = found, other
-        except Exception:  # noqa: BLE001, S112 - a false answer may lead to any error
+        except Exception:  # noqa: BLE001 - a false answer may lead to any error
             continue
         free, (best, answers) = wider, natural
     return best

@@ -1,4 +1,4 @@
-"""Describing what a traced function returns, as outputs of its graph and a structure around them."""
+"""What a traced function returns, as outputs of its graph and a structure around them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Stand-ins that only a trace needs, since it cannot be recorded again for other sizes or values."""
+"""Stand-ins that only a trace needs: it cannot be recorded again for other sizes or values."""
 
 from __future__ import annotations
 
