@@ -6,7 +6,7 @@ import builtins
 import functools
 import operator
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,9 +36,16 @@ class _Instruction(NamedTuple):
 class Interpreter:
     """Some nodes of a graph, as a function from the values of `inputs` to those of `result`."""
 
-    __slots__ = ("__wrapped__", "_inputs", "_instructions", "_result")
+    __slots__ = ("__wrapped__", "_inputs", "_instructions", "_replacements", "_result")
 
-    def __init__(self, inputs: Sequence[fx.Node], nodes: Iterable[fx.Node], result: Any) -> None:
+    def __init__(
+        self,
+        inputs: Sequence[fx.Node],
+        nodes: Iterable[fx.Node],
+        result: Any,
+        replacements: Mapping[str | None, Callable[..., Any]] = REPLACEMENTS,
+    ) -> None:
+        self._replacements = replacements  # of higher-order operators, by name
         self.__wrapped__: list[object] = []  # leads a recording to the bodies and modules it uses
         self._inputs = inputs
         self._result = result
@@ -78,14 +85,15 @@ class Interpreter:
         if target is torch.ops.aten._assert_scalar.default:
             return _assert_scalar
         if not isinstance(target, str):
-            return REPLACEMENTS.get(higher_order_name(node), target)
+            return self._replacements.get(higher_order_name(node), target)
         if node.op == "call_method":
             return _method(target)
         found: Any = operator.attrgetter(target)(node.graph.owning_module)
         if isinstance(found, fx.GraphModule) and node.op == "get_attr":
-            if not all(higher_order_name(user) in REPLACEMENTS for user in node.users):
+            if not all(higher_order_name(user) in self._replacements for user in node.users):
                 return lambda: found  # for PyTorch's own operator
-            found = Interpreter(placeholders(found), body_of(found, node), result_of(found))
+            nodes = body_of(found, node)
+            found = Interpreter(placeholders(found), nodes, result_of(found), self._replacements)
         self.__wrapped__.append(found)
         return found if node.op == "call_module" else lambda: found
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
 from inspect import Parameter, Signature
 from typing import Any, NamedTuple
 
@@ -33,6 +34,14 @@ class Leaf(NamedTuple):
     value: torch.Tensor | int  # a tensor is a private copy
     sizes: tuple[Any, ...]  # a Dim, or None, for each axis or for the int itself
     has_values: bool = True
+
+
+@dataclass(frozen=True)
+class Varying:
+    """An example that brings its own entry of `dynamic_shapes`."""
+
+    value: torch.Tensor | int
+    wanted: Any
 
 
 def signature_of(function: Callable[..., Any]) -> Signature:
@@ -102,6 +111,8 @@ class Examples:
         return self._describe(self._given[parameter.name], path, wanted)
 
     def _describe(self, value: Any, path: str, wanted: Any) -> Structure:
+        if isinstance(value, Varying):
+            value, wanted = value.value, value.wanted
         if isinstance(value, torch.Tensor | TensorSpec):
             return Tensor(self._add(_tensor_leaf(value, path, wanted)))
         if type(value) is int and (size := shapes.of_size(wanted, value, f"'{path}'")) is not None:

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.nn import Module
 
-from rushlight import _errors
 from rushlight._capture import modes
 from rushlight._capture.environment import lock
 from rushlight._capture.lessons import Lessons
 from rushlight._capture.patches import is_recording
 from rushlight._engine.traced import Traced
-from rushlight._errors import ArgumentError, UnsupportedError
+from rushlight._errors import ArgumentError, UnsupportedError, warn
 from rushlight._function import CompiledFunction
 from rushlight._module import state_of
 from rushlight._trace.examples import Examples
 from rushlight._trace.forks import with_fewest_guards
-from rushlight._trace.tracing import Recorded, owner_of, record_trace
+from rushlight._trace.tracing import Recorded, Subject, record_trace, weights_of
 
 
 def trace(
@@ -44,17 +44,30 @@ def trace(
 
     """
     function = _original(model)
-    _check_surroundings(function)
+    owner = getattr(function, "__self__", function)
     examples = Examples(function, example_inputs, example_kwarg_inputs, dynamic_shapes)
-    lessons = Lessons(dynamic=False)
+    return trace_examples(function, examples, owner if isinstance(owner, Module) else None)
+
+
+def trace_examples(
+    function: Callable[..., Any], examples: Examples, owner: Module | None
+) -> Traced:
+    """The result has all the owner's weights, under their names there."""
+    if observer := ("another recording" if is_recording() else modes.observer()):
+        raise UnsupportedError(f"nothing can be traced while {observer} is active")
+    own = weights_of(owner)
+    for name, weight in own.items():
+        if torch.nn.parameter.is_lazy(weight):
+            raise ArgumentError(f"the lazy weight {name} has no shape yet; call the model once")
+    subject = Subject(function, examples, owner, Lessons(dynamic=False))
     with lock:
-        recorded = with_fewest_guards(
-            lambda is_repeat: record_trace(function, examples, lessons, is_quiet=is_repeat)
-        )
+        recorded = with_fewest_guards(functools.partial(record_trace, subject))
     _check_dims(recorded)
     for message in recorded.warnings:
-        warnings.warn(message, _errors.Warning, stacklevel=2)
-    return Traced(recorded.blueprint, recorded.weights)
+        warn(message)
+    weights = own | recorded.weights
+    kept = owner.state_dict(keep_vars=True) if owner is not None else weights
+    return Traced(recorded.blueprint, weights, weights.keys() - kept.keys())
 
 
 def _original(model: Any) -> Callable[..., Any]:
@@ -63,15 +76,6 @@ def _original(model: Any) -> Callable[..., Any]:
     if state := state_of(model):
         return state.original
     return model.__wrapped__ if isinstance(model, CompiledFunction) else model  # type: ignore[no-any-return]
-
-
-def _check_surroundings(function: Callable[..., Any]) -> None:
-    if observer := ("another recording" if is_recording() else modes.observer()):
-        raise UnsupportedError(f"nothing can be traced while {observer} is active")
-    owner = owner_of(function)
-    for name, parameter in owner.named_parameters() if owner else ():
-        if torch.nn.parameter.is_lazy(parameter):
-            raise ArgumentError(f"the lazy parameter {name} has no shape yet; call the model once")
 
 
 def _check_dims(recorded: Recorded) -> None:

@@ -41,33 +41,30 @@ class Recorded(NamedTuple):
     symbols: Symbols
 
 
-def record_trace(
-    function: Callable[..., Any], examples: Examples, lessons: Lessons, *, is_quiet: bool = False
-) -> Recorded:
+class Subject(NamedTuple):
+    function: Callable[..., Any]
+    examples: Examples
+    owner: torch.nn.Module | None  # which gives the weights their names
+    lessons: Lessons
+
+
+def record_trace(subject: Subject, is_repeat: bool) -> Recorded:
     """Leaves all as it was, the random generator included. The caller holds the lock."""
     while True:
         collecting, generator = gc.isenabled(), torch.get_rng_state()
         gc.disable()
         try:
             with contextlib.suppress(Restart):
-                return _Attempt(function, examples, lessons, is_quiet=is_quiet).run()
+                return _Attempt(subject, is_quiet=is_repeat).run()
         finally:
             torch.set_rng_state(generator)
             if collecting:
                 gc.enable()
 
 
-def owner_of(function: Callable[..., Any]) -> torch.nn.Module | None:
-    owner = getattr(function, "__self__", function)
-    return owner if isinstance(owner, torch.nn.Module) else None
-
-
 class _Attempt:
-    def __init__(
-        self, function: Callable[..., Any], examples: Examples, lessons: Lessons, *, is_quiet: bool
-    ) -> None:
-        self._function = function
-        self._examples = examples
+    def __init__(self, subject: Subject, *, is_quiet: bool) -> None:
+        self._function, self._examples, self._owner, lessons = subject
         self._tracer = Tracer(lessons, is_quiet=is_quiet)
         self._environment = Environment(self._tracer, stand_ins())
         self._symbols = Symbols(self._tracer.tape)
@@ -108,8 +105,8 @@ class _Attempt:
             for path, part in value.items() if is_copied else [(name, value)]:
                 if not isinstance(part, torch.SymInt):
                     reach.visit(checks.constant(path, part))
-        if (owner := owner_of(self._function)) is not None:
-            reach.visit(checks.constant("self", owner))
+        if self._owner is not None:
+            reach.visit(checks.constant("self", self._owner))
         reach.visit(checks.constant("the function", self._function))
         args, kwargs = examples.call(named)
         try:
@@ -181,15 +178,15 @@ class _Attempt:
             tuple(tape.hosts),
             Convention(self._examples.signature, self._examples.formals, structure),
             no_gradient,
+            training=self._owner.training if isinstance(self._function, torch.nn.Module) else None,
         )
 
     def _add_weights(self) -> None:
         inputs = self._tracer.inputs
         found = [m for m in inputs.by_id.values() if m not in self._met and (m.node or m.written)]
-        owner = owner_of(self._function)
-        named = itertools.chain(owner.named_parameters(), owner.named_buffers()) if owner else ()
-        with torch._C._DisableTorchDispatch():
-            own = {id(tensor): name for name, tensor in named}
+        own: dict[int, str] = {}
+        for name, tensor in weights_of(self._owner).items():
+            own.setdefault(id(tensor), name)
         order = {key: place for place, key in enumerate(own)}
         taken = {prefix for name in own.values() for prefix in _prefixes(name)}
         for met in sorted(found, key=lambda met: order.get(id(met.tensor), len(order))):
@@ -222,6 +219,14 @@ class _Attempt:
         reached = tape.gradients(ends, ends, [value for value, _ in tape.barriers])
         reasons = (why for (_, why), found in zip(tape.barriers, reached, strict=True) if found)
         return next((f"the graph lacks the gradient of {why}" for why in reasons), "")
+
+
+def weights_of(owner: torch.nn.Module | None) -> dict[str, torch.Tensor]:
+    """Tied ones appear under each of their names."""
+    if owner is None:
+        return {}
+    parameters = owner.named_parameters(remove_duplicate=False)
+    return dict(itertools.chain(parameters, owner.named_buffers(remove_duplicate=False)))
 
 
 def _prefixes(name: str) -> list[str]:
