@@ -92,7 +92,7 @@ class Size:
     def __index__(self) -> int:
         """Pin the size: the graph then holds for its present value alone."""
         number = self.table.hint(self.dim)
-        self.table.decide(to_dim(apply(SizeOp.EQ, self, number)))
+        decide(apply(SizeOp.EQ, self, number), is_relied_on=True)
         return number
 
     def __hash__(self) -> int:
@@ -125,15 +125,18 @@ def apply(op: SizeOp, a: Int, b: Int = 0) -> Int:
 
 
 class _Arbiter(threading.local):
-    answer: Callable[[Size], bool] | None = None
+    answer: Callable[[Size, bool], bool] | None = None
 
 
 _arbiter = _Arbiter()
 
 
 @contextlib.contextmanager
-def decided_by(answer: Callable[[Size], bool]) -> Iterator[None]:
-    """Have a function answer, and guard as it sees fit, each test of a size in this thread."""
+def decided_by(answer: Callable[[Size, bool], bool]) -> Iterator[None]:
+    """Have a function answer, and guard as it sees fit, each test of a size in this thread.
+
+    It is also told whether the caller relies on the true answer.
+    """
     _arbiter.answer = answer
     try:
         yield
@@ -141,11 +144,11 @@ def decided_by(answer: Callable[[Size], bool]) -> Iterator[None]:
         _arbiter.answer = None
 
 
-def decide(condition: Int) -> bool:
+def decide(condition: Int, *, is_relied_on: bool = False) -> bool:
     if not isinstance(condition, Size):
         return bool(condition)
     answer = _arbiter.answer
-    return answer(condition) if answer else condition.table.decide(condition.dim)
+    return answer(condition, is_relied_on) if answer else condition.table.decide(condition.dim)
 
 
 def hint(size: Int) -> int:

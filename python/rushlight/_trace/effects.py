@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rushlight._capture import kinds
 from rushlight._capture.holders import ABSENT
+from rushlight._capture.signals import Refusal
 
 if TYPE_CHECKING:
     from rushlight._trace.tracer import Tracer
@@ -23,7 +24,11 @@ def _is_latch(name: Any, old: Any, new: Any) -> bool:
 
 def _changes(tracer: Tracer) -> Iterator[str]:
     reach = tracer.reach
-    yield from (sealed.what for sealed in reach.sealed if sealed.changed())
+    for sealed in reach.sealed:
+        if sealed.changed():
+            if not sealed.is_guarded:  # a generator, whose draw would become a constant
+                raise Refusal(f"it {sealed.what}")
+            yield sealed.what
     yield from (f"sets {path}" for path in reach.set_variables().values())
     touched, containers = reach.touched()
     for fields in touched:

@@ -22,7 +22,10 @@ from rushlight._trace.trace import trace_examples
 
 
 def _by_name(name: str) -> Callable[..., Any]:
-    return lambda *args, **kwargs: getattr(torch.ops.higher_order, name)(*args, **kwargs)
+    def call(*args: Any) -> Any:
+        return getattr(torch.ops.higher_order, name)(*args)
+
+    return call
 
 
 def _with_grad_mode(enabled: bool, body: Callable[..., Any], *args: Any) -> Any:

@@ -11,6 +11,7 @@ import itertools
 import re
 from collections.abc import Callable, Collection
 
+from rushlight._capture.patches import active_recorder
 from rushlight._errors import Error
 from rushlight._ir import sizes
 from rushlight._ir.sizes import Size
@@ -28,7 +29,11 @@ class _Answers:
         self._reversed = reversed_
         self.guarded: dict[str, None] = {}  # in order
 
-    def __call__(self, condition: Size) -> bool:
+    def __call__(self, condition: Size, is_relied_on: bool) -> bool:
+        if recorder := active_recorder():
+            recorder.tape.set_origin(recorder.origins.current())
+        if is_relied_on:
+            return condition.table.decide(condition.dim)
         text = condition.table.size_to_text(condition.dim)
         if text in self._free:
             return bool(sizes.hint(condition)) != (text in self._reversed)

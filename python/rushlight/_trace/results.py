@@ -16,7 +16,7 @@ from rushlight._engine import constants
 from rushlight._engine.blueprint import Output
 from rushlight._engine.classes import Class
 from rushlight._engine.structure import Alias, Constant, Container, Number, Structure, Tensor
-from rushlight._ir.sizes import Int, Shape, Size, known_equal
+from rushlight._ir.sizes import Int, Shape, Size, hint, known_equal, larger, smaller
 from rushlight._ir.values import Value
 from rushlight._trace.objects import is_record, unique
 
@@ -136,12 +136,13 @@ def _relative(size: Int, shape: Shape) -> Any:
 
 def _bounds(step: traced.Slice, size: Int) -> list[Any]:
     def position(place: Int, at_end: Any) -> Any:
-        if isinstance(place, int):
-            return place
-        back = place - size
-        if not isinstance(back, int):
-            return ...
-        return back if back < 0 else at_end
+        """Python clamps a position to the axis, from either end."""
+        ahead, back = hint(place), hint(size) - hint(place)
+        if known_equal(place, ahead) or known_equal(place, smaller(ahead, size)):
+            return ahead
+        if known_equal(place, size - back) or known_equal(place, larger(size - back, 0)):
+            return -back if back > 0 else at_end
+        return ...
 
     stop = step.start + step.length * step.step
     return [position(step.start, ...), position(stop, None)]

@@ -127,7 +127,7 @@ class Symbol(NamedTuple):
     size: Size
     where: str  # the first axis that has it
     bounds: tuple[int, int | None]
-    must_vary: bool
+    kind: str | None  # AUTO or DYNAMIC, or None if it has a name of its own
 
 
 class Symbols:
@@ -152,7 +152,7 @@ class Symbols:
         if label not in self.by_name:
             native = self._graph.native
             size = Size(native, native.symbol(value, least, is_int, most, label))
-            self.by_name[label] = Symbol(size, where, bounds, _hint_kind(root) != "AUTO")
+            self.by_name[label] = Symbol(size, where, bounds, _hint_kind(root))
         symbol = self.by_name[label]
         if symbol.bounds != bounds:
             raise ArgumentError(f"two Dims are named {label!r}, and their ranges differ")
@@ -169,11 +169,3 @@ class Symbols:
         while label in self.by_name:
             label += "_"
         return label
-
-    def pinned(self) -> list[str]:
-        """Those that were to vary, and that guards have tied to one number."""
-        return [
-            name
-            for name, symbol in self.by_name.items()
-            if symbol.must_vary and isinstance(symbol.size + 0, int)
-        ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,9 +17,10 @@ from rushlight._engine.traced import Traced
 from rushlight._errors import ArgumentError, UnsupportedError, warn
 from rushlight._function import CompiledFunction
 from rushlight._module import state_of
+from rushlight._trace import coverage
 from rushlight._trace.examples import Examples
 from rushlight._trace.forks import with_fewest_guards
-from rushlight._trace.tracing import Recorded, Subject, record_trace, weights_of
+from rushlight._trace.tracing import Subject, record_trace, weights_of
 
 
 def trace(
@@ -62,8 +62,9 @@ def trace_examples(
     subject = Subject(function, examples, owner, Lessons(dynamic=False))
     with lock:
         recorded = with_fewest_guards(functools.partial(record_trace, subject))
-    _check_dims(recorded)
-    for message in recorded.warnings:
+    graph = recorded.blueprint.graph
+    coverage.check_not_pinned(graph, recorded.symbols)
+    for message in (*recorded.warnings, *coverage.gaps(graph, recorded.symbols)):
         warn(message)
     weights = own | recorded.weights
     kept = owner.state_dict(keep_vars=True) if owner is not None else weights
@@ -76,18 +77,3 @@ def _original(model: Any) -> Callable[..., Any]:
     if state := state_of(model):
         return state.original
     return model.__wrapped__ if isinstance(model, CompiledFunction) else model  # type: ignore[no-any-return]
-
-
-def _check_dims(recorded: Recorded) -> None:
-    for name in recorded.symbols.pinned():
-        symbol = recorded.symbols.by_name[name]
-        guards = recorded.blueprint.graph.guards()
-        causes = [
-            f"{text}, in {origin}" if origin else text
-            for text, origin in guards
-            if re.search(rf"\b{re.escape(name)}\b", text)
-        ]
-        raise ArgumentError(
-            f"{symbol.where} cannot be the Dim {name!r}: the function holds for its size of "
-            f"{symbol.size} alone, since it needs {'; '.join(causes[-2:]) or 'that'}"
-        )

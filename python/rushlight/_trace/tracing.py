@@ -178,7 +178,7 @@ class _Attempt:
             tuple(tape.hosts),
             Convention(self._examples.signature, self._examples.formals, structure),
             no_gradient,
-            training=self._owner.training if isinstance(self._function, torch.nn.Module) else None,
+            training=getattr(self._function, "training", None),
         )
 
     def _add_weights(self) -> None:
