@@ -64,6 +64,12 @@ PyObject *graph_object_inline(graph_object *self, PyObject *args);
 PyObject *graph_object_gradient_targets(graph_object *self, PyObject *ids);
 PyObject *graph_object_gradient_sources(graph_object *self, PyObject *args);
 
+/* Those that partition.c holds. */
+PyObject *graph_object_nodes(graph_object *self, PyObject *args);
+PyObject *graph_object_to_dot(graph_object *self, PyObject *args);
+PyObject *graph_object_delegate(graph_object *self, PyObject *args);
+PyObject *graph_object_partition(graph_object *self, PyObject *args);
+
 /* The module's `parse`. */
 PyObject *graph_from_text(PyObject *module, PyObject *args);
 

@@ -82,6 +82,33 @@ class Graph:
     def inputs(self) -> tuple[_Node, ...]: ...
     def outputs(self) -> tuple[_Node, ...]: ...
     def to_text(self, brief: bool, /) -> str: ...
+    def to_dot(
+        self,
+        output_names: tuple[str, ...],
+        homes: _Ints = ...,  # by node: its part, or -1
+        parts: tuple[tuple[str, bool], ...] = ...,  # the name, and whether the host runs it
+        /,
+    ) -> str: ...
+    def nodes(self) -> tuple[tuple[str, _Ints, _Ints, _Node, tuple[_Type, ...], str | None], ...]:
+        """List each node's operator, operands, attributes, type, tuple's types and origin."""
+    def delegate(
+        self,
+        inputs: _Ints,
+        outputs: _Ints,
+        # first id, end, host id, name, origin, operands, results
+        calls: tuple[tuple[int, int, int, str, str | None, _Ints, _Ints], ...],
+        bypassed: _Ints,
+        /,
+    ) -> tuple[Graph, _Ints]:
+        """Copy the graph with host nodes in the place of spans, as `graph_delegate` does."""
+    def partition(
+        self, spans: tuple[tuple[int, int], ...], pure_hosts: bytes, portable: tuple[str, ...], /
+    ) -> tuple[tuple[tuple[Graph, bool, _Ints], ...], _Ints, _Ints]:
+        """Divide the graph as `graph_partition` does.
+
+        Returns each part's graph, whether the host runs it and its inputs' slots; then the slots of
+        the outputs; then each node's part.
+        """
     def compile(self, inputs: _Ints, outputs: _Ints, keep_effects: bool, /) -> Program:
         """Compile the part of the graph that lies between any inputs and outputs."""
     def gradients(

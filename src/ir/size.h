@@ -50,6 +50,9 @@ dim size_symbol(sizes *s, symbol description);
 int sizes_symbol_count(const sizes *s);
 const symbol *sizes_symbol(const sizes *s, int index);
 
+/* The size that is this symbol alone, even if a guard has tied it to another. */
+dim sizes_symbol_size(const sizes *s, int index);
+
 /* How the symbol is printed: its name, adjusted if that is no identifier or is not unique. */
 const char *sizes_symbol_label(const sizes *s, int index);
 
@@ -102,6 +105,10 @@ bool size_decide(sizes *s, dim condition, const char *origin);
 int sizes_guard_count(const sizes *s);
 dim sizes_guard(const sizes *s, int index);
 const char *sizes_guard_origin(const sizes *s, int index);
+
+/* Drops the guards that read a symbol for which allowed[i] is false, for a graph that is run only
+ * once they have been checked elsewhere. What they imply stays known. */
+void sizes_keep_guards_within(sizes *s, const bool *allowed);
 
 enum { UNBOUND = -1 };
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rushlight._engine.blueprint import Blueprint
+from rushlight._engine.dot import Dot
 
 
 class Graph:
@@ -14,6 +15,11 @@ class Graph:
     def to_text(self) -> str:
         """Return the text form, without the elements of large constants."""
         return self._blueprint.graph.to_text(True)
+
+    def to_dot(self) -> str:
+        """Return a picture in Graphviz's language. A notebook shows it inline."""
+        blueprint = self._blueprint
+        return Dot(blueprint.graph.to_dot(tuple(output.name for output in blueprint.outputs)))
 
     def __repr__(self) -> str:
         return self.to_text()

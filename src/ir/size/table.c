@@ -277,6 +277,10 @@ const symbol *sizes_symbol(const sizes *s, int index) {
     return &s->symbols[index].description;
 }
 
+dim sizes_symbol_size(const sizes *s, int index) {
+    return s->symbols[index].self;
+}
+
 const char *sizes_symbol_label(const sizes *s, int index) {
     return s->symbols[index].label;
 }
@@ -296,4 +300,12 @@ dim sizes_guard(const sizes *s, int index) {
 
 const char *sizes_guard_origin(const sizes *s, int index) {
     return s->guards[index].origin;
+}
+
+void sizes_keep_guards_within(sizes *s, const bool *allowed) {
+    size_t kept = 0;
+    for (size_t i = 0; i < s->guard_count; i++)
+        if (size_find_symbol_outside(s, s->guards[i].condition, allowed) < 0)
+            s->guards[kept++] = s->guards[i];
+    s->guard_count = kept;
 }
