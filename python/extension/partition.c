@@ -109,15 +109,15 @@ PyObject *graph_object_to_dot(graph_object *self, PyObject *args) {
     return result;
 }
 
-static bool read_call(const graph *g, PyObject *tuple, arena *memory, delegation *call) {
+static bool read_call(const graph *g, PyObject *tuple, arena *memory, delegation *into) {
     PyObject *operands, *results;
     long long id;
-    if (!PyArg_ParseTuple(tuple, "iiLszOO", &call->span.first, &call->span.end, &id, &call->name,
-                          &call->origin, &operands, &results))
+    if (!PyArg_ParseTuple(tuple, "iiLszOO", &into->span.first, &into->span.end, &id, &into->name,
+                          &into->origin, &operands, &results))
         return false;
-    call->id = id;
-    return read_values(g, operands, memory, &call->operands) &&
-           read_values(g, results, memory, &call->results);
+    into->id = id;
+    return read_values(g, operands, memory, &into->operands) &&
+           read_values(g, results, memory, &into->results);
 }
 
 static bool read_delegations(const graph *g, PyObject *args, arena *memory, delegations *what) {
