@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -76,6 +77,7 @@ class Recorder(TorchDispatchMode):
         self.diagnosis = ""  # the native complaint about an operator that PyTorch then rejected too
         self._exclusion = exclusion
         self._on_trial = False
+        self._had_numpy_random = "numpy.random" in sys.modules  # or its generator is not watched
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -112,7 +114,7 @@ class Recorder(TorchDispatchMode):
 
     def check_signals(self) -> None:
         """Raise what the function has swallowed."""
-        if self.restart:
+        if self.restart or self._had_numpy_random != ("numpy.random" in sys.modules):
             raise Restart
         if self.refusal:
             raise Refusal(self.refusal)

@@ -50,6 +50,12 @@ class Tracer(Recorder):
     def warn(self, message: str) -> None:
         self.warnings[message] = None
 
+    def check_signals(self) -> None:
+        if self.watcher.tests_for_int and self.tape.has_symbols:
+            self.warn("the function has a test like type(n) is int, which a dynamic size fails")
+            self.watcher.tests_for_int = False
+        super().check_signals()
+
     def bar(self, tensors: Iterable[torch.Tensor], reason: str) -> None:
         """Note that no gradient may pass back through these tensors as they are now."""
         for traced in map(self.trace, tensors):

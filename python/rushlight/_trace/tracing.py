@@ -170,6 +170,7 @@ class _Attempt:
                 results.add(name, met.traced.value, writes=index, differentiable=met.is_tracked)
         self._check_specs()
         no_gradient = self._first_barrier(results)
+        reads_mode = "training" in tracer.reach.attributes
         ids = [tuple(value.id for value in values) for values in (self._values, results.values)]
         return Blueprint(
             tape.native.extract(ids[0], ids[1], True),
@@ -178,7 +179,7 @@ class _Attempt:
             tuple(tape.hosts),
             Convention(self._examples.signature, self._examples.formals, structure),
             no_gradient,
-            training=getattr(self._function, "training", None),
+            training=self._owner.training if reads_mode and self._owner is not None else None,
         )
 
     def _add_weights(self) -> None:
