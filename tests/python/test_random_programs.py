@@ -1,5 +1,6 @@
 """Seeded random programs of views, writes, arithmetic and hooks agree with eager."""
 
+import operator
 import random
 
 import pytest
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 
 import rushlight
 from checks import assert_same, count
+from shipping import saved_and_loaded
 
 
 def _axis(x, pick):
@@ -91,6 +93,36 @@ def test_random_programs_match_eager_in_values_writes_and_aliases(batch, dynamic
             assert_same(ours, theirs, rtol=1e-4, atol=1e-4, msg=lambda text, s=seed: f"{s}: {text}")
             assert aliases(ours) == aliases(theirs), seed
     assert count("runs") == 75
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("batch", range(2))
+@pytest.mark.filterwarnings("ignore:the trace does not cover")
+def test_loaded_traces_of_random_programs_match_eager_or_say_that_they_cannot(batch, dynamic):
+    answered = 0
+    for seed in range(30 * batch, 30 * (batch + 1)):
+        rng, program = random.Random(seed), random_program(seed)
+        rank = rng.randint(1, 3)
+        shapes = [[rng.choice([1, 2, 3, 5]) for _ in range(rank)] for _ in range(3)]
+        sizes = [[[torch.export.Dim.AUTO] * rank] * 2] if dynamic else None
+        examples = torch.randn(shapes[0]), torch.randn(shapes[0])
+        engine = saved_and_loaded(rushlight.trace(program, examples, dynamic_shapes=sizes))
+        for shape in shapes:
+            ours = [torch.randn(shape), torch.randn(shape)]
+            theirs = [x.clone() for x in ours]
+            try:
+                results = engine(*ours)
+            except rushlight.Error:
+                assert shape != shapes[0], seed
+                assert_same(ours, theirs)
+                continue
+            ours += results
+            theirs += program(*theirs)
+            assert_same(ours, theirs, rtol=1e-4, atol=1e-4, msg=lambda text, s=seed: f"{s}: {text}")
+            assert aliases(ours)[: 2 * len(ours)] == aliases(theirs)[: 2 * len(ours)], seed
+            assert all(map(operator.le, aliases(ours), aliases(theirs))), seed
+            answered += 1
+    assert answered >= (50 if dynamic else 30)
 
 
 def _hooked(seen):

@@ -222,8 +222,8 @@ def test_tracing_changes_neither_the_model_nor_the_generator():
 @stages
 def test_results_alias_what_they_do_in_eager(stage):
     def f(x):
-        y = x * 2
-        return x, x[1:].t(), x[-1], y, y, y[:, 0], x / 1.0
+        y, z = x * 2, (x + 1).t()
+        return x, x[1:].t(), x[-1], y, y, y[:, 0], x / 1.0, z[1], z
 
     traced = stage(
         rushlight.trace(f, torch.ones(3, 2), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
@@ -312,3 +312,45 @@ def test_an_error_of_the_function_is_raised_and_leaves_nothing_patched():
 def test_what_cannot_be_traced_is_an_error_that_says_why(function, examples, message):
     with pytest.raises(rushlight.Error, match=message):
         rushlight.trace(function, examples)
+
+
+def _shift_rows(x):
+    x[1:] = x[:-1].clone()
+
+
+def _log_twice(x):
+    y = x.log()
+    x.log_()
+    return y
+
+
+@stages
+@pytest.mark.parametrize(
+    ("function", "example"),
+    [
+        (_shift_rows, torch.arange(1.0, 4)[:, None].repeat(1, 5000)),
+        (_log_twice, torch.tensor([3.0])),
+        (lambda x: x.t().argmax(), torch.tensor([[0.0, 9, 1], [2, 3, 4]])),
+        (torch.argmax, torch.tensor([torch.nan, 4.6])),
+        (lambda x: x * 0, torch.tensor([torch.inf, torch.nan])),
+        (lambda x: torch.addmm(x * torch.nan, x, x, beta=0), torch.ones(2, 2)),
+        (lambda x: (x + x).short(), torch.tensor([128], dtype=torch.uint8)),
+        (lambda x: x[0] // x[1], torch.tensor([1.0, 0.1])),
+        (lambda x: x // 3, torch.tensor([-7, 7])),
+        (lambda x: torch.cat([torch.empty(0), x], -2), torch.ones(1, 2, 3, 4)),
+    ],
+)
+def test_awkward_values_and_writes_are_eagers(stage, function, example):
+    traced = stage(rushlight.trace(function, torch.ones_like(example)))
+    for x in (example, example.flip(0)):
+        check_call(traced, function, x)
+    assert (count("runs"), left_to_pytorch()) == (2, {})
+
+
+@stages
+def test_an_index_past_the_table_raises_and_the_next_call_works(stage):
+    table = nn.Embedding(4, 2)
+    traced = stage(rushlight.trace(table, torch.tensor([0, 1])))
+    with pytest.raises(IndexError):
+        traced(torch.tensor([0, 4]))
+    check_call(traced, table, torch.tensor([3, 2]))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import UserDict
+from collections import UserDict, defaultdict
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rushlight._capture import traced
 from rushlight._capture.holders import items_of
 from rushlight._capture.signals import Refusal
 from rushlight._capture.symbolic import SYMBOLIC_TYPES, Real, from_torch
@@ -16,9 +15,10 @@ from rushlight._engine import constants
 from rushlight._engine.blueprint import Output
 from rushlight._engine.classes import Class
 from rushlight._engine.structure import Alias, Constant, Container, Number, Structure, Tensor
-from rushlight._ir.sizes import Int, Shape, Size, hint, known_equal, larger, smaller
+from rushlight._ir.sizes import Size
 from rushlight._ir.values import Value
 from rushlight._trace.objects import is_record, unique
+from rushlight._trace.views import steps_between
 
 if TYPE_CHECKING:
     from rushlight._trace.tracer import Tracer
@@ -27,12 +27,12 @@ if TYPE_CHECKING:
 class Results:
     """Each place of a tensor has an output, for C. Python gets the aliases that eager gives."""
 
-    def __init__(self, tracer: Tracer, arguments: dict[Storage, int]) -> None:
+    def __init__(self, tracer: Tracer, arguments: dict[int, Traced]) -> None:
         self._tracer = tracer
         self._names: set[str] = set()
         self._open: list[int] = []
-        self._seen: dict[int, Structure] = {}  # by the id of a Traced
-        self._bases = {storage: (True, index) for storage, index in arguments.items()}
+        self._seen: dict[int, tuple[Traced, Tensor]] = {}  # by the id of a Traced
+        self._arguments = arguments
         self.outputs: list[Output] = []
         self.values: list[Value] = []
 
@@ -43,7 +43,11 @@ class Results:
         self.values.append(value)
         return len(self.values) - 1
 
-    def describe(self, value: Any, path: str = "", *, is_attribute: bool = False) -> Structure:
+    def describe(self, result: Any) -> Structure:
+        structure = self._describe(result, "")
+        return _replace(structure, self._find_aliases())
+
+    def _describe(self, value: Any, path: str, *, is_attribute: bool = False) -> Structure:
         name = path or "output"
         if isinstance(value, torch.Tensor):
             return self._describe_tensor(self._tracer.trace(value), name, is_attribute)
@@ -79,70 +83,40 @@ class Results:
             parts = list(zip(fields, value, strict=False) if fields else enumerate(value))
             path = path if fields else path or "output"
         prefix = f"{path}." if path else ""
-        container.items = [self.describe(part, f"{prefix}{key}") for key, part in parts]
+        container.items = [self._describe(part, f"{prefix}{key}") for key, part in parts]
         for key, part in Class.attributes_of(value).items():
             inner = path if isinstance(value, UserDict) and key == "data" else f"{prefix}{key}"
-            container.attributes[key] = self.describe(part, inner, is_attribute=bool(parts))
+            container.attributes[key] = self._describe(part, inner, is_attribute=bool(parts))
         return container
 
     def _describe_tensor(self, tensor: Traced, name: str, is_attribute: bool) -> Structure:
         if is_attribute and id(tensor) in self._seen:
-            return self._seen[id(tensor)]
+            return self._seen[id(tensor)][1]
         if tensor.foreign or tensor.padding is not None:
             kind = "a nested tensor" if tensor.padding is not None else f"a {tensor.dtype} tensor"
             raise Refusal(f"its result holds {kind}, at {name}")
         tensor.storage.settle_doubts()
         index = self.add(name, tensor.value, differentiable=tensor.needs_grad)
-        if id(tensor) not in self._seen:
-            base = self._bases.get(tensor.storage)
-            steps = _steps(tensor) if base else None
-            self._seen[id(tensor)] = (
-                Alias(*base, steps) if base and steps is not None else Tensor(index)
-            )
-            if not tensor.steps:
-                self._bases.setdefault(tensor.storage, (False, index))
-        return self._seen[id(tensor)]
+        return self._seen.setdefault(id(tensor), (tensor, Tensor(index)))[1]
+
+    def _find_aliases(self) -> dict[int, Alias]:
+        """By output. The base is an argument, or else the result that is nearest its storage."""
+        bases: dict[Storage, list[tuple[Traced, bool, int]]] = defaultdict(list)
+        for index, argument in self._arguments.items():
+            bases[argument.storage].append((argument, True, index))
+        aliases = {}
+        for tensor, place in sorted(self._seen.values(), key=lambda seen: len(seen[0].steps)):
+            for base, is_argument, index in bases[tensor.storage]:
+                if (steps := steps_between(base, tensor)) is not None:
+                    aliases[place.index] = Alias(is_argument, index, steps)
+                    break
+            else:
+                bases[tensor.storage].append((tensor, False, place.index))
+        return aliases
 
 
-def _steps(view: Traced) -> list[list[Any]] | None:
-    """How to take the view from its base whatever the sizes are, if that can be said."""
-    steps: list[list[Any]] = []
-    value = view.storage.value
-    for step in view.steps:
-        before, value = value.shape, step.read(value)
-        found: list[Any]
-        if isinstance(step, traced.Permute):
-            found = ["permute", list(step.axes)]
-        elif isinstance(step, traced.Slice):
-            found = ["slice", step.axis, *_bounds(step, before[step.axis]), step.step]
-        elif isinstance(step, traced.Reshape | traced.Expand):
-            sizes = [_relative(size, before) for size in step.shape]
-            if isinstance(step, traced.Reshape) and sizes.count(...) == 1:
-                sizes[sizes.index(...)] = -1
-            found = ["reshape" if isinstance(step, traced.Reshape) else "expand", sizes]
-        else:
-            found = [...] if isinstance(step, traced.Pick) else ["detach"]
-        if ... in found or any(... in part for part in found if isinstance(part, list)):
-            return None
-        steps.append(found)
-    return steps
-
-
-def _relative(size: Int, shape: Shape) -> Any:
-    if isinstance(size, int):
-        return size
-    return next(([axis] for axis, other in enumerate(shape) if known_equal(size, other)), ...)
-
-
-def _bounds(step: traced.Slice, size: Int) -> list[Any]:
-    def position(place: Int, at_end: Any) -> Any:
-        """Python clamps a position to the axis, from either end."""
-        ahead, back = hint(place), hint(size) - hint(place)
-        if known_equal(place, ahead) or known_equal(place, smaller(ahead, size)):
-            return ahead
-        if known_equal(place, size - back) or known_equal(place, larger(size - back, 0)):
-            return -back if back > 0 else at_end
-        return ...
-
-    stop = step.start + step.length * step.step
-    return [position(step.start, ...), position(stop, None)]
+def _replace(structure: Structure, aliases: dict[int, Alias]) -> Structure:
+    if isinstance(structure, Container):
+        structure.items = [_replace(item, aliases) for item in structure.items]
+        structure.attributes = {k: _replace(v, aliases) for k, v in structure.attributes.items()}
+    return aliases.get(structure.index, structure) if isinstance(structure, Tensor) else structure

@@ -20,7 +20,6 @@ from rushlight._capture.lessons import Lessons
 from rushlight._capture.recording import make_real
 from rushlight._capture.signals import Refusal, Restart
 from rushlight._capture.symbolic import to_torch
-from rushlight._capture.traced import Storage
 from rushlight._engine.blueprint import Blueprint, Input, Role
 from rushlight._engine.convention import Convention
 from rushlight._errors import Error, UnsupportedError
@@ -157,8 +156,7 @@ class _Attempt:
         if torch.is_grad_enabled() != tracer.grad_mode:
             raise Refusal("it leaves the grad mode changed")
         tape.set_origin("")
-        arguments: dict[Storage, int] = {m.traced.storage: i for m, i in self._met.items()}
-        results = Results(tracer, arguments)
+        results = Results(tracer, {index: met.traced for met, index in self._met.items()})
         structure = results.describe(result)
         warn_of_effects(tracer)
         self._add_weights()
