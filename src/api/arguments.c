@@ -1,6 +1,7 @@
 /* What crosses the public interface: lists, options, tensors, text, the version and the message. */
 #include "api/arguments.h"
 
+#include <inttypes.h>
 #include <limits.h>
 #include <string.h>
 
@@ -31,6 +32,20 @@ status check_list(const void *items, size_t count, const char *role) {
         return fail(RUSH_INVALID, "%zu %s are too many", count, role);
     if (count > 0 && !items)
         return fail(RUSH_INVALID, "the list of %zu %s is NULL", count, role);
+    return RUSH_OK;
+}
+
+status check_flags(uint64_t flags, uint64_t known) {
+    if (flags & ~known)
+        return fail(RUSH_UNSUPPORTED, "the flags 0x%" PRIx64 " are unknown", flags & ~known);
+    return RUSH_OK;
+}
+
+status check_threads(size_t threads) {
+    enum { THREADS_MAX = 1024 };
+    if (threads > THREADS_MAX)
+        return fail(RUSH_INVALID, "%zu threads are more than the limit of %d", threads,
+                    THREADS_MAX);
     return RUSH_OK;
 }
 
@@ -67,8 +82,7 @@ static bool strides_fit(const layout *l) {
     return true;
 }
 
-/* NULL if nothing is wrong. */
-static const char *tensor_problem(const rush_tensor *given, tensor *result) {
+const char *tensor_problem(const rush_tensor *given, tensor *result) {
     if ((unsigned)given->dtype >= DTYPE_COUNT)
         return "an unknown dtype";
     if (given->rank < 0 || given->rank > RANK_MAX)

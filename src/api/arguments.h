@@ -23,10 +23,16 @@ static inline const graph *const_graph_of(const rush_graph *g) {
 /* A list must have a count that fits an int, and items unless it is empty. */
 status check_list(const void *items, size_t count, const char *role);
 
+status check_flags(uint64_t flags, uint64_t known);
+status check_threads(size_t threads);
+
 /* Fills `options` from a caller's struct of this or any other version, or NULL. */
 status read_options(const void *given, void *options, size_t size);
 
-/* `role` and `index` start the message: "input 2". */
+/* Fills `result` and gives NULL, or says what `given` has that is wrong: "no data". */
+const char *tensor_problem(const rush_tensor *given, tensor *result);
+
+/* The same as a status. `role` and `index` start the message: "input 2". */
 status import_tensor(const rush_tensor *given, const char *role, size_t index, tensor *result);
 
 /* Points into `t`. */

@@ -3,8 +3,6 @@
 #include "cpu/cpu.h"
 #include "ir/builder.h"
 
-enum { THREADS_MAX = 1024 };
-
 static status compile(const graph *g, rush_program *p) {
     if (g->builder->parent)
         return fail(RUSH_INVALID, "a region cannot be compiled without its graph");
@@ -22,9 +20,7 @@ rush_status rush_compile(const rush_graph *g, const rush_compile_options *option
     NEED(result);
     rush_compile_options chosen;
     TRY(read_options(options, &chosen, sizeof chosen));
-    if (chosen.threads > THREADS_MAX)
-        return fail(RUSH_INVALID, "%zu threads are more than the limit of %d", chosen.threads,
-                    THREADS_MAX);
+    TRY(check_threads(chosen.threads));
     rush_program *p = memory_new(1, sizeof *p);
     if (!p)
         return RUSH_NO_MEMORY;

@@ -10,12 +10,6 @@
 _Static_assert((int)RUSH_SIZE_MAX == SIZE_LARGER && (int)RUSH_SIZE_NOT == SIZE_NOT,
                "the public operators on sizes are the library's own");
 
-static status check_flags(uint32_t flags, uint32_t known) {
-    if (flags & ~known)
-        return fail(RUSH_UNSUPPORTED, "the flags 0x%x are unknown", (unsigned)(flags & ~known));
-    return RUSH_OK;
-}
-
 rush_status rush_graph_create(rush_graph **result) {
     NEED(result);
     graph *g = graph_create(NULL);
@@ -120,6 +114,15 @@ rush_status rush_graph_constant(rush_graph *g, const rush_tensor *elements, rush
     if (data)
         tensor_copy(&(tensor){data, v->constant->layout}, &from);
     return give_value(g, v, result);
+}
+
+rush_status rush_graph_weight(rush_graph *g, const char *name, const rush_tensor *elements,
+                              rush_value *result) {
+    NEED(name);
+    NEED(result);
+    rush_value v = NULL;
+    TRY(rush_graph_constant(g, elements, &v));
+    return give_value(g, graph_set_name(graph_of(g), (value)v, name), result);
 }
 
 /* Handles have another type than values, so an array of them is copied rather than cast. */
@@ -252,4 +255,43 @@ rush_status rush_graph_output_spec(const rush_graph *g, size_t index, rush_spec 
     if (index >= rush_graph_output_count(g))
         return fail(RUSH_INVALID, "the graph has no output %zu", index);
     return rush_value_spec((rush_value)const_graph_of(g)->outputs[index], result);
+}
+
+size_t rush_graph_symbol_count(const rush_graph *g) {
+    return g ? (size_t)sizes_symbol_count(const_graph_of(g)->sizes) : 0;
+}
+
+rush_status rush_graph_symbol_at(const rush_graph *g, size_t index, rush_symbol *result) {
+    NEED(result);
+    if (index >= rush_graph_symbol_count(g))
+        return fail(RUSH_INVALID, "the graph has no symbol %zu", index);
+    const sizes *table = const_graph_of(g)->sizes;
+    const symbol *s = sizes_symbol(table, (int)index);
+    *result = (rush_symbol){.name = sizes_symbol_label(table, (int)index),
+                            .size = sizes_symbol_size(table, (int)index),
+                            .min = s->min,
+                            .max = s->max,
+                            .example = s->hint,
+                            .flags = s->at_run_time ? RUSH_SYMBOL_RUN_TIME : 0};
+    return RUSH_OK;
+}
+
+rush_status rush_size_evaluate(const rush_graph *g, rush_size size, const int64_t *values,
+                               size_t value_count, int64_t *result) {
+    NEED(g);
+    NEED(result);
+    const sizes *table = const_graph_of(g)->sizes;
+    TRY(check_list(values, value_count, "values"));
+    if (value_count != rush_graph_symbol_count(g))
+        return fail(RUSH_INVALID, "the graph has %zu symbols, not %zu", rush_graph_symbol_count(g),
+                    value_count);
+    if (!size_is_valid(table, size))
+        return fail(RUSH_INVALID, "the size belongs to another graph");
+    int64_t found = 0;
+    if (!size_evaluate(table, size, values, &found))
+        return fail(RUSH_INVALID, size_is_bound(table, size, values)
+                                      ? "the size overflows, or divides by zero"
+                                      : "the size needs a symbol whose value is not known");
+    *result = found;
+    return RUSH_OK;
 }

@@ -25,6 +25,8 @@ struct blob {
     pthread_mutex_t lock;        /* over all that follows, and over changes to `plain` */
     void *owned;                 /* `plain`, if it came from data_new */
     bool borrowed;
+    bool restored;       /* `plain` was brought back for those who pin it */
+    blob_reader *reader; /* or NULL */
     int pins;
     form *forms;
     union {
@@ -72,6 +74,15 @@ status blob_borrow(const void *data, size_t bytes, blob **result) {
     return RUSH_OK;
 }
 
+status blob_defer(size_t bytes, blob_reader *reader, blob **result) {
+    blob *b = blob_create(bytes);
+    if (!b)
+        return RUSH_NO_MEMORY;
+    b->reader = reader;
+    *result = b;
+    return RUSH_OK;
+}
+
 blob *blob_retain(blob *b) {
     atomic_fetch_add_explicit(&b->references, 1, memory_order_relaxed);
     return b;
@@ -106,23 +117,35 @@ static const form *lossless_form(const blob *b) {
     return f;
 }
 
-static status restore_plain(blob *b) {
-    if (b->plain)
-        return RUSH_OK;
-    void *plain = own_bytes(b);
-    if (!plain)
-        return RUSH_NO_MEMORY;
-    const form *f = lossless_form(b);
-    f->packing->unpack(f->key, f->packed, plain);
-    b->plain = plain;
-    return RUSH_OK;
-}
-
 static void drop_plain(blob *b) {
     b->plain = NULL;
     data_free(b->owned);
     b->owned = NULL;
     b->borrowed = false;
+    b->restored = false;
+}
+
+static status restore_plain(blob *b) {
+    if (b->plain)
+        return RUSH_OK;
+    const form *f = lossless_form(b);
+    if (!f && !b->reader)
+        return fail(RUSH_UNSUPPORTED, "a weight is needed whose elements its engine did not keep");
+    void *plain = own_bytes(b);
+    if (!plain)
+        return RUSH_NO_MEMORY;
+    if (b->reader) {
+        status outcome = b->reader->read(b->reader, plain);
+        if (outcome != RUSH_OK) {
+            drop_plain(b);
+            return outcome;
+        }
+    } else {
+        f->packing->unpack(f->key, f->packed, plain);
+    }
+    b->plain = plain;
+    b->restored = true;
+    return RUSH_OK;
 }
 
 status blob_pin(blob *b) {
@@ -136,8 +159,17 @@ status blob_pin(blob *b) {
 
 void blob_unpin(blob *b) {
     pthread_mutex_lock(&b->lock);
-    b->pins--;
+    if (--b->pins == 0 && b->restored && (b->reader || lossless_form(b)))
+        drop_plain(b);
     pthread_mutex_unlock(&b->lock);
+}
+
+status blob_detach(blob *b, bool keep) {
+    pthread_mutex_lock(&b->lock);
+    status result = keep && !lossless_form(b) ? restore_plain(b) : RUSH_OK;
+    b->reader = NULL;
+    pthread_mutex_unlock(&b->lock);
+    return result;
 }
 
 static status end_borrow(blob *b) {
@@ -171,15 +203,25 @@ static const form *find_form(const blob *b, const blob_packing *packing, const v
     return NULL;
 }
 
-static const form *add_form(blob *b, const blob_packing *packing, const void *key, size_t key_bytes,
-                            size_t bytes) {
+static status see_plain(blob *b, const void **plain) {
+    if (!b->plain && b->reader)
+        return b->reader->lend(b->reader, plain);
+    TRY(restore_plain(b));
+    *plain = b->plain;
+    return RUSH_OK;
+}
+
+static status add_form(blob *b, const blob_packing *packing, const void *key, size_t key_bytes,
+                       size_t bytes) {
     bool was_dropped = !b->plain;
+    const void *plain = NULL;
     form *f = memory_new(1, sizeof *f + key_bytes);
     void *packed = f ? data_new(bytes) : NULL;
-    if (!packed || restore_plain(b) != RUSH_OK) {
+    status outcome = packed ? see_plain(b, &plain) : RUSH_NO_MEMORY;
+    if (outcome != RUSH_OK) {
         data_free(packed);
         memory_free(f);
-        return NULL;
+        return outcome;
     }
     f->next = b->forms;
     f->packing = packing;
@@ -187,22 +229,20 @@ static const form *add_form(blob *b, const blob_packing *packing, const void *ke
     f->key_bytes = key_bytes;
     if (key_bytes > 0)
         memcpy(f->key, key, key_bytes);
-    packing->pack(f->key, b->plain, packed);
+    packing->pack(f->key, plain, packed);
     b->forms = f;
     if (was_dropped)
         drop_plain(b);
-    return f;
+    return RUSH_OK;
 }
 
 status blob_form(blob *b, const blob_packing *packing, const void *key, size_t key_bytes,
                  size_t bytes, const void **packed) {
     pthread_mutex_lock(&b->lock);
     const form *f = find_form(b, packing, key, key_bytes);
-    if (!f)
-        f = add_form(b, packing, key, key_bytes, bytes);
+    status result = f ? RUSH_OK : add_form(b, packing, key, key_bytes, bytes);
+    if (result == RUSH_OK)
+        *packed = (f ? f : b->forms)->packed;
     pthread_mutex_unlock(&b->lock);
-    if (!f)
-        return RUSH_NO_MEMORY;
-    *packed = f->packed;
-    return RUSH_OK;
+    return result;
 }

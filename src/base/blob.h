@@ -8,6 +8,8 @@
 
 #include "base/status.h"
 
+#include <stdbool.h>
+
 typedef struct blob blob;
 
 /* Both give one reference. blob_new owns uninitialised bytes, which the caller fills through
@@ -15,12 +17,29 @@ typedef struct blob blob;
 status blob_new(size_t bytes, blob **result, void **data);
 status blob_borrow(const void *data, size_t bytes, blob **result);
 
+/* Fetches a blob's bytes from elsewhere, as often as they are wanted. */
+typedef struct blob_reader blob_reader;
+
+struct blob_reader {
+    status (*read)(blob_reader *self, void *plain);
+    /* The same into the reader's own memory, which is good until any blob's next loan. */
+    status (*lend)(blob_reader *self, const void **plain);
+};
+
+/* A blob that holds plain bytes only while it is pinned, and packs straight from a loan. It belongs
+ * to one thread, and needs `reader`, until blob_detach. */
+status blob_defer(size_t bytes, blob_reader *reader, blob **result);
+
+/* With `keep`, first reads the bytes if nothing held could restore them. Without, such a blob keeps
+ * the forms that it has, and an attempt to pin it or to make another fails. */
+status blob_detach(blob *b, bool keep);
+
 blob *blob_retain(blob *b);
 void blob_release(blob *b);
 size_t blob_size(const blob *b);
 
 /* Keeps the plain bytes in memory until blob_unpin, unpacking them from a form if they were
- * dropped. */
+ * dropped. Those that were are dropped again with the last pin. */
 status blob_pin(blob *b);
 void blob_unpin(blob *b);
 

@@ -80,6 +80,11 @@ void layout_order(const layout *l, uint8_t order[RANK_MAX]) {
     }
 }
 
+bool layout_same_type(const layout *a, const layout *b) {
+    return a->dtype == b->dtype && a->rank == b->rank &&
+           memcmp(a->shape, b->shape, (size_t)a->rank * sizeof a->shape[0]) == 0;
+}
+
 int64_t layout_count(const layout *l) {
     int64_t count = 1;
     for (int axis = 0; axis < l->rank; axis++)

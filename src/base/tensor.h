@@ -37,6 +37,9 @@ bool layout_is_dense(const layout *l, const uint8_t *order);
 /* The axes by falling stride: the order in which a layout is dense, if it is in any. */
 void layout_order(const layout *l, uint8_t order[RANK_MAX]);
 
+/* Whether the dtypes and shapes are equal. */
+bool layout_same_type(const layout *a, const layout *b);
+
 int64_t layout_count(const layout *l);
 
 /* The dense size in bytes, or RUSH_NO_MEMORY if it overflows. */

@@ -32,6 +32,14 @@ static inline bool is_digit(char c) {
     return c >= '0' && c <= '9';
 }
 
+/* -1 if it is none. */
+static inline int hex_digit(char c) {
+    if (is_digit(c))
+        return c - '0';
+    c = (char)(c | 0x20);
+    return c >= 'a' && c <= 'f' ? c - 'a' + 10 : -1;
+}
+
 static inline bool is_name_character(char c) {
     return is_digit(c) || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_';
 }

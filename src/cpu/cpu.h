@@ -15,6 +15,9 @@ status cpu_backend(const backend **result);
 /* OpenMP's thread count for the calling thread; 1 in a forked child, where its pool is gone. */
 int cpu_default_threads(void);
 
+/* Sets that count, and returns what it was. */
+int cpu_swap_default_threads(int threads);
+
 /* `wanted`, or 1 in a forked child. */
 int cpu_usable_threads(int wanted);
 

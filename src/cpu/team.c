@@ -65,6 +65,12 @@ int cpu_default_threads(void) {
     return cpu_usable_threads(omp_get_max_threads());
 }
 
+int cpu_swap_default_threads(int threads) {
+    int before = omp_get_max_threads();
+    omp_set_num_threads(threads);
+    return before;
+}
+
 void cpu_share_out(void (*run)(const void *params, int64_t share, int64_t shares),
                    const void *params) {
     if (cpu_default_threads() == 1) {

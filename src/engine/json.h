@@ -5,7 +5,7 @@
 #include "base/memory.h"
 #include "base/text.h"
 
-enum { JSON_DEPTH_MAX = 256 };
+enum { JSON_DEPTH_MAX = 256, JSON_VALUES_MAX = 1 << 22 };
 
 typedef enum json_kind {
     JSON_NULL,

@@ -13,6 +13,16 @@ enum { LENGTH_BYTES = 8, HEADER_BYTES_MAX = 100000000 };
 
 typedef rush_metadata metadata_entry;
 
+/* By dtype. */
+extern const char *const safetensors_dtype_names[DTYPE_COUNT];
+
+/* For qsort: entries by their keys, and pointers to strings. */
+int metadata_compare(const void *a, const void *b);
+int names_compare(const void *a, const void *b);
+
+/* Sorts the names, and fails if they are not UTF-8 and distinct. `role` is a plural: "tensors". */
+status check_names(const char **names, size_t count, const char *role);
+
 typedef struct stored_tensor {
     const char *name;
     const char *dtype_name; /* as the file spells it: "F32" */
@@ -21,6 +31,12 @@ typedef struct stored_tensor {
     uint64_t offset;        /* from the start of the data */
     size_t size;            /* in bytes */
 } stored_tensor;
+
+/* RUSH_UNSUPPORTED, unless it is supported. */
+status stored_tensor_check(const stored_tensor *t);
+
+/* Makes each bool that was read 0 or 1, as kernels expect. */
+void stored_tensor_normalize(const stored_tensor *t, void *elements);
 
 /* A file's header. A zeroed one is empty. */
 typedef struct safetensors {
@@ -57,5 +73,24 @@ typedef struct named_tensor {
  */
 status safetensors_save(const destination *to, const named_tensor *tensors, size_t tensor_count,
                         const metadata_entry *metadata, size_t metadata_count);
+
+/* The steps of that, for a writer that has its tensors one at a time. */
+typedef struct safetensors_plan {
+    stored_tensor *tensors; /* each with its name and layout */
+    size_t tensor_count;
+    const metadata_entry *metadata;
+    size_t metadata_count;
+    uint64_t data_size;
+} safetensors_plan;
+
+/* Checks the names, and sets sizes and offsets. Wider dtypes go first, so that all are aligned. */
+status safetensors_arrange(safetensors_plan *plan);
+
+/* Replaces `out` with all the bytes before the data. */
+status safetensors_print_header(const safetensors_plan *plan, text *out);
+
+/* Gives the tensor's own bytes if they will do, or else a copy, which is then `*copy` as well, for
+ * data_free. */
+status row_major_bytes(const tensor *t, const void **bytes, void **copy);
 
 #endif

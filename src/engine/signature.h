@@ -36,7 +36,9 @@ typedef struct signature {
 
 /* Reads the JSON and checks it against the graph. All of the result lives in `memory`. A fault is
  * RUSH_BAD_FILE. */
-status signature_parse(const char *source, const graph *g, arena *memory, signature *result);
+status signature_parse(const char *json_text, const graph *g, arena *memory, signature *result);
+
+enum { PLAIN_HOSTS_MAX = 1 << 16 };
 
 /* The JSON for a graph whose inputs are all arguments. `output_names` may be NULL. */
 status signature_print_plain(const graph *g, const char *const *output_names, text *out);

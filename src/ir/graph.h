@@ -49,7 +49,7 @@ struct node {
     const constant *constant; /* of a constant node */
     const type *results;      /* of a tuple */
     int result_count;
-    const char *name;   /* of an input or a host node, or NULL */
+    const char *name;   /* of an input, a weight or a host node, or NULL */
     const char *origin; /* the user's source line, or NULL */
     bool withdrawn;     /* it never runs, since a region does its work (ir/enclose.h) */
 };
@@ -139,6 +139,9 @@ static inline bool node_is_elementwise(value n) {
     return op_table[n->is.op].family == FAMILY_ELEMENTWISE;
 }
 
+/* False if the type has a symbolic size. */
+bool layout_has_type(const layout *l, type t);
+
 /* False for a tuple, and for a node with no result. */
 bool value_is_tensor(value v);
 
@@ -174,8 +177,16 @@ status graph_extract(const graph *g, const value *inputs, int input_count, const
 status graph_verify(const graph *g);
 
 /* The text form. What is printed parses back to the same graph, constants included, unless
- * `brief` leaves out those of more than a few elements. */
+ * `brief` leaves out the elements of those that have a name or more than a few. */
 status graph_print(const graph *g, bool brief, text *out);
 status graph_parse(const char *source, size_t length, graph **result);
+
+/* Gives the constant of that name, whose blob stays the finder's. */
+typedef status (*constant_finder)(void *context, const char *name, constant *result);
+
+/* The text form of an engine file, in which a named constant has no elements of its own. */
+status graph_print_stored(const graph *g, text *out);
+status graph_parse_stored(const char *source, size_t length, constant_finder find, void *context,
+                          graph **result);
 
 #endif

@@ -3,6 +3,13 @@
 
 #include <inttypes.h>
 
+bool layout_has_type(const layout *l, type t) {
+    bool same = l->dtype == t.dtype && l->rank == t.rank;
+    for (int axis = 0; same && axis < t.rank; axis++)
+        same = l->shape[axis] == t.shape[axis];
+    return same;
+}
+
 bool value_is_tensor(value v) {
     return !op_has(v->is.op, OP_TUPLE | OP_EFFECT);
 }

@@ -1,6 +1,8 @@
 /* Copying nodes and regions from one graph into another. */
 #include "ir/builder.h"
 
+#include <string.h>
+
 static bool check_order(graph *g, value v, const uint8_t *order) {
     int rank = v->type.rank;
     bool seen[RANK_MAX] = {false};
@@ -25,6 +27,15 @@ void graph_set_order(graph *g, value v, const uint8_t *order) {
     const uint8_t *kept = row_major ? NULL : graph_keep(g, order, (size_t)v->type.rank, 1);
     if (!graph_failed(g))
         g->nodes[v->id]->order = kept;
+}
+
+value graph_set_name(graph *g, value v, const char *name) {
+    if (graph_failed(g) || !graph_check_tensor(g, "name", v))
+        return v;
+    const char *kept = name ? graph_keep(g, name, strlen(name) + 1, 1) : NULL;
+    if (!graph_failed(g))
+        g->nodes[v->id]->name = kept;
+    return v;
 }
 
 void graph_set_deliveries(graph *g, const delivery *deliveries) {
@@ -65,7 +76,7 @@ static value emit_like(graph *to, value n, const value *operands, graph *const *
     if (n->is.op == OP_INPUT)
         return graph_input(to, n->type, n->name);
     if (n->is.op == OP_CONSTANT)
-        return graph_constant(to, n->constant);
+        return graph_set_name(to, graph_constant(to, n->constant), n->name);
     if (n->is.op == OP_HOST)
         return graph_host(to, n->is.attrs[0], n->name, operands, n->is.operand_count, n->results,
                           n->result_count);

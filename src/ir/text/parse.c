@@ -120,8 +120,27 @@ static status read_element(parser *p, void *context) {
     return parse_element(p, f->dtype, element);
 }
 
-/* A type, then all its elements in brackets, or one that stands for them all. */
-static status parse_constant(parser *p, constant *c) {
+static status parse_stored_constant(parser *p, statement *s) {
+    const char *where = parser_skip(p);
+    TRY(parse_string(p, &s->name));
+    if (!p->find_constant)
+        return parser_fail(p, where, RUSH_INVALID,
+                           "the elements were left out; only an engine file has them by name");
+    constant found = {0};
+    status code = p->find_constant(p->finder_context, s->name, &found);
+    if (code != RUSH_OK)
+        return parser_fail(p, where, code, "%s", status_message());
+    if (!layout_same_type(&found.layout, &s->constant.layout))
+        return parser_fail(p, where, RUSH_INVALID, "the tensor \"%s\" has another dtype or shape",
+                           s->name);
+    s->constant = found;
+    blob_retain(found.blob);
+    return RUSH_OK;
+}
+
+/* A type, then all its elements in brackets, or one that stands for them all, or only a name. */
+static status parse_constant(parser *p, statement *s) {
+    constant *c = &s->constant;
     const char *where = parser_skip(p);
     type t = {0};
     TRY(parse_type(p, &t));
@@ -130,6 +149,8 @@ static status parse_constant(parser *p, constant *c) {
     if (layout_bytes(&c->layout, &bytes) != RUSH_OK)
         return parser_fail(p, where, RUSH_INVALID,
                            "a constant's sizes must be numbers, neither negative nor huge");
+    if (parser_peek(p) == '"')
+        return parse_stored_constant(p, s);
 
     bool listed = parser_peek(p) == '[';
     int64_t count = listed ? layout_count(&c->layout) : 1;
@@ -158,7 +179,9 @@ static status read_order_axis(parser *p, void *context) {
 
 /* "name" : types order(axes) at "origin", each of which may be missing. */
 static status parse_notes(parser *p, statement *s) {
-    if ((s->is.op == OP_INPUT || s->is.op == OP_HOST) && parser_peek(p) == '"')
+    bool may_be_named =
+        s->is.op == OP_INPUT || s->is.op == OP_HOST || (s->is.op == OP_CONSTANT && !s->name);
+    if (may_be_named && parser_peek(p) == '"')
         TRY(parse_string(p, &s->name));
     s->has_types = s->is.op != OP_INPUT && accept_mark(p, ":");
     if (s->has_types)
@@ -206,7 +229,7 @@ static value build_node(statement *s) {
     s->is.attr_count = s->attrs.count;
     switch (s->is.op) {
     case OP_INPUT: return graph_input(g, *(const type *)s->types.items, s->name);
-    case OP_CONSTANT: return graph_constant(g, &s->constant);
+    case OP_CONSTANT: return graph_set_name(g, graph_constant(g, &s->constant), s->name);
     case OP_HOST:
         if (s->is.attr_count != 1)
             return graph_fail(g, RUSH_INVALID, "host: it takes one attribute, its id");
@@ -245,7 +268,7 @@ static status parse_operator(parser *p, statement *s) {
         TRY(name_after_label(p, s));
         return read_type(p, s);
     }
-    return s->is.op == OP_CONSTANT ? parse_constant(p, &s->constant) : parse_arguments(p, s);
+    return s->is.op == OP_CONSTANT ? parse_constant(p, s) : parse_arguments(p, s);
 }
 
 static status read_node(parser *p, statement *s) {
@@ -380,7 +403,16 @@ static status parse_source(parser *p) {
 }
 
 status graph_parse(const char *source, size_t length, graph **result) {
-    parser p = {.start = source, .end = source + length, .root = graph_create(NULL)};
+    return graph_parse_stored(source, length, NULL, NULL, result);
+}
+
+status graph_parse_stored(const char *source, size_t length, constant_finder find, void *context,
+                          graph **result) {
+    parser p = {.start = source,
+                .end = source + length,
+                .root = graph_create(NULL),
+                .find_constant = find,
+                .finder_context = context};
     status code = p.root ? parse_source(&p) : RUSH_NO_MEMORY;
     arena_free(&p.scratch);
     memory_free(p.definitions);

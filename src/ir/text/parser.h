@@ -27,6 +27,8 @@ typedef struct parser {
     int nesting;       /* of the size being read */
     graph *root;
     arena scratch;
+    constant_finder find_constant; /* NULL outside an engine file */
+    void *finder_context;
 
     definition *definitions; /* open addressing */
     size_t definition_count, definition_slots;

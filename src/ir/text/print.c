@@ -12,6 +12,7 @@ enum { INDENT = 4, BRIEF_ELEMENTS_MAX = 8, ELEMENTS_PER_LINE = 8 };
 typedef struct printer {
     const sizes *sizes;
     bool brief;
+    bool by_name; /* a constant that has a name is printed without its elements */
     int indent;
     text *out;
 } printer;
@@ -170,7 +171,7 @@ static status print_node(printer *p, value n) {
         type_print(p->sizes, n->type, p->out);
     else
         print_arguments(p, &n->is);
-    if (n->constant)
+    if (n->constant && !(n->name && p->by_name))
         TRY(print_elements(p, n->constant));
     if (n->name)
         print_string(p, n->name);
@@ -205,8 +206,8 @@ static void print_symbol(printer *p, int index) {
     text_append(p->out, "%s\n", s->at_run_time ? " runtime" : "");
 }
 
-status graph_print(const graph *g, bool brief, text *out) {
-    printer p = {.sizes = g->sizes, .brief = brief, .out = out};
+static status print_graph(const graph *g, bool brief, bool by_name, text *out) {
+    printer p = {.sizes = g->sizes, .brief = brief, .by_name = by_name, .out = out};
     if (g->node_count == 0)
         text_append(out, "# no nodes\n");
     for (int i = 0; i < sizes_symbol_count(g->sizes); i++)
@@ -223,4 +224,12 @@ status graph_print(const graph *g, bool brief, text *out) {
     }
     TRY(print_body(&p, g, next));
     return text_status(out);
+}
+
+status graph_print(const graph *g, bool brief, text *out) {
+    return print_graph(g, brief, brief, out);
+}
+
+status graph_print_stored(const graph *g, text *out) {
+    return print_graph(g, false, true, out);
 }

@@ -147,13 +147,6 @@ status parse_element(parser *p, dtype t, void *element) {
     return RUSH_OK;
 }
 
-static int hex_digit(char c) {
-    if (is_digit(c))
-        return c - '0';
-    c = (char)(c | 0x20);
-    return c >= 'a' && c <= 'f' ? c - 'a' + 10 : -1;
-}
-
 /* Reads one character of a string that ends at `close`. 0 for a wrong escape. */
 static char unescape(parser *p, const char *close) {
     char c = *p->at++;

@@ -1,0 +1,22 @@
+/* The part of an engine that only loading and running see. */
+#ifndef RUSH_ENGINE_PRIVATE_H
+#define RUSH_ENGINE_PRIVATE_H
+
+#include "engine/engine.h"
+#include "engine/vault.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+struct engine_private {
+    char *path;  /* for messages, or NULL */
+    vault vault; /* open until the engine is finished */
+    int input_count;
+
+    /* Held through each run of an engine with states. It refuses a thread that holds it already. */
+    pthread_mutex_t turn;
+    void **next_states; /* by input: where a run puts a state's new value */
+    _Atomic uint64_t seeds_drawn;
+};
+
+#endif

@@ -1,0 +1,113 @@
+/* Running an engine: supplying its states and seeds, and keeping the states that it writes. */
+#include "engine/private.h"
+
+typedef struct engine_call {
+    engine *engine;
+    const call *outer;
+    tensor *inputs; /* all of the graph's */
+    int *results;   /* by output of the graph: its number for the caller */
+    int64_t seed;
+} engine_call;
+
+/* SplitMix64, so that the seeds of successive runs have nothing in common. */
+static uint64_t draw_seed(engine *e) {
+    uint64_t x = (atomic_fetch_add(&e->private->seeds_drawn, 1) + 1) * 0x9e3779b97f4a7c15U;
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9U;
+    x = (x ^ x >> 27) * 0x94d049bb133111ebU;
+    return x ^ x >> 31;
+}
+
+static status allocate(void *context, int output, const layout *l, void **data) {
+    const engine_call *c = context;
+    const signature *s = &c->engine->signature;
+    int input = s->outputs[output].writes;
+    if (input < 0 || s->inputs[input].role != ROLE_STATE)
+        return c->outer->allocate(c->outer->context, c->results[output], l, data);
+
+    if (!layout_same_type(l, &c->engine->states[input].layout))
+        return fail(RUSH_INVALID, "the state \"%s\" would change its shape", s->inputs[input].name);
+    void **next = &c->engine->private->next_states[input];
+    size_t bytes = 0;
+    TRY(layout_bytes(l, &bytes));
+    if (!*next)
+        *next = data_new(bytes);
+    *data = *next;
+    return *next ? RUSH_OK : RUSH_NO_MEMORY;
+}
+
+static status call_host(void *context, value n, const tensor *operands, tensor *results) {
+    const call *outer = ((const engine_call *)context)->outer;
+    return outer->host(outer->context, n, operands, results);
+}
+
+static void gather_inputs(engine_call *c) {
+    const signature *s = &c->engine->signature;
+    const tensor *argument = c->outer->inputs;
+    for (int i = 0; i < c->engine->private->input_count; i++) {
+        switch (s->inputs[i].role) {
+        case ROLE_ARGUMENT: c->inputs[i] = *argument++; break;
+        case ROLE_STATE: c->inputs[i] = c->engine->states[i]; break;
+        case ROLE_SEED: c->inputs[i] = (tensor){&c->seed, {.dtype = RUSH_I64}}; break;
+        }
+    }
+    for (int i = 0; i < s->result_count; i++)
+        c->results[s->results[i]] = i;
+}
+
+static void commit_states(engine *e) {
+    for (int i = 0; i < e->private->input_count; i++) {
+        if (e->signature.inputs[i].role == ROLE_STATE && e->signature.inputs[i].writer >= 0) {
+            void *old = e->states[i].data;
+            e->states[i].data = e->private->next_states[i];
+            e->private->next_states[i] = old;
+        }
+    }
+}
+
+static status run_in_turn(engine_call *c, status (*approve)(void *context)) {
+    engine *e = c->engine;
+    const graph *g = program_graph(e->program);
+    size_t symbol_count = (size_t)sizes_symbol_count(g->sizes);
+    c->inputs =
+        memory_new(1, (size_t)g->input_count * sizeof(tensor) + symbol_count * sizeof(int64_t) +
+                          (size_t)g->output_count * sizeof(int));
+    if (!c->inputs)
+        return RUSH_NO_MEMORY;
+    int64_t *symbols = (int64_t *)(c->inputs + g->input_count);
+    for (size_t i = 0; i < symbol_count; i++)
+        symbols[i] = UNBOUND;
+    c->results = (int *)(symbols + symbol_count);
+    gather_inputs(c);
+
+    call inner = {.inputs = c->inputs,
+                  .symbols = symbols,
+                  .threads = c->outer->threads,
+                  .context = c,
+                  .allocate = allocate,
+                  .host = c->outer->host ? call_host : NULL,
+                  .profile = c->outer->profile};
+    status code = program_run(e->program, &inner);
+    memory_free(c->inputs);
+    TRY(code);
+    if (approve)
+        TRY(approve(c->outer->context));
+    commit_states(e);
+    return RUSH_OK;
+}
+
+status engine_run(engine *e, const call *c, const uint64_t *seed,
+                  status (*approve)(void *context)) {
+    if (!e->program)
+        return fail(RUSH_INVALID, "the engine was loaded only to be checked or described");
+    const signature *s = &e->signature;
+    engine_call whole = {.engine = e, .outer = c};
+    if (s->argument_count + s->state_count < e->private->input_count)
+        whole.seed = (int64_t)(seed ? *seed : draw_seed(e));
+    if (s->state_count == 0)
+        return run_in_turn(&whole, approve);
+    if (pthread_mutex_lock(&e->private->turn) != 0)
+        return fail(RUSH_INVALID, "an engine that has states cannot run inside its own run");
+    status code = run_in_turn(&whole, approve);
+    pthread_mutex_unlock(&e->private->turn);
+    return code;
+}
