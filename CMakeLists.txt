@@ -77,6 +77,8 @@ target_link_libraries(rush_archive PUBLIC rush_internal)
 
 include(GNUInstallDirs)
 
+add_subdirectory(cli)
+
 if(RUSH_PYTHON)
   add_subdirectory(python)
 endif()

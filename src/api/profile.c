@@ -63,18 +63,25 @@ static void print_rows(const profile_row *rows, size_t count, text *out) {
     text_append(out, "%10.3f %24s  %s\n", total * 1e3, "", "total");
 }
 
+status profile_summarize(const profile *p, profile *result) {
+    profile_row *rows = memory_new(p->count, sizeof *rows);
+    if (!rows)
+        return RUSH_NO_MEMORY;
+    for (size_t i = 0; i < p->count; i++)
+        rows[i] = p->rows[i];
+    size_t count = merge_rows(rows, p->count);
+    qsort(rows, count, sizeof *rows, slowest_first);
+    *result = (profile){rows, count, p->count};
+    return RUSH_OK;
+}
+
 rush_status rush_profile_print(const rush_profile *p, char **result) {
     NEED(p);
     NEED(result);
-    profile_row *rows = memory_new(p->profile.count, sizeof *rows);
-    if (!rows)
-        return RUSH_NO_MEMORY;
-    for (size_t i = 0; i < p->profile.count; i++)
-        rows[i] = p->profile.rows[i];
-    size_t count = merge_rows(rows, p->profile.count);
-    qsort(rows, count, sizeof *rows, slowest_first);
+    profile summary = {0};
+    TRY(profile_summarize(&p->profile, &summary));
     text out = {0};
-    print_rows(rows, count, &out);
-    memory_free(rows);
+    print_rows(summary.rows, summary.count, &out);
+    profile_free(&summary);
     return export_text(RUSH_OK, &out, result);
 }

@@ -14,4 +14,7 @@ struct rush_profile {
     profile profile;
 };
 
+/* The rows that rush_profile_print shows, in its order. The result is for profile_free. */
+status profile_summarize(const profile *p, profile *result);
+
 #endif

@@ -16,3 +16,5 @@ foreach(source ${tests})
   # LeakSanitizer can misjudge the bounds of a loaded library's thread-local data, and then crashes.
   set_tests_properties(${name} PROPERTIES ENVIRONMENT ASAN_OPTIONS=intercept_tls_get_addr=0)
 endforeach()
+
+target_link_libraries(test_npy PRIVATE rush_command)

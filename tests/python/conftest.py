@@ -1,7 +1,11 @@
 """Each test starts with no counts, a fixed seed, and gradients off."""
 
+import os
 import pkgutil
+import shutil
+import sysconfig
 import tomllib
+from pathlib import Path
 
 import pytest
 import torch
@@ -41,3 +45,12 @@ def native_training(_fresh_inference_state):
         yield
     assert count("runs") > 0
     assert left_to_pytorch() == {}
+
+
+@pytest.fixture(scope="session")
+def executable():
+    """The native `rushlight`: $RUSHLIGHT_EXECUTABLE, or this environment's, or the one on PATH."""
+    folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    found = shutil.which(os.environ.get("RUSHLIGHT_EXECUTABLE", "rushlight"), path=folders)
+    assert found, "there is no rushlight executable: run `make test`, or install the wheel"
+    return Path(found).resolve()

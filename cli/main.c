@@ -1,0 +1,112 @@
+/* The rushlight executable: loads the engine, hands it to a command, and prints what came of it. */
+#include "help.h"
+#include "report.h"
+#include "system.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+static void print_version(const request *asked, text *out) {
+    if (is_given(asked, OPTION_JSON))
+        put_string(out, "version", rush_version());
+    else
+        text_append(out, "rushlight %s\n", rush_version());
+}
+
+static void print_help(const request *asked, text *out) {
+    if (!is_given(asked, OPTION_JSON)) {
+        help_print(asked->command, out);
+        return;
+    }
+    text help = {0};
+    help_print(asked->command, &help);
+    put_string(out, "help", text_chars(&help));
+    out->failed |= help.failed;
+    text_free(&help);
+}
+
+static outcome load_and_act(request *asked, text *out) {
+    rush_load_options options = {.struct_size = sizeof options,
+                                 .threads = asked->options[OPTION_THREADS].number,
+                                 .flags = asked->command->load_flags};
+    rush_engine *e = NULL;
+    double start = seconds_now();
+    status loaded = rush_engine_load(asked->engine, &options, &e);
+    ATTEMPT(blame(loaded, loaded == RUSH_UNSUPPORTED ? UNSUPPORTED : BAD_ENGINE));
+    asked->load_seconds = seconds_now() - start;
+    outcome code = asked->command->act(asked, e, out);
+    rush_engine_destroy(e);
+    return code;
+}
+
+static outcome make_report(request *asked, text *out) {
+    if (is_given(asked, OPTION_JSON))
+        put_open(out, NULL, '{');
+    if (is_given(asked, OPTION_HELP))
+        print_help(asked, out);
+    else if (is_given(asked, OPTION_VERSION))
+        print_version(asked, out);
+    else
+        ATTEMPT(load_and_act(asked, out));
+    if (is_given(asked, OPTION_JSON))
+        text_append(out, "}\n");
+    return blame(text_status(out), OUT_OF_MEMORY);
+}
+
+static outcome print(const text *t) {
+    return write_whole(STDOUT_FILENO, "standard output", t->chars, t->length);
+}
+
+static bool print_json_error(outcome code, const char *message) {
+    text out = {0};
+    put_open(&out, NULL, '{');
+    put_open(&out, "error", '{');
+    put_integer(&out, "code", code);
+    put_string(&out, "kind", outcome_table[code].kind);
+    put_string(&out, "message", message);
+    text_append(&out, "}}\n");
+    bool printed = !out.failed && print(&out) == DONE;
+    text_free(&out);
+    return printed;
+}
+
+static void print_error(const request *asked, outcome code, bool as_json) {
+    char message[MESSAGE_MAX];
+    snprintf(message, sizeof message, "%s", rush_last_error());
+    if (as_json && print_json_error(code, message))
+        return;
+    text shown = {0};
+    show_string(&shown, message);
+    fprintf(stderr, "rushlight: %s\n",
+            shown.failed ? outcome_table[code].meaning : text_chars(&shown));
+    text_free(&shown);
+    if (code == BAD_USAGE)
+        fprintf(stderr, "Try `rushlight %s%s--help`.\n", asked->command ? asked->command->name : "",
+                asked->command ? " " : "");
+}
+
+int main(int argc, char **argv) {
+    /* A closed pipe and a file that passes its limit become failed writes, which tidy up. */
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+
+    request asked = {0};
+    text report = {0};
+    outcome code = request_parse(argc - 1, argv + 1, &asked);
+    if (code == DONE)
+        code = make_report(&asked, &report);
+    if (code != DONE) {
+        print_error(&asked, code, is_given(&asked, OPTION_JSON));
+    } else {
+        code = print(&report);
+        /* A reader that has had enough, as `head` has, is nothing to complain of. */
+        if (code != DONE && errno != EPIPE)
+            print_error(&asked, code, false);
+    }
+    text_free(&report);
+    request_free(&asked);
+    return (int)code;
+}
