@@ -2,6 +2,8 @@
 #
 #   make demo      compile a pretrained model and use it
 #   make examples  run the training and hook examples; make example-NAME runs examples/NAME.py
+#   make example-c, make example-fortran
+#                  save an engine, install the library under build/, and run the engine from a program
 #   make test      the C tests, then the Python tests; ARGS goes to pytest
 #   make bench     time Rushlight beside its peers; ARGS="--help" lists the options
 #   make lint      clang-format, clang-tidy, ruff and mypy
@@ -12,17 +14,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build/release
 CMAKE_FLAGS ?=
+FFLAGS ?= -O2 -std=f2018 -Wall -Wextra
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-C_FILES := $(shell find include src python tests bench examples -name '*.[ch]')
-CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DRUSH_PYTHON=ON \
-             -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_FLAGS)
+ifeq ($(origin FC),default)
+FC := gfortran
+endif
 
-.PHONY: demo examples test test-c test-python bench lint lint-c lint-python format clean \
-        extension cmocka
+EXAMPLES := $(abspath $(BUILD))/examples
+INSTALLED := $(EXAMPLES)/prefix
+C_FILES := $(shell find include src cli python tests bench examples -name '*.[ch]')
+CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DRUSH_PYTHON=ON \
+             -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_INSTALL_LIBDIR:PATH=lib $(CMAKE_FLAGS)
+
+.PHONY: demo examples example-c example-fortran test test-c test-python bench lint lint-c \
+        lint-python format clean extension libraries installed cmocka
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -34,6 +43,20 @@ examples: example-fine_tune example-steer example-grad_cam example-physics
 example-%: examples/%.py $(VENV)/extra-examples extension
 	$(BIN)/python $< $(ARGS)
 
+example-c: $(VENV)/extra-examples extension installed
+	$(BIN)/python examples/c/save_classifier.py $(EXAMPLES)/resnet18.rush $(EXAMPLES)/cat.ppm
+	cmake -S examples/c -B $(EXAMPLES)/c -G Ninja --log-level=WARNING \
+	    -DCMAKE_PREFIX_PATH=$(INSTALLED)
+	cmake --build $(EXAMPLES)/c
+	$(EXAMPLES)/c/classify $(EXAMPLES)/resnet18.rush $(EXAMPLES)/cat.ppm
+
+example-fortran: export PKG_CONFIG_PATH := $(INSTALLED)/lib/pkgconfig
+example-fortran: $(VENV)/extra-examples extension installed
+	$(BIN)/python examples/fortran/save_potential.py $(EXAMPLES)/potential.rush
+	$(FC) $(FFLAGS) -J $(EXAMPLES) examples/fortran/rushlight.f90 examples/fortran/dynamics.f90 \
+	    $$(pkg-config --libs rushlight) -Wl,-rpath,$(INSTALLED)/lib -o $(EXAMPLES)/dynamics
+	$(EXAMPLES)/dynamics $(EXAMPLES)/potential.rush
+
 test: test-c test-python
 
 test-c: $(VENV)/build-tools cmocka
@@ -44,8 +67,8 @@ test-c: $(VENV)/build-tools cmocka
 test-python: $(VENV)/extra-test extension
 	$(BIN)/python -m pytest $(ARGS)
 
-bench: $(VENV)/extra-bench extension
-	$(BIN)/python -m bench $(ARGS)
+bench: $(VENV)/extra-bench extension libraries
+	$(BIN)/python -m bench --build $(BUILD) $(ARGS)
 
 lint: lint-python lint-c
 
@@ -59,6 +82,7 @@ lint-c: $(VENV)/build-tools cmocka
 	$(CONFIGURE) -DRUSH_TESTS=ON
 	printf '%s\n' $(filter-out bench/% examples/% %.h,$(C_FILES)) \
 	    | xargs -P $(JOBS) -n 4 clang-tidy --quiet -p $(BUILD)
+	clang-tidy --quiet $(filter bench/%.c examples/%.c,$(C_FILES)) -- -Iinclude -fopenmp
 
 format: $(VENV)/extra-lint
 	clang-format -i $(C_FILES)
@@ -69,10 +93,19 @@ clean:
 	rm -rf build dist python/rushlight/*.so .hypothesis .mypy_cache .pytest_cache .ruff_cache
 	find bench examples python tests -name __pycache__ -prune -exec rm -rf {} +
 
-# Ninja knows what has changed, so this always asks it. The module lands in python/rushlight.
+# Ninja knows what has changed, so this always asks it. The module lands in python/rushlight, and
+# the executable in the virtual environment.
 extension: $(VENV)/build-tools
 	$(CONFIGURE)
-	cmake --build $(BUILD) -j $(JOBS) --target _native
+	cmake --build $(BUILD) -j $(JOBS) --target _native rushlight_cli
+	cmake --install $(BUILD) --component command --prefix $(abspath $(VENV))
+
+libraries: $(VENV)/build-tools
+	$(CONFIGURE)
+	cmake --build $(BUILD) -j $(JOBS) --target rushlight rushlight_static rushlight_cli
+
+installed: libraries
+	cmake --install $(BUILD) --prefix $(INSTALLED)
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \

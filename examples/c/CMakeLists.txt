@@ -1,0 +1,11 @@
+cmake_minimum_required(VERSION 3.21)
+project(classify LANGUAGES C)
+
+find_package(rushlight 0.1 REQUIRED)
+
+add_executable(classify classify.c)
+target_link_libraries(classify PRIVATE rushlight::rushlight)
+
+# The same program with the library inside it.
+add_executable(classify_static classify.c)
+target_link_libraries(classify_static PRIVATE rushlight::rushlight_static)
