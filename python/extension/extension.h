@@ -110,6 +110,10 @@ PyObject *guards_match(PyObject *object, PyObject *args, PyObject *kwargs);
 
 /* The module's functions for engines. */
 PyObject *engine_describe_size(PyObject *module, PyObject *args);
+PyObject *engine_with_weights(PyObject *module, PyObject *args);
+PyObject *engine_to_file(PyObject *module, PyObject *args);
+PyObject *engine_from_file(PyObject *module, PyObject *args);
+PyObject *engine_from_memory(PyObject *module, PyObject *args);
 
 extern PyType_Spec graph_spec, blob_spec, program_spec, guards_spec, match_spec;
 extern PyType_Spec gate_spec, bypass_spec, shortcut_spec, joint_spec;

@@ -1,14 +1,22 @@
 """A compiler and runtime for PyTorch models that is ready in milliseconds."""
 
-import torch  # noqa: F401 - first, so that the extension shares PyTorch's OpenMP runtime
+try:
+    import torch  # noqa: F401 - first, so that the extension shares PyTorch's OpenMP runtime
+except ImportError as _missing:
+    from rushlight._without_torch import start as _start
 
-from rushlight._compile import compile
+    globals()["__getattr__"] = _start(globals(), _missing)
+else:
+    from rushlight._compile import compile
+    from rushlight._engine.lowering import lower
+    from rushlight._explain import explain
+    from rushlight._trace.trace import trace
+
 from rushlight._counters import counters, reset_counters
+from rushlight._engine.files import load
 from rushlight._engine.spec import TensorSpec
 from rushlight._errors import Error, Warning
-from rushlight._explain import explain
 from rushlight._native import VERSION as __version__  # noqa: N811
-from rushlight._trace.trace import trace
 
 __all__ = [
     "Error",
@@ -18,6 +26,8 @@ __all__ = [
     "compile",
     "counters",
     "explain",
+    "load",
+    "lower",
     "reset_counters",
     "trace",
 ]

@@ -17,6 +17,8 @@ _Ints: TypeAlias = tuple[int, ...]
 _Type: TypeAlias = tuple[int, _Ints]  # dtype, shape
 _Node: TypeAlias = tuple[int, int, _Ints]  # id, dtype, shape
 _Passage: TypeAlias = tuple[int, int, _Ints, _Ints]  # first id, end, parameters, outputs
+# An engine file's graph, its program, the signature, the states, and the user's metadata.
+_Loaded: TypeAlias = tuple[Graph, Program, str, list[Any], dict[str, str]]
 
 def connect(
     tensor_class: type[torch.Tensor] | None,
@@ -44,6 +46,23 @@ def overlaps(tensors: list[torch.Tensor], places: _Ints, /) -> bool:
 def parse(text: str, /) -> Graph: ...
 def describe_size(graph: Graph, dim: int, /) -> tuple[str, int, int | None]:
     """Give a size's text, and bounds on it."""
+
+def with_weights(graph: Graph, weights: tuple[tuple[int, str, Blob], ...], /) -> Graph:
+    """Copy a graph, with a named constant in the place of each of these inputs."""
+
+def save(
+    graph: Graph,
+    signature: str,
+    states: tuple[Any, ...],
+    metadata: tuple[tuple[str, str], ...],
+    path: bytes = ...,
+    /,
+) -> bytearray | None:
+    """Write an engine file. Without a path, give its bytes."""
+
+def load(path: bytes, threads: int, /) -> _Loaded: ...
+def load_memory(data: object, threads: int, /) -> _Loaded:
+    """Load from a contiguous buffer or tensor."""
 
 def bytes_in_use() -> int:
     """Count the bytes that constants, packed weights and workspaces hold in this process."""

@@ -107,6 +107,10 @@ class Caller(abc.ABC):
         counts["runs"] += 1
         return outputs
 
+    def _may_learn(self, arguments: Sequence[Any]) -> bool:
+        """A tensor that is given twice does not show which way each goes."""
+        return not self.executable.has_effects and len(set(map(id, arguments))) == len(arguments)
+
     def _aim(self, form: tuple[object, ...], find: Callable[[], Route | None]) -> None:
         """Let the next calls of this form skip Python."""
         if form not in self._routes and len(self._routes) < Route.FORMS_MAX:

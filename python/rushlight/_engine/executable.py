@@ -5,11 +5,14 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING, Any
 
+from rushlight import _native
 from rushlight._counters import counts
+from rushlight._engine import signature
 from rushlight._engine.blueprint import Blueprint, Role
 
 if TYPE_CHECKING:
-    from rushlight import _native
+    from torch import Tensor
+
     from rushlight._autograd import Segment
 
 # Sets of inputs that need a gradient, for which programs are kept. The oldest makes room.
@@ -71,3 +74,20 @@ class Executable:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Executable:
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The bytes go in a tensor, which `torch.save` stores as it is."""
+        import torch
+
+        blueprint = self.blueprint
+        text = signature.to_text(blueprint)
+        data = _native.save(blueprint.graph, signature.to_bare_text(blueprint), (), ())
+        return _restore, (torch.frombuffer(data, dtype=torch.uint8), text)
+
+
+def _restore(data: Tensor, text: str) -> Executable:
+    import torch
+
+    graph, program, *_ = _native.load_memory(data.cpu(), torch.get_num_threads())
+    counts["compiles"] += 1
+    return Executable(signature.from_text(text, graph), program)

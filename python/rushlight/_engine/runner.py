@@ -51,7 +51,7 @@ class Runner(Caller):
         if modes.observer():
             return self._call_observed(arguments)
         result = self._call_flat(arguments)
-        if not self.executable.has_effects and len(set(map(id, arguments))) == len(arguments):
+        if self._may_learn(arguments):
             self._learn(args, kwargs, arguments)
         return result
 
@@ -91,8 +91,8 @@ class Runner(Caller):
                 if may_differentiate and any(needs_grad := [t.requires_grad for t in inputs]):
                     return self._run_tracked(inputs, tuple(needs_grad))
                 outputs = self._run(executable.program(), inputs, bytearray(), self._host)
-            except Exception:
-                self._blame_weights()
+            except Exception:  # weights are seldom unfit, so they are looked at only now
+                check_weights(executable.weight_names, self.weights())
                 raise
             self._commit(inputs, outputs)
         return outputs
@@ -109,12 +109,6 @@ class Runner(Caller):
             outputs = segment.attach(inputs, outputs, symbols)
         self._commit(inputs, outputs)
         return outputs
-
-    def _blame_weights(self) -> None:
-        """Weights are seldom unfit, so they are looked at only once a run has failed."""
-        for name, tensor in zip(self.executable.weight_names, self.weights(), strict=True):
-            if problem := _obstacle(tensor):
-                raise UnsupportedError(f"the weight '{name}' is now {problem}") from None
 
     def _check_write(self, target: Any, output: int, *, is_tracked: bool) -> None:
         """Raise now what the write would, so that a call makes all of its writes or none."""
@@ -179,6 +173,12 @@ def _obstacle(tensor: Tensor) -> str | None:
     if tensor.dtype not in CODES:
         return f"a tensor of the dtype {tensor.dtype}"
     return obstacle(tensor)
+
+
+def check_weights(names: Sequence[str], weights: Sequence[Tensor]) -> None:
+    for name, tensor in zip(names, weights, strict=True):
+        if problem := _obstacle(tensor):
+            raise UnsupportedError(f"the weight '{name}' is now {problem}") from None
 
 
 def _readable(tensor: object, name: str) -> Tensor:

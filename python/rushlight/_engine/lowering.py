@@ -1,0 +1,115 @@
+"""`lower`: from a graph over live weights to an engine over a snapshot of them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+import torch
+
+from rushlight import _native
+from rushlight._capture.snapshot import Snapshot
+from rushlight._engine.blueprint import Blueprint, Role
+from rushlight._engine.engine import Engine, making_states, warn_of_hooks
+from rushlight._engine.executable import Executable
+from rushlight._engine.files import check_device
+from rushlight._engine.module import NativeModule
+from rushlight._engine.runner import check_weights
+from rushlight._errors import ArgumentError, UnsupportedError, warn
+
+
+def lower(
+    traced: object,
+    /,
+    *,
+    precision: None = None,
+    device: object = None,
+    fullgraph: bool = False,
+) -> Engine:
+    """Make an engine: a module that runs on a snapshot of the weights, folded and repacked.
+
+    Args:
+        traced: A result of `trace`, `split` or `lower`, a native part of a split, or a
+            `torch.export.ExportedProgram`.
+        precision: None, which keeps the model's dtypes.
+        device: None or "cpu".
+        fullgraph: Raise an error instead of leaving an operator to PyTorch.
+
+    """
+    if precision is not None:
+        raise UnsupportedError(
+            f"precision={precision!r} is not supported; None keeps the model's dtypes"
+        )
+    check_device(device)
+    blueprint, weights = _contents_of(traced)
+    if left := dict.fromkeys(f"{host.name} ({host.why})" for host in blueprint.hosts):
+        message = f"{', '.join(left)} {'is' if len(left) == 1 else 'are'} left to PyTorch"
+        if fullgraph:
+            raise UnsupportedError(f"fullgraph=True, but {message}")
+        warn(message)
+    if isinstance(traced, torch.nn.Module):
+        warn_of_hooks(traced, "the engine")
+    if isinstance(traced, Engine):
+        with traced._runner.turn:
+            return Engine(traced._runner.executable, _copies(weights), traced.metadata)
+    return freeze(blueprint, weights)
+
+
+def _contents_of(traced: object) -> tuple[Blueprint, Mapping[str, torch.Tensor]]:
+    if isinstance(traced, NativeModule):
+        return traced._contents()
+    kind = type(traced).__name__
+    if isinstance(traced, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        advice = "trace the model that it was made from"
+    elif callable(traced):
+        advice = "call rushlight.lower(rushlight.trace(model, example_inputs))"
+    elif isinstance(traced, str) or hasattr(traced, "__fspath__"):
+        advice = "rushlight.load reads an engine file, and torch.export.load an exported program"
+    else:
+        advice = "rushlight.trace makes a trace"
+    raise ArgumentError(
+        f"lower takes a trace, a split, a part or an ExportedProgram, not a {kind}; {advice}"
+    )
+
+
+def _copies(states: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    with making_states():
+        return {name: tensor.detach().clone() for name, tensor in states.items()}
+
+
+def freeze(blueprint: Blueprint, weights: Mapping[str, torch.Tensor]) -> Engine:
+    """The weights are borrowed until they are packed, so that none is ever held twice."""
+    live = [i for i in blueprint.inputs if i.role in (Role.WEIGHT, Role.STATE)]
+    tensors = [weights[each.name] for each in live]
+    check_weights([each.name for each in live], tensors)
+    written = tuple(place for place, each in enumerate(live) if each.role is Role.STATE)
+    if _native.overlaps(tensors, written):
+        raise UnsupportedError("a weight that the function writes to shares memory with another")
+
+    snapshot = Snapshot()
+    constants = tuple(
+        (place, each.name, snapshot.blob(weights[each.name].resolve_neg()))
+        for place, each in enumerate(blueprint.inputs)
+        if each.role is Role.WEIGHT
+    )
+    executable = Executable(_without_weights(blueprint, constants))
+    executable.program()
+    snapshot.settle()
+    states = _copies({name: weights[name] for name in executable.state_names})
+    return Engine(executable, states, {})
+
+
+def _without_weights(
+    blueprint: Blueprint, constants: tuple[tuple[int, str, _native.Blob], ...]
+) -> Blueprint:
+    kept = [place for place, each in enumerate(blueprint.inputs) if each.role is not Role.WEIGHT]
+    places = {old: new for new, old in enumerate(kept)}
+    return dataclasses.replace(
+        blueprint,
+        graph=_native.with_weights(blueprint.graph, constants),
+        inputs=tuple(blueprint.inputs[place] for place in kept),
+        outputs=tuple(
+            each if each.writes is None else each._replace(writes=places[each.writes])
+            for each in blueprint.outputs
+        ),
+    )

@@ -1,0 +1,30 @@
+"""The package where PyTorch cannot be imported: engines run on NumPy arrays, and nothing else."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from rushlight import _errors, _native
+from rushlight._engine import arrays
+
+
+class NeedsTorchError(_errors.UnsupportedError, ImportError):
+    pass
+
+
+def start(package: dict[str, Any], cause: ImportError) -> Callable[[str], Any]:
+    """Give the package's `__getattr__`, which has a stand-in for each public name that it lacks."""
+    _native.connect(None, arrays.DTYPE_NAMES, arrays.empty, _errors.BY_STATUS)
+
+    def find(name: str) -> Any:
+        if name not in package["__all__"]:
+            raise AttributeError(f"module 'rushlight' has no attribute {name!r}")
+
+        def refuse(*_args: object, **_kwargs: object) -> NoReturn:
+            raise NeedsTorchError(
+                f"rushlight.{name} needs PyTorch, which could not be imported ({cause}); "
+                "without it, rushlight.load runs engines on NumPy arrays"
+            ) from cause
+
+        return refuse
+
+    return find
