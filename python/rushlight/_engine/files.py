@@ -101,7 +101,7 @@ def _read(source: File | _Bytes, threads: int) -> Contents:
         blueprint = signature.from_text(text, graph)
         _check_hosts(blueprint)
     counts["compiles"] += 1
-    executable = Executable(blueprint, program)
+    executable = Executable(blueprint, program if blueprint.graph is graph else None)
     return Contents(executable, dict(zip(executable.state_names, states, strict=True)), metadata)
 
 

@@ -58,6 +58,11 @@ def lower(
 def _contents_of(traced: object) -> tuple[Blueprint, Mapping[str, torch.Tensor]]:
     if isinstance(traced, NativeModule):
         return traced._contents()
+    if isinstance(traced, torch.export.ExportedProgram):
+        from rushlight._trace.exported import trace_exported
+
+        blueprint, weights = trace_exported(traced)._contents()
+        return dataclasses.replace(blueprint, training=False), weights  # its mode is fixed
     kind = type(traced).__name__
     if isinstance(traced, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         advice = "trace the model that it was made from"

@@ -52,7 +52,7 @@ def _differentiable(ends: tuple[Input, ...] | tuple[Output, ...]) -> list[int]:
 
 
 def from_text(text: str, graph: _native.Graph) -> Blueprint:
-    """The library has checked the members that C reads."""
+    """The library has checked the members that C reads. The graph is replaced if out of order."""
     try:
         return _read(json.loads(text), graph)
     except Error:
@@ -64,7 +64,10 @@ def from_text(text: str, graph: _native.Graph) -> Blueprint:
 
 def _read(data: dict[str, Any], graph: _native.Graph) -> Blueprint:
     hosts = _read_hosts(data.get("hosts") or [])
-    python = _plain(data) if data.get("python") is None else data["python"]
+    if data.get("python") is None:
+        graph = _put_in_order(data, graph)
+        data["python"] = _plain(data)
+    python = data["python"]
     marked = set(python["differentiable_inputs"])
     inputs = tuple(
         Input(each["name"], Role(each["role"]), place in marked)
@@ -77,9 +80,8 @@ def _read(data: dict[str, Any], graph: _native.Graph) -> Blueprint:
     )
     convention = Convention.from_json(python["convention"])
     count = sum(each.role is Role.ARGUMENT for each in inputs)
-    if any(each.role is not Role.ARGUMENT for each in inputs[:count]):
-        raise UnsupportedError("Python takes only engines whose arguments are their first inputs")
-    if not convention.fits(count, len(outputs)):
+    is_in_order = all(each.role is Role.ARGUMENT for each in inputs[:count])
+    if not (is_in_order and convention.fits(count, len(outputs))):
         raise ValueError("its parameters and its result do not fit the graph")
     training = None if python["training"] is None else bool(python["training"])
     return Blueprint(
@@ -98,12 +100,24 @@ def _read_hosts(entries: list[dict[str, Any]]) -> tuple[Any, ...]:
     return tuple(map(host_from_json, entries))
 
 
+def _put_in_order(data: dict[str, Any], graph: _native.Graph) -> _native.Graph:
+    """A blueprint has its arguments and its results first, and a file need not."""
+    inputs, outputs = data["inputs"], data["outputs"]
+    taken = sorted(range(len(inputs)), key=lambda n: inputs[n]["role"] != Role.ARGUMENT)
+    given = sorted(range(len(outputs)), key=lambda n: outputs[n].get("writes") is not None)
+    if taken == sorted(taken) and given == sorted(given):
+        return graph
+    places = {old: new for new, old in enumerate(taken)}
+    data["inputs"] = [inputs[n] for n in taken]
+    data["outputs"] = [outputs[n] | {"writes": places.get(outputs[n].get("writes"))} for n in given]
+    sources, ends = graph.inputs(), graph.outputs()
+    return graph.extract(tuple(sources[n][0] for n in taken), tuple(ends[n][0] for n in given), True)
+
+
 def _plain(data: dict[str, Any]) -> dict[str, Any]:
     """Python's member for a file that has none. The graph alone says where gradients flow."""
     names = [each["name"] for each in data["inputs"] if each["role"] == Role.ARGUMENT]
     count = sum(each.get("writes") is None for each in data["outputs"])
-    if any(each.get("writes") is not None for each in data["outputs"][:count]):
-        raise UnsupportedError("Python takes only engines whose results come before their writes")
     return {
         "convention": Convention.of_tensors(names, count, single=count == 1).to_json(),
         "differentiable_inputs": range(len(names)),

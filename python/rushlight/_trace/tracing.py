@@ -168,7 +168,6 @@ class _Attempt:
                 results.add(name, met.traced.value, writes=index, differentiable=met.is_tracked)
         self._check_specs()
         no_gradient = self._first_barrier(results)
-        reads_mode = "training" in tracer.reach.attributes
         ids = [tuple(value.id for value in values) for values in (self._values, results.values)]
         return Blueprint(
             tape.native.extract(ids[0], ids[1], True),
@@ -177,8 +176,16 @@ class _Attempt:
             tuple(tape.hosts),
             Convention(self._examples.signature, self._examples.formals, structure),
             no_gradient,
-            training=self._owner.training if reads_mode and self._owner is not None else None,
+            training=self._training(),
         )
+
+    def _training(self) -> bool | None:
+        """None unless some code has asked for a module's mode."""
+        reach = self._tracer.reach
+        met = [source.value for source in reach.sources.values()]
+        modules = [each for each in met if issubclass(type(each), torch.nn.Module)]
+        flags = [each.training for each in modules]
+        return any(flags) if flags and "training" in reach.attributes else None
 
     def _add_weights(self) -> None:
         inputs = self._tracer.inputs
