@@ -17,7 +17,15 @@ _TAGS = {"int", "float", "complex", "torch", "device"}
 # PyTorch's own machinery: communication, debugging, and unchecked access to memory.
 _MACHINERY = {
     *("c10d", "c10d_functional", "c10d_functional_autograd", "dtensor", "fsdp", "symm_mem"),
-    *("debug_mode_ops", "debugprims", "export", "inductor", "profiler", "static_runtime", "streams"),
+    *(
+        "debug_mode_ops",
+        "debugprims",
+        "export",
+        "inductor",
+        "profiler",
+        "static_runtime",
+        "streams",
+    ),
 }
 
 # An operator that takes a string is taken to reach outside if it or the string is named so.

@@ -111,7 +111,9 @@ def _put_in_order(data: dict[str, Any], graph: _native.Graph) -> _native.Graph:
     data["inputs"] = [inputs[n] for n in taken]
     data["outputs"] = [outputs[n] | {"writes": places.get(outputs[n].get("writes"))} for n in given]
     sources, ends = graph.inputs(), graph.outputs()
-    return graph.extract(tuple(sources[n][0] for n in taken), tuple(ends[n][0] for n in given), True)
+    return graph.extract(
+        tuple(sources[n][0] for n in taken), tuple(ends[n][0] for n in given), True
+    )
 
 
 def _plain(data: dict[str, Any]) -> dict[str, Any]:
