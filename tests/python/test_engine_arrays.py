@@ -139,7 +139,7 @@ def test_engines_load_and_run_without_pytorch(tmp_path):
     rushlight.trace(tally, torch.ones(3)).save(tmp_path / "tally.rush")
     noise = rushlight.trace(lambda x: {"noisy": torch.randn_like(x)}, torch.ones(3))
     noise.save(tmp_path / "noise.rush")
-    hosted = quietly(rushlight.trace, lambda x: torch.linalg.det(x), torch.eye(2))
+    hosted = quietly(rushlight.trace, lambda x: x.det(), torch.eye(2))
     quietly(hosted.save, tmp_path / "hosted.rush")
     for name, tensor in {"x": x, "y": model(x), "scale": tally.scale}.items():
         np.save(tmp_path / name, tensor.detach().numpy())

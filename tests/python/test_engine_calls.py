@@ -272,7 +272,7 @@ def test_transforms_that_would_miss_the_run_are_refused():
     with pytest.raises(rushlight.Error, match=r"torch\.func"):
         torch.vmap(traced)(x[None])
     with pytest.raises(rushlight.Error, match=r"jit\.trace"):
-        torch.jit.trace(lambda x: traced(x), x)
+        torch.jit.trace(lambda x: traced(x) + 1, x)
     with forward_ad.dual_level(), pytest.raises(rushlight.Error, match="forward-mode"):
         traced(forward_ad.make_dual(x, x))
 

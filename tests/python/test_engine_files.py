@@ -71,7 +71,7 @@ def engine(model):
 
 @pytest.fixture(scope="module")
 def hosted():
-    traced = quietly(rushlight.trace, lambda x: torch.linalg.det(x), torch.eye(2))
+    traced = quietly(rushlight.trace, lambda x: x.det(), torch.eye(2))
     return quietly(rushlight.lower, traced)
 
 

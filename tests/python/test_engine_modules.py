@@ -218,7 +218,7 @@ def test_lower_warns_of_hooks_and_tracing_again_keeps_them():
 
 
 def test_lower_names_what_is_left_to_pytorch():
-    traced = quietly(rushlight.trace, lambda x: torch.linalg.det(x), torch.randn(3, 3))
+    traced = quietly(rushlight.trace, lambda x: x.det(), torch.randn(3, 3))
     with pytest.raises(rushlight.Error, match=r"fullgraph=True.*det.*test_engine_modules\.py"):
         rushlight.lower(traced, fullgraph=True)
     with pytest.warns(rushlight.Warning, match="det.* left to PyTorch") as caught:
