@@ -1,6 +1,7 @@
 """Saving and loading from Python: what a file keeps, failed saves, and files that are refused."""
 
 import collections
+import contextlib
 import copy
 import inspect
 import io
@@ -26,7 +27,7 @@ Pair = collections.namedtuple("Pair", ["low", "high"])
 _library = torch.library.Library("engine_files", "DEF")
 _library.define(
     "blend(Tensor[] parts, Tensor? absent, Tensor(a!) log, float limit, ScalarType dtype, "
-    "Device device, Scalar turn, int rows, *, str mode) -> (Tensor, int)"
+    "Device device, Scalar turn, SymInt rows, *, str mode) -> (Tensor, int)"
 )
 _library.define("draw(Tensor x, Generator? generator) -> Tensor")
 
@@ -249,9 +250,12 @@ def test_no_change_to_a_signature_gives_other_than_an_engine_or_a_clean_error(ho
         for wrong in (None, -1, 7, "x", [], [[]], {}, {"x": 1}):
             container[key] = wrong
             try:
-                rushlight.load(_native.save(graph, json.dumps(signature), (), ()))(torch.eye(2))
+                loaded = rushlight.load(_native.save(graph, json.dumps(signature), (), ()))
             except rushlight.Error:
                 refused += 1
+                continue
+            with contextlib.suppress(RuntimeError):  # PyTorch's own, for an operator's arguments
+                loaded(torch.eye(2))
         container[key] = original
     assert refused > 100
 

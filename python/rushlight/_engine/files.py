@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -77,7 +78,7 @@ def _bytes_of(source: object) -> _Bytes:
 
 
 def _is_text(file: object) -> bool:
-    return isinstance(getattr(file, "encoding", None), str)
+    return isinstance(file, io.TextIOBase) or isinstance(getattr(file, "encoding", None), str)
 
 
 @contextlib.contextmanager

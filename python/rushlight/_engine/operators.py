@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rushlight._capture.hosts import Count, Host, Operand, Packing
+from rushlight._capture.trees import leaves
 from rushlight._engine import constants
 from rushlight._errors import UnsupportedError
 
@@ -92,11 +93,17 @@ def host_from_json(data: dict[str, Any]) -> Host:
     if "args" not in data:
         raise UnsupportedError(f"the engine calls '{name}', which only a C program can provide")
     kwargs = {key: _decode(value) for key, value in data["kwargs"].items()}
+    arguments = tuple(map(_decode, data["args"])), kwargs
+    written = list(map(_index, data["written"]))
+    read = {each.index for each in leaves(arguments) if isinstance(each, Operand | Count)}
+    tensors = {each.index for each in leaves(arguments) if isinstance(each, Operand)}
+    if read != set(range(len(read))) or not tensors.issuperset(written):
+        raise ValueError(f"the operands of {name} are misnumbered")
     return Host(
         name,
         _resolve(name, data["overload"]),
-        (tuple(map(_decode, data["args"])), kwargs),
-        list(map(_index, data["written"])),
+        arguments,
+        written,
         list(map(_decode, data["results"])),
         str(data["reason"]),
         str(data["origin"]),
