@@ -285,8 +285,8 @@ def test_a_file_without_pythons_part_has_a_plain_signature():
 def test_an_operator_left_to_pytorch_keeps_its_arguments(duplicate):
     def function(x, log):
         blend, cpu = torch.ops.engine_files.blend, torch.device("cpu")
-        arguments = math.inf, torch.float64, cpu, 2j, x.shape[0]
-        y, parts = blend([x.t(), x.t().sin()], None, log, *arguments, mode="sum")
+        arguments = math.inf, torch.float32, cpu, 2j, x.shape[0]
+        y, parts = blend([x.t().double(), x.t().sin()], None, log, *arguments, mode="sum")
         return y * parts + torch.fft.fft(x).abs().sum()
 
     examples, sizes = (torch.randn(2, 3), torch.zeros(1)), ({0: torch.export.Dim("n")}, None)
