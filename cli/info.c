@@ -107,16 +107,20 @@ static void show_abridged(const char *value, text *out) {
 }
 
 static void show_metadata(const rush_engine *e, text *out) {
+    enum { ENTRIES_SHOWN = 20 };
     rush_metadata entry;
     size_t width = 0;
-    for (size_t i = 0; rush_engine_metadata_at(e, i, &entry) == RUSH_OK; i++)
+    for (size_t i = 0; i < ENTRIES_SHOWN && rush_engine_metadata_at(e, i, &entry) == RUSH_OK; i++)
         width = wider(width, entry.key);
-    for (size_t i = 0; rush_engine_metadata_at(e, i, &entry) == RUSH_OK; i++) {
+    for (size_t i = 0; i < ENTRIES_SHOWN && rush_engine_metadata_at(e, i, &entry) == RUSH_OK; i++) {
         text_append(out, "%s", i == 0 ? "\nMetadata\n" : "");
         show_label(out, entry.key, width);
         show_abridged(entry.value, out);
         text_append(out, "\n");
     }
+    size_t count = rush_engine_metadata_count(e);
+    if (count > ENTRIES_SHOWN)
+        text_append(out, "  ... and %zu more, which --json gives\n", count - ENTRIES_SHOWN);
 }
 
 static void show_engine(const char *path, const rush_engine *e, text *out) {

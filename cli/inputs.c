@@ -152,9 +152,9 @@ static outcome take_all_stored(inputs *all, const tensor_file *file) {
 
 static outcome take_tensors(inputs *all, size_t index, const char *path, const contents *bytes) {
     tensor_file file = {.path = path, .source = source_of_memory(bytes->bytes, bytes->size)};
-    outcome code = blame(safetensors_open(&file.source, &file.header), BAD_INPUT);
+    outcome code = blame(fail_in(path, safetensors_open(&file.source, &file.header)), BAD_INPUT);
     if (code == BAD_INPUT)
-        fail(RUSH_INVALID, "%s is neither .npy nor sound safetensors: %s", path, rush_last_error());
+        fail(RUSH_INVALID, "%s; --input takes safetensors and .npy files", rush_last_error());
     if (code == DONE)
         code = index == NO_INPUT ? take_all_stored(all, &file) : take_one_stored(all, index, &file);
     safetensors_close(&file.header);

@@ -115,42 +115,18 @@ static outcome save(const char *path, const named_tensor *tensors, size_t count)
     return code;
 }
 
-/* A written argument's new value has the argument's name, which a result may have too. */
-static const char *distinct_name(const rush_outputs *outputs, size_t index, const char *name,
-                                 arena *memory) {
-    static const char suffix[] = ".written";
-    if (rush_outputs_find(outputs, name) == rush_outputs_get(outputs, index))
-        return name;
-    size_t length = strlen(name);
-    char *longer = arena_new(memory, length + sizeof suffix, 1);
-    if (longer) {
-        memcpy(longer, name, length + 1);
-        memcpy(longer + length, suffix, sizeof suffix);
-    }
-    return longer;
-}
-
-static outcome name_and_save(const char *path, const rush_engine *e, const rush_outputs *outputs,
-                             arena *memory) {
+outcome outputs_write(const char *path, const rush_engine *e, const rush_outputs *outputs) {
     size_t count = rush_outputs_count(outputs);
-    named_tensor *tensors = arena_new(memory, count, sizeof *tensors);
+    named_tensor *tensors = memory_new(count, sizeof *tensors);
     if (!tensors)
         return OUT_OF_MEMORY;
-    for (size_t i = 0; i < count; i++) {
-        rush_spec spec;
-        ATTEMPT(blame(rush_engine_output_spec(e, i, &spec), BAD_ENGINE));
+    rush_spec spec;
+    for (size_t i = 0; i < count && rush_engine_output_spec(e, i, &spec) == RUSH_OK; i++) {
         const rush_tensor *t = rush_outputs_get(outputs, i);
-        tensors[i].name = distinct_name(outputs, i, spec.name, memory);
+        tensors[i].name = spec.name;
         tensors[i].tensor = (tensor){t->data, layout_dense(t->dtype, t->rank, t->shape, NULL)};
-        if (!tensors[i].name)
-            return OUT_OF_MEMORY;
     }
-    return save(path, tensors, count);
-}
-
-outcome outputs_write(const char *path, const rush_engine *e, const rush_outputs *outputs) {
-    arena memory = {0};
-    outcome code = name_and_save(path, e, outputs, &memory);
-    arena_free(&memory);
+    outcome code = save(path, tensors, count);
+    memory_free(tensors);
     return code;
 }
