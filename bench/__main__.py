@@ -3,6 +3,7 @@
 Examples:
   python -m bench                           everything
   python -m bench training                  the training steps, and the cost of hooks
+  python -m bench engines                   engine files, the C library and the executable
   python -m bench bert --quick --profile    one workload against ONNX Runtime, kernel by kernel
 
 """
@@ -18,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from bench import cold_start, hooks, machine, race, report, worker
+from bench import cold_start, engines, hooks, machine, race, report, worker
 from bench.peers import PEERS, Peer, Setting
 from bench.results import Results
 from bench.steps import STEPS
@@ -26,7 +27,7 @@ from bench.store import Store
 from bench.workloads import WORKLOADS
 
 NAMED = {**WORKLOADS, **STEPS, hooks.NAME: WORKLOADS[hooks.WORKLOAD]}
-GROUPS = {"inference": list(WORKLOADS), "training": [*STEPS, hooks.NAME]}
+GROUPS = {"inference": list(WORKLOADS), "training": [*STEPS, hooks.NAME], engines.NAME: []}
 QUICK_PEERS = ["ort", "ort_fused", "live", "frozen"]
 QUICK_TRAINING_PEERS = ["eager", "live"]
 PACKAGES = ["torch", "transformers", "onnxruntime", "openvino"]
@@ -62,6 +63,13 @@ def parse_arguments() -> argparse.Namespace:
         help="keeps models and ONNX exports; default $RUSHLIGHT_BENCH_CACHE or build/bench",
     )
     add(
+        "--build",
+        type=Path,
+        metavar="FOLDER",
+        default="build/release",
+        help="holds the shared library and the executable; default %(default)s",
+    )
+    add(
         "--reuse-inductor",
         action="store_true",
         help="keep Inductor's code in the cache too, and mark its compile times as cached",
@@ -70,6 +78,7 @@ def parse_arguments() -> argparse.Namespace:
     chosen = [each for name in options.workloads or GROUPS for each in GROUPS.get(name, [name])]
     if unknown := [name for name in chosen if name not in NAMED]:
         parser.error(f"no workload is named {unknown[0]}; choose from {names}")
+    options.engines = engines.NAME in (options.workloads or GROUPS)
     options.workloads = list(dict.fromkeys(chosen))
     options.rounds = options.rounds or (3 if options.quick else 15)
     return options
@@ -84,7 +93,8 @@ def installed_version(package: str) -> str:
 
 def measure(options: argparse.Namespace, scratch: Path) -> Results:
     workloads = [NAMED[name] for name in options.workloads]
-    worker.preload(["bench.race", *(workload.module for workload in workloads)])
+    used = workloads + (engines.MODELS if options.engines else [])
+    worker.preload(["bench.race", *(workload.module for workload in used)])
     meter = machine.PeakMeter(scratch, options.threads)
     results = Results(
         machine=machine.describe(),
@@ -110,6 +120,12 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
                 race.progress(f"  cold start, {peer}")
                 start = cold_start.measure(workload, peer, store, options.threads)
                 results.cold_starts.append(start)
+    if options.engines:
+        race.progress("Engines")
+        bench = engines.Bench(
+            options.build, options.cache, scratch, options.threads, options.rounds
+        )
+        results.engines = engines.measure(bench)
     return results
 
 
@@ -126,7 +142,8 @@ def rushlight_failed(results: Results) -> bool:
         for peer, measurement in each.peers.items()
         if PEERS[peer].package == "rushlight"
     ]
-    return any(each and each.failure for each in (*ours, *results.cold_starts, results.hooks))
+    others = [*results.cold_starts, results.hooks, results.engines]
+    return any(each and each.failure for each in (*ours, *others))
 
 
 def main() -> int:

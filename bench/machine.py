@@ -18,14 +18,18 @@ def describe() -> str:
     return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
 
 
+def build_program(program: Path, *flags: str | Path) -> None:
+    """Compiles this folder's C file of the same name."""
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    source = Path(__file__).with_name(f"{program.name}.c")
+    subprocess.run([*compiler, "-O2", source, *flags, "-o", program], check=True)
+
+
 class PeakMeter:
     def __init__(self, folder: Path, threads: int) -> None:
         self.program = folder / "fma_peak"
         self.environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-        compiler = shlex.split(os.environ.get("CC", "cc"))
-        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"]
-        source = Path(__file__).with_name("fma_peak.c")
-        subprocess.run([*compiler, *flags, source, "-o", self.program], check=True)
+        build_program(self.program, "-march=native", "-ffp-contract=fast", "-fopenmp")
 
     def measure(self) -> Peak:
         output = subprocess.check_output([self.program], env=self.environment, text=True)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bench.ort import create_session
 from bench.store import Store
 
 
@@ -99,13 +100,7 @@ class OnnxRuntime(Runner):
         self.path = setting.store.onnx_path(fused)
 
     def compile(self, x: Tensor) -> Callable[[], Any]:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = self.setting.threads
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-        options.log_severity_level = 4  # errors arrive as exceptions
-        session = onnxruntime.InferenceSession(self.path, options, ["CPUExecutionProvider"])
+        session = create_session(self.path, self.setting.threads)
         return partial(session.run, [session.get_outputs()[0].name], {"x": x.numpy()})
 
     def output(self, result: Any) -> Tensor:

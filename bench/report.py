@@ -5,7 +5,7 @@ from statistics import geometric_mean, median, quantiles
 
 from bench import targets
 from bench.peers import PEERS
-from bench.results import Measurement, Race, Results
+from bench.results import Engines, FirstAnswers, Measurement, Race, Results
 
 RIVALS = {
     "eager": ("eager",),
@@ -27,7 +27,8 @@ def markdown(results: Results, brief: bool) -> str:
         sections += [_times(steps, "training step"), _step_speedups(steps), _step_memory(steps)]
         if not brief:
             sections += [_first_steps(steps), _gradient_errors(steps)]
-    sections += [_hooks(results), "" if brief else _verdicts(results)]
+    sections += [_hooks(results), *_engines(results.engines or Engines())]
+    sections += ["" if brief else _verdicts(results)]
     sections += [*_profiles(results), _failures(results)]
     return "\n\n".join(section for section in sections if section) + "\n"
 
@@ -193,6 +194,43 @@ def _cold_starts(results: Results) -> str:
     return _table("Cold start in milliseconds", note, rows)
 
 
+def _engines(engines: Engines) -> Iterator[str]:
+    if library := engines.library:
+        size, needs = library.stripped_bytes / 1e6, ", ".join(library.needs)
+        yield f"## The library\n\nStripped, it is {size:.2f} MB. It needs {needs}."
+    if engines.first_answers:
+        yield _first_answers(engines.first_answers)
+    if engines.plannings:
+        rows = [["model", "median", "slowest"]]
+        for plans in engines.plannings:
+            costs = median(plans.seconds), max(plans.seconds)
+            rows.append([plans.title, *(_figure(seconds * 1e3) for seconds in costs)])
+        note = "The time outside kernels in a shape's first run, less that in its second."
+        yield _table("Milliseconds to plan a new shape", note, rows)
+    if engines.speeds:
+        rows = [["workload", "ms frozen", "engine's time over that", "its quartiles"]]
+        for speed in engines.speeds:
+            low, ratio, high = quantiles(speed.ratios, method="inclusive")
+            frozen = _figure(median(speed.frozen) * 1e3)
+            rows.append([speed.title, frozen, f"{ratio:.3f}", f"{low:.3f} to {high:.3f}"])
+        note = "The median over pairs of samples in one process. The engine has dynamic sizes."
+        yield _table("A loaded engine beside `freeze=True`", note, rows)
+
+
+def _first_answers(first: FirstAnswers) -> str:
+    rows = [["peer", "seconds", "peak MiB", "peak over the weights"]]
+    for peer, rounds in first.seconds.items():
+        title = PEERS[peer].title if peer in PEERS else "`rushlight run`"
+        peak = first.peak_bytes[peer]
+        memory = [f"{peak / 2**20:.0f}", f"{peak / first.weight_bytes:.2f}"]
+        rows.append([title, _figure(median(rounds)), *memory])
+    note = (
+        "The executable's whole process, beside ONNX Runtime's creation of a session and one run,\n"
+        "without Python's start and imports."
+    )
+    return _table(f"From a file to the first answer of {first.title}", note, rows)
+
+
 def _verdicts(results: Results) -> str:
     words = {True: "met", False: "MISSED", None: "not measured"}
     lines = [
@@ -201,7 +239,7 @@ def _verdicts(results: Results) -> str:
         for verdict in targets.judge(results)
     ]
     note = f"An inference workload at {targets.NEAR_PEAK:.0%} of the FMA peak has met its ratio."
-    return "\n".join(["## Targets", "", note, "", *lines])
+    return "\n".join(["## Targets", "", *([note, ""] if results.races else []), *lines])
 
 
 def _profiles(results: Results) -> Iterator[str]:
@@ -225,4 +263,6 @@ def _failures(results: Results) -> str:
     ]
     if results.hooks and results.hooks.failure:
         lines.append(f"- {results.hooks.title}, hooks: {results.hooks.failure}")
+    if results.engines and results.engines.failure:
+        lines.append(f"- Engines: {results.engines.failure}")
     return "\n".join(["## Failures", "", *lines]) if lines else ""

@@ -92,6 +92,55 @@ class HookCost:
 
 
 @dataclass
+class Library:
+    stripped_bytes: int
+    needs: list[str]  # the shared libraries that it links
+
+
+@dataclass
+class FirstAnswers:
+    """Fresh processes that each load a model's file and answer once. The dicts are by peer."""
+
+    title: str
+    weight_bytes: int
+    seconds: dict[str, list[float]] = field(default_factory=dict)  # of each round
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def share_of_rival(self) -> float:
+        """The median of the executable's time over the fastest other peer's in the same round."""
+        rivals = [rounds for peer, rounds in self.seconds.items() if peer != "engine"]
+        pairs = zip(self.seconds["engine"], min(rivals, key=median), strict=True)
+        return median(ours / theirs for ours, theirs in pairs)
+
+
+@dataclass
+class Planning:
+    title: str
+    seconds: list[float]  # what each new shape cost
+
+
+@dataclass
+class EngineSpeed:
+    """Pairs of neighbouring samples, one of `freeze=True` and one of a loaded engine."""
+
+    title: str
+    frozen: list[float]  # seconds per call
+    ratios: list[float]  # the engine's time over that
+
+
+@dataclass
+class Engines:
+    """If `failure` is set, this holds what was measured before it."""
+
+    failure: str | None = None
+    library: Library | None = None
+    first_answers: FirstAnswers | None = None
+    plannings: list[Planning] = field(default_factory=list)
+    speeds: list[EngineSpeed] = field(default_factory=list)
+
+
+@dataclass
 class Results:
     machine: str
     threads: int
@@ -101,3 +150,4 @@ class Results:
     cold_starts: list[ColdStart] = field(default_factory=list)
     steps: list[Race] = field(default_factory=list)
     hooks: HookCost | None = None
+    engines: Engines | None = None

@@ -1,11 +1,12 @@
 """The speed that Rushlight promises, and whether a run's results reach it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import geometric_mean, median
 
 from bench.peers import PEERS
-from bench.results import HookCost, Race, Results
+from bench.results import Engines, HookCost, Race, Results
 from bench.steps import STEPS
 from bench.workloads import WORKLOADS
 
@@ -13,6 +14,12 @@ ORT = ("ort", "ort_fused")  # the faster of the two counts
 NEAR_PEAK = 0.85  # a workload at this share of the FMA peak has met its ratio
 MEAN_SPEEDUP = 1.2
 HOOK_COST = 0.05
+LIBRARY_BYTES = 3_000_000
+SYSTEM_LIBRARY = re.compile(r"lib(c|m|pthread|gomp|omp)\.so|ld-linux")
+FIRST_ANSWER_SHARE = 0.5
+MEMORY_OVER_WEIGHTS = 1.2
+PLANNING_SECONDS = 0.002
+ENGINE_NOISE = 0.03  # how far two copies of one program can differ, by where their weights lie
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,8 @@ def judge(results: Results) -> Iterator[Verdict]:
         yield from _judge_step(race)
     if results.hooks:
         yield _judge_hooks(results.hooks)
+    if results.engines:
+        yield from _judge_engines(results.engines)
 
 
 def _judge_step(race: Race) -> Iterator[Verdict]:
@@ -67,6 +76,45 @@ def _judge_hooks(cost: HookCost) -> Verdict:
         return Verdict(target, False, "it failed")
     extra = median(cost.extras)
     return Verdict(target, extra < HOOK_COST, f"{extra:+.1%}")
+
+
+def _judge_engines(engines: Engines) -> Iterator[Verdict]:
+    if engines.failure:
+        yield Verdict("Engines: each is saved, loaded and right", False, "one failed")
+        return
+    assert engines.library
+    assert engines.first_answers
+    size = engines.library.stripped_bytes
+    foreign = [name for name in engines.library.needs if not SYSTEM_LIBRARY.match(name)]
+    yield Verdict(
+        f"The stripped library is under {LIBRARY_BYTES / 1e6:g} MB, and needs only libc, libm and "
+        "OpenMP",
+        size < LIBRARY_BYTES and not foreign,
+        ", and needs ".join([f"{size / 1e6:.2f} MB", *foreign]),
+    )
+    first = engines.first_answers
+    yield Verdict(
+        f"{first.title}: the executable's first answer takes at most {FIRST_ANSWER_SHARE:.0%} of "
+        "ONNX Runtime's time",
+        first.share_of_rival <= FIRST_ANSWER_SHARE,
+        f"{first.share_of_rival:.0%}",
+    )
+    memory = first.peak_bytes["engine"] / first.weight_bytes
+    yield Verdict(
+        f"{first.title}: the executable's memory is under {MEMORY_OVER_WEIGHTS} times the weights",
+        memory < MEMORY_OVER_WEIGHTS,
+        f"{memory:.2f}",
+    )
+    costs = {each.title: median(each.seconds) for each in engines.plannings}
+    yield _every(
+        f"Planning a new shape costs under {PLANNING_SECONDS * 1e3:g} ms",
+        [Check(s < PLANNING_SECONDS, f"{title} {s * 1e3:.2f} ms") for title, s in costs.items()],
+    )
+    extras = {each.title: median(each.ratios) - 1 for each in engines.speeds}
+    yield _every(
+        f"An engine is as fast as `freeze=True`, to within {ENGINE_NOISE:.0%}",
+        [Check(x <= ENGINE_NOISE, f"{title} takes {x:.0%} longer") for title, x in extras.items()],
+    )
 
 
 def _judge_inference(results: Results) -> Iterator[Verdict]:

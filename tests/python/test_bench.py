@@ -8,7 +8,19 @@ import pytest
 import torch
 
 from bench import report, targets
-from bench.results import ColdStart, HookCost, Measurement, Peak, Race, Results
+from bench.results import (
+    ColdStart,
+    Engines,
+    EngineSpeed,
+    FirstAnswers,
+    HookCost,
+    Library,
+    Measurement,
+    Peak,
+    Planning,
+    Race,
+    Results,
+)
 from bench.trial import allocated_bytes, checked_error, checked_gradient_error, forget_peak
 from bench.workloads import WORKLOADS
 
@@ -91,6 +103,34 @@ def test_hooks_are_judged_by_the_median_pair_of_calls(cost, met):
     run = Results("a CPU", 2, {}, Peak(100, "AVX2"), hooks=cost)
     assert [verdict.met for verdict in targets.judge(run)] == [met]
     assert ("MISSED" not in report.markdown(run, brief=False)) == met
+
+
+def engines(size=2e6, needs="libm.so.6", first=0.9, peak=119, plan=0.0019, ratio=1.02):
+    seconds = {"engine": [first], "ort": [3.0], "ort_fused": [2.0]}
+    return Engines(
+        library=Library(size, ["libc.so.6", needs]),
+        first_answers=FirstAnswers("BERT", 100, seconds, dict.fromkeys(seconds, peak)),
+        plannings=[Planning("BERT", [0.001, plan, 0.01])],
+        speeds=[EngineSpeed("MLP", [1, 1, 1], [0.9, ratio, 2])],
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "missed"),
+    [
+        ({}, []),
+        ({"size": 3.1e6}, [0]),
+        ({"needs": "libmvec.so.1"}, [0]),
+        ({"first": 1.1}, [1]),
+        ({"peak": 121}, [2]),
+        ({"plan": 0.0021}, [3]),
+        ({"ratio": 1.04}, [4]),
+    ],
+)
+def test_each_target_for_engines_is_missed_by_its_own_figure_alone(changes, missed):
+    run = Results("a CPU", 2, {}, Peak(100, "AVX2"), engines=engines(**changes))
+    assert [verdict.met for verdict in targets.judge(run)] == [i not in missed for i in range(5)]
+    assert report.markdown(run, brief=False).count("MISSED") == len(missed)
 
 
 def test_a_ratio_is_taken_within_each_round():
