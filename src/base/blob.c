@@ -203,37 +203,49 @@ static const form *find_form(const blob *b, const blob_packing *packing, const v
     return NULL;
 }
 
-static status see_plain(blob *b, const void **plain) {
-    if (!b->plain && b->reader)
-        return b->reader->lend(b->reader, plain);
+static void pack_loan(void *context, const blob_piece *piece) {
+    const form *f = context;
+    f->packing->pack(f->key, piece->bytes, f->packed);
+}
+
+static void pack_piece_of_loan(void *context, const blob_piece *piece) {
+    const form *f = context;
+    f->packing->pack_piece(f->key, piece, f->packed);
+}
+
+static status fill_form(blob *b, form *f) {
+    bool was_dropped = !b->plain;
+    if (was_dropped && b->reader) {
+        size_t unit = f->packing->unit ? f->packing->unit(f->key) : 0;
+        return unit > 0 ? b->reader->lend(b->reader, unit, pack_piece_of_loan, f)
+                        : b->reader->lend(b->reader, b->bytes, pack_loan, f);
+    }
     TRY(restore_plain(b));
-    *plain = b->plain;
+    f->packing->pack(f->key, b->plain, f->packed);
+    if (was_dropped)
+        drop_plain(b);
     return RUSH_OK;
 }
 
 static status add_form(blob *b, const blob_packing *packing, const void *key, size_t key_bytes,
                        size_t bytes) {
-    bool was_dropped = !b->plain;
-    const void *plain = NULL;
     form *f = memory_new(1, sizeof *f + key_bytes);
-    void *packed = f ? data_new(bytes) : NULL;
-    status outcome = packed ? see_plain(b, &plain) : RUSH_NO_MEMORY;
-    if (outcome != RUSH_OK) {
-        data_free(packed);
-        memory_free(f);
-        return outcome;
-    }
+    if (!f)
+        return RUSH_NO_MEMORY;
     f->next = b->forms;
     f->packing = packing;
-    f->packed = packed;
+    f->packed = data_new(bytes);
     f->key_bytes = key_bytes;
     if (key_bytes > 0)
         memcpy(f->key, key, key_bytes);
-    packing->pack(f->key, plain, packed);
-    b->forms = f;
-    if (was_dropped)
-        drop_plain(b);
-    return RUSH_OK;
+    status outcome = f->packed ? fill_form(b, f) : RUSH_NO_MEMORY;
+    if (outcome == RUSH_OK) {
+        b->forms = f;
+    } else {
+        data_free(f->packed);
+        memory_free(f);
+    }
+    return outcome;
 }
 
 status blob_form(blob *b, const blob_packing *packing, const void *key, size_t key_bytes,

@@ -17,13 +17,22 @@ typedef struct blob blob;
 status blob_new(size_t bytes, blob **result, void **data);
 status blob_borrow(const void *data, size_t bytes, blob **result);
 
+/* Some of a blob's plain bytes. */
+typedef struct blob_piece {
+    const void *bytes;
+    size_t offset, size;
+} blob_piece;
+
+typedef void (*blob_consumer)(void *context, const blob_piece *piece);
+
 /* Fetches a blob's bytes from elsewhere, as often as they are wanted. */
 typedef struct blob_reader blob_reader;
 
 struct blob_reader {
     status (*read)(blob_reader *self, void *plain);
-    /* The same into the reader's own memory, which is good until any blob's next loan. */
-    status (*lend)(blob_reader *self, const void **plain);
+    /* Shows them in order, from the reader's own memory. Each piece but the last is a multiple of
+     * `unit`. If this fails, the pieces so far may have been wrong. */
+    status (*lend)(blob_reader *self, size_t unit, blob_consumer consume, void *context);
 };
 
 /* A blob that holds plain bytes only while it is pinned, and packs straight from a loan. It belongs
@@ -55,6 +64,10 @@ typedef struct blob_packing {
     void (*pack)(const void *key, const void *plain, void *packed);
     /* Writes every plain byte. NULL when the form loses some. */
     void (*unpack)(const void *key, const void *packed, void *plain);
+    /* Optional, so that a large weight need never be whole in plain form: the bytes at whose
+     * multiples it can be cut, or 0 if it cannot, and how to pack one such piece. */
+    size_t (*unit)(const void *key);
+    void (*pack_piece)(const void *key, const blob_piece *piece, void *packed);
 } blob_packing;
 
 /* Finds or makes a form of `bytes` bytes, which lives as long as the blob. */

@@ -56,10 +56,13 @@ void pack_weights(const dense_kernels *k, const weight_layout *l, const float *d
     }
 }
 
+/* Some columns of each matrix, from the start of a panel. Both pointers are to the first of them.
+ */
 typedef struct packing_job {
     const panels_key *key;
     const float *plain;
     float *packed;
+    int64_t columns;
 } packing_job;
 
 static void pack_share(const void *params, int64_t share, int64_t shares) {
@@ -68,9 +71,9 @@ static void pack_share(const void *params, int64_t share, int64_t shares) {
     const weight_layout *l = &job->key->layout;
     const int64_t depth = l->channels * l->taps;
     const int64_t width = panel_width(k, l->columns);
-    const int64_t panels = piece_count(l->columns, width);
+    const int64_t panels = piece_count(job->columns, width);
     const int64_t first = share_start(panels, shares, share) * width;
-    const int64_t end = smaller_of(l->columns, share_start(panels, shares, share + 1) * width);
+    const int64_t end = smaller_of(job->columns, share_start(panels, shares, share + 1) * width);
     for (int64_t i = 0; i < l->count && first < end; i++)
         pack_weights(k, l, job->plain + i * l->matrix_stride + first * l->column_stride, 0, depth,
                      end - first,
@@ -78,14 +81,34 @@ static void pack_share(const void *params, int64_t share, int64_t shares) {
 }
 
 /* Most of the time goes to the first touch of each page, which threads share well. */
+static void run_packing(const packing_job *job) {
+    const weight_layout *l = &job->key->layout;
+    if (l->channels * l->taps * job->columns < SHARED_PACKING_FLOATS)
+        pack_share(job, 0, 1);
+    else
+        cpu_share_out(pack_share, job);
+}
+
 static void pack_panels(const void *key, const void *plain, void *packed) {
     const panels_key *p = key;
+    run_packing(&(packing_job){p, (const float *)((const char *)plain + p->offset), packed,
+                               p->layout.columns});
+}
+
+/* In a weight that fills its blob one column after another, each panel is a run of its bytes. */
+static size_t panel_bytes(const void *key) {
+    const panels_key *p = key;
     const weight_layout *l = &p->layout;
-    const packing_job job = {p, (const float *)((const char *)plain + p->offset), packed};
-    if (l->channels * l->taps * l->columns < SHARED_PACKING_FLOATS)
-        pack_share(&job, 0, 1);
-    else
-        cpu_share_out(pack_share, &job);
+    if (l->count != 1 || l->column_stride != l->channels * l->taps)
+        return 0;
+    return (size_t)(panel_width(p->kernels, l->columns) * l->column_stride) * sizeof(float);
+}
+
+static void pack_some_panels(const void *key, const blob_piece *piece, void *packed) {
+    const panels_key *p = key;
+    const int64_t columns = (int64_t)(piece->size / sizeof(float)) / p->layout.column_stride;
+    run_packing(
+        &(packing_job){p, piece->bytes, (float *)packed + piece->offset / sizeof(float), columns});
 }
 
 static void unpack_panels(const void *key, const void *packed, void *plain) {
@@ -151,8 +174,8 @@ const constant *constant_weights(value n) {
 
 status prepare_panels(const dense_kernels *k, const constant *c, const weight_layout *l,
                       prepared *result) {
-    static const blob_packing whole = {pack_panels, unpack_panels};
-    static const blob_packing part = {pack_panels, NULL};
+    static const blob_packing whole = {pack_panels, unpack_panels, panel_bytes, pack_some_panels};
+    static const blob_packing part = {.pack = pack_panels};
     const panels_key key = {.kernels = k, .offset = (int64_t)c->offset, .layout = *l};
     int64_t floats = l->count * packed_floats(k, l->channels * l->taps, l->columns);
     TRY(blob_form(c->blob, fills_blob(c) ? &whole : &part, &key, sizeof key,
@@ -163,8 +186,8 @@ status prepare_panels(const dense_kernels *k, const constant *c, const weight_la
 
 status prepare_reordered(const constant *c, const layout *l, const uint8_t *order,
                          prepared *result) {
-    static const blob_packing whole = {pack_reordered, unpack_reordered};
-    static const blob_packing part = {pack_reordered, NULL};
+    static const blob_packing whole = {.pack = pack_reordered, .unpack = unpack_reordered};
+    static const blob_packing part = {.pack = pack_reordered};
     const layout dense = layout_dense(RUSH_F32, l->rank, l->shape, order);
     reordered_key key = {.offset = (int64_t)c->offset, .rank = l->rank};
     for (int axis = 0; axis < l->rank; axis++) {

@@ -62,8 +62,8 @@ uint64_t xxh64(const void *bytes, size_t size, uint64_t seed) {
 }
 
 typedef struct job {
-    const source *from; /* NULL if the bytes are there already */
-    uint64_t offset;
+    const checked_reader *reader; /* NULL if the bytes are there already */
+    size_t first_block;
     char *bytes;
     size_t size;
     _Atomic uint64_t sum;
@@ -71,13 +71,14 @@ typedef struct job {
 } job;
 
 static status sum_share(job *j, size_t share, size_t shares) {
+    const checked_reader *r = j->reader;
     size_t blocks = (j->size + CHECKSUM_BLOCK - 1) / CHECKSUM_BLOCK;
     for (size_t block = blocks * share / shares; block < blocks * (share + 1) / shares; block++) {
         size_t at = block * CHECKSUM_BLOCK;
         size_t size = j->size - at < CHECKSUM_BLOCK ? j->size - at : CHECKSUM_BLOCK;
-        if (j->from)
-            TRY(source_read(j->from, j->offset + at, size, j->bytes + at));
-        atomic_fetch_add_explicit(&j->sum, xxh64(j->bytes + at, size, block), memory_order_relaxed);
+        if (r)
+            TRY(source_read(r->from, r->start + r->done + at, size, j->bytes + at));
+        j->sum += xxh64(j->bytes + at, size, j->first_block + block);
     }
     return RUSH_OK;
 }
@@ -105,10 +106,11 @@ uint64_t checksum_of(const void *bytes, size_t size) {
     return j.sum;
 }
 
-status checksum_read(const source *from, uint64_t offset, size_t size, void *to, uint64_t *result) {
-    job j = {.from = from, .offset = offset, .bytes = to, .size = size};
+status checksum_read(checked_reader *r, size_t size, void *to) {
+    job j = {.reader = r, .first_block = r->done / CHECKSUM_BLOCK, .bytes = to, .size = size};
     TRY(run_job(&j));
-    *result = j.sum;
+    r->done += size;
+    r->sum += j.sum;
     return RUSH_OK;
 }
 

@@ -9,9 +9,18 @@ enum { CHECKSUM_BLOCK = 1 << 18, CHECKSUM_DIGITS = 16 };
 
 uint64_t xxh64(const void *bytes, size_t size, uint64_t seed);
 
-/* Both use the default count of threads. */
+/* This and the next use the default count of threads. */
 uint64_t checksum_of(const void *bytes, size_t size);
-status checksum_read(const source *from, uint64_t offset, size_t size, void *to, uint64_t *result);
+
+/* The checksum of a range of a source, so far. */
+typedef struct checked_reader {
+    const source *from;
+    uint64_t start;
+    size_t done; /* a multiple of the block, until the last read */
+    uint64_t sum;
+} checked_reader;
+
+status checksum_read(checked_reader *r, size_t size, void *to);
 
 /* Lower-case hexadecimal, not terminated. */
 void checksum_spell(uint64_t checksum, char digits[CHECKSUM_DIGITS]);

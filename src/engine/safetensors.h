@@ -36,7 +36,7 @@ typedef struct stored_tensor {
 status stored_tensor_check(const stored_tensor *t);
 
 /* Makes each bool that was read 0 or 1, as kernels expect. */
-void stored_tensor_normalize(const stored_tensor *t, void *elements);
+void stored_tensor_normalize(const stored_tensor *t, void *elements, size_t size);
 
 /* A file's header. A zeroed one is empty. */
 typedef struct safetensors {

@@ -235,11 +235,11 @@ status stored_tensor_check(const stored_tensor *t) {
                 t->dtype_name);
 }
 
-void stored_tensor_normalize(const stored_tensor *t, void *elements) {
+void stored_tensor_normalize(const stored_tensor *t, void *elements, size_t size) {
     if (!t->is_supported || t->layout.dtype != RUSH_BOOL)
         return;
     unsigned char *truths = elements;
-    for (size_t i = 0; i < t->size; i++)
+    for (size_t i = 0; i < size; i++)
         truths[i] = truths[i] != 0;
 }
 
@@ -254,7 +254,7 @@ status safetensors_read(const safetensors *file, const source *from, const store
         data_free(data);
         return code;
     }
-    stored_tensor_normalize(t, data);
+    stored_tensor_normalize(t, data, t->size);
     *result = (tensor){data, t->layout};
     return RUSH_OK;
 }

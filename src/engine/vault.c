@@ -18,19 +18,29 @@ static deposit *deposit_of(const vault *v, const stored_tensor *t) {
     return &v->deposits[t - v->file->tensors];
 }
 
-static status read_deposit(blob_reader *self, void *plain) {
-    deposit *d = (deposit *)self;
-    const stored_tensor *t = d->stored;
-    uint64_t checksum = 0;
-    TRY(checksum_read(&d->vault->from, d->vault->file->header_size + t->offset, t->size, plain,
-                      &checksum));
-    if (!checksum_matches(checksum, d->checksum))
+static checked_reader start_reading(const deposit *d) {
+    return (checked_reader){.from = &d->vault->from,
+                            .start = d->vault->file->header_size + d->stored->offset};
+}
+
+/* The read that reaches the tensor's end checks all of it. */
+static status read_next(deposit *d, checked_reader *r, size_t size, void *to) {
+    TRY(checksum_read(r, size, to));
+    stored_tensor_normalize(d->stored, to, size);
+    if (r->done < d->stored->size)
+        return RUSH_OK;
+    if (!checksum_matches(r->sum, d->checksum))
         return fail(RUSH_BAD_FILE,
                     "the tensor \"%s\" is damaged or was altered: its checksum does not match",
-                    t->name);
-    stored_tensor_normalize(t, plain);
+                    d->stored->name);
     d->is_checked = true;
     return RUSH_OK;
+}
+
+static status read_deposit(blob_reader *self, void *plain) {
+    deposit *d = (deposit *)self;
+    checked_reader r = start_reading(d);
+    return read_next(d, &r, d->stored->size, plain);
 }
 
 static void free_loan(vault *v) {
@@ -40,22 +50,38 @@ static void free_loan(vault *v) {
     v->lent = NULL;
 }
 
-static status lend_deposit(blob_reader *self, const void **plain) {
-    const deposit *d = (deposit *)self;
+static status reserve_loan(vault *v, size_t size) {
+    v->lent = NULL;
+    if (v->loan && size <= v->loan_capacity)
+        return RUSH_OK;
+    free_loan(v);
+    v->loan = data_new(size);
+    v->loan_capacity = size;
+    return v->loan ? RUSH_OK : RUSH_NO_MEMORY;
+}
+
+static status lend_deposit(blob_reader *self, size_t unit, blob_consumer consume, void *context) {
+    deposit *d = (deposit *)self;
     vault *v = d->vault;
-    if (!v->loan || d->stored->size > v->loan_capacity) {
-        free_loan(v);
-        v->loan = data_new(d->stored->size);
-        if (!v->loan)
-            return RUSH_NO_MEMORY;
-        v->loan_capacity = d->stored->size;
-    }
+    const size_t size = d->stored->size;
+    blob_piece piece = {0};
     if (v->lent != d) {
-        v->lent = NULL;
-        TRY(read_deposit(self, v->loan));
-        v->lent = d;
+        TRY(reserve_loan(v, size < unit + VAULT_WINDOW ? size : unit + VAULT_WINDOW));
+        char *loan = v->loan;
+        checked_reader r = start_reading(d);
+        while (size - r.done > VAULT_WINDOW) {
+            TRY(read_next(d, &r, VAULT_WINDOW, loan + (r.done - piece.offset)));
+            piece = (blob_piece){loan, piece.offset, (r.done - piece.offset) / unit * unit};
+            if (piece.size == 0)
+                continue;
+            consume(context, &piece);
+            piece.offset += piece.size;
+            memmove(loan, loan + piece.size, r.done - piece.offset);
+        }
+        TRY(read_next(d, &r, size - r.done, loan + (r.done - piece.offset)));
+        v->lent = piece.offset == 0 ? d : NULL;
     }
-    *plain = v->loan;
+    consume(context, &(blob_piece){v->loan, piece.offset, size - piece.offset});
     return RUSH_OK;
 }
 
@@ -117,11 +143,15 @@ status vault_keep_all(vault *v) {
     return RUSH_OK;
 }
 
+static void ignore(void *context, const blob_piece *piece) {
+    (void)context;
+    (void)piece;
+}
+
 status vault_check_rest(vault *v) {
-    const void *plain = NULL;
     for (size_t i = 0; i < v->file->tensor_count; i++) {
         if (!v->deposits[i].is_checked)
-            TRY(lend_deposit(&v->deposits[i].reader, &plain));
+            TRY(lend_deposit(&v->deposits[i].reader, 1, ignore, NULL));
     }
     return RUSH_OK;
 }

@@ -6,6 +6,9 @@
 #include "engine/safetensors.h"
 #include "ir/graph.h"
 
+/* A weight that can be packed in pieces is read this many bytes at a time. */
+enum { VAULT_WINDOW = 8 << 20 };
+
 /* A zeroed one is closed. It must not move while it is open. */
 typedef struct vault {
     source from;
@@ -14,7 +17,7 @@ typedef struct vault {
     /* Each weight that is only packed passes through this one buffer, which stays in the cache. */
     void *loan;
     size_t loan_capacity;
-    const struct deposit *lent; /* whose bytes it holds, or NULL */
+    const struct deposit *lent; /* the one that it holds whole, or NULL */
 } vault;
 
 /* `v->from` is set. `checksums` is the JSON of the tensors' checksums, and lives, as all of the

@@ -163,8 +163,8 @@ static void xor_with_key(const void *key, const void *from, void *to) {
         ((uint8_t *)to)[i] = ((const uint8_t *)from)[i] ^ *(const uint8_t *)key;
 }
 
-static const blob_packing lossless = {xor_with_key, xor_with_key};
-static const blob_packing lossy = {xor_with_key, NULL};
+static const blob_packing lossless = {.pack = xor_with_key, .unpack = xor_with_key};
+static const blob_packing lossy = {.pack = xor_with_key, .unpack = NULL};
 
 static void a_settled_blob_holds_its_weight_once(void **state) {
     (void)state;

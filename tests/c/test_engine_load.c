@@ -1,6 +1,7 @@
 /* Loading engine files: what is refused, and what a loaded engine holds on to. */
 #include "engine/checksum.h"
 #include "engine/format.h"
+#include "engine/vault.h"
 #include "engine_support.h"
 
 #include <stdlib.h>
@@ -230,6 +231,57 @@ static void a_loaded_engine_holds_each_weight_once_and_needs_no_file(void **stat
     }
 }
 
+static int element_at(int64_t row, int64_t column) {
+    return (int)((row * 7 + column * 3) % 1021);
+}
+
+/* Rows of the weight can be packed a few at a time. Its columns cannot, and must wait for the rest.
+ */
+static void a_weight_larger_than_the_window_is_packed_and_checked(void **state) {
+    (void)state;
+    enum { ROWS = 4301, COLUMNS = 1001 };
+    _Static_assert(sizeof(float) * ROWS * COLUMNS > 2 * VAULT_WINDOW, "three pieces");
+    graph *inputs = parse_graph("%w = input f32[4301, 1001]\n%t = permute(%w; 1, 0)\n"
+                                "%x = input f32[1, 1001]\n%y = input f32[1, 4301]\n"
+                                "%column = matmul(%x, %t)\n%row = matmul(%y, %w)\n"
+                                "output %column, %row\n");
+    weight w = {0, "w", {.layout = layout_dense(RUSH_F32, SHAPE(ROWS, COLUMNS), NULL)}};
+    float *elements = NULL;
+    graph *g = NULL;
+    assert_ok(blob_new(sizeof(float) * ROWS * COLUMNS, &w.constant.blob, (void **)&elements));
+    for (int64_t i = 0; i < ROWS * COLUMNS; i++)
+        elements[i] = (float)element_at(i / COLUMNS, i % COLUMNS);
+    assert_ok(graph_with_weights(inputs, &w, 1, &g));
+    assert_ok(rush_graph_save((rush_graph *)g, "m.rush", NULL));
+    blob_release(w.constant.blob);
+    graph_destroy(inputs);
+    graph_destroy(g);
+
+    engine *e = NULL;
+    assert_ok(engine_open("m.rush", &e));
+    assert_ok(engine_finish(e, ENGINE_RUN, 2));
+    sample chosen[] = {sample_zeros(RUSH_F32, SHAPE(1, COLUMNS), PLACE_DENSE),
+                       sample_zeros(RUSH_F32, SHAPE(1, ROWS), PLACE_DENSE)};
+    sample found[2];
+    sample_set(&chosen[0], 900, 1);
+    sample_set(&chosen[1], 4000, 1);
+    assert_ok(run_program(e->program, 2, chosen, found));
+    for (int i = 0; i < ROWS; i++)
+        assert_true(sample_get(&found[0], i) == element_at(i, 900));
+    for (int i = 0; i < COLUMNS; i++)
+        assert_true(sample_get(&found[1], i) == element_at(4000, i));
+    samples_free(chosen, 2);
+    samples_free(found, 2);
+    engine_destroy(e);
+
+    bytes file = read_file("m.rush");
+    assert_ok(try_loading(file, ENGINE_CHECK));
+    file.data[VAULT_WINDOW / 2]++;
+    assert_fails(try_loading(file, ENGINE_RUN), RUSH_BAD_FILE, "\"w\" is damaged");
+    assert_fails(try_loading(file, ENGINE_CHECK), RUSH_BAD_FILE, "\"w\" is damaged");
+    free(file.data);
+}
+
 static void a_file_that_shrinks_while_it_is_loaded_is_an_error(void **state) {
     (void)state;
     save_layers("m.rush");
@@ -260,6 +312,7 @@ int main(void) {
         cmocka_unit_test(a_file_that_lies_under_good_checksums_is_refused),
         cmocka_unit_test(any_sealed_change_to_the_header_loads_or_fails_cleanly),
         SCRATCH_TEST(a_loaded_engine_holds_each_weight_once_and_needs_no_file),
+        SCRATCH_TEST(a_weight_larger_than_the_window_is_packed_and_checked),
         SCRATCH_TEST(a_file_that_shrinks_while_it_is_loaded_is_an_error),
         cmocka_unit_test(any_allocation_may_fail),
     };

@@ -122,14 +122,15 @@ static void the_checksum_is_a_sum_of_xxh64(void **state) {
     const source from = source_of_memory(data, most);
     for (int threads = 1; threads <= 3; threads++) {
         int before = cpu_swap_default_threads(threads);
-        uint64_t checksum = 0;
-        for (int i = 0; i < COUNT_OF(known); i++) {
+        for (int i = 0; i < COUNT_OF(known); i++)
             assert_int_equal(checksum_of(data, known[i].size), known[i].checksum);
-            assert_ok(checksum_read(&from, 0, known[i].size, copy, &checksum));
-            assert_int_equal(checksum, known[i].checksum);
-        }
+        checked_reader reader = {.from = &from};
+        assert_ok(checksum_read(&reader, CHECKSUM_BLOCK, copy));
+        assert_ok(checksum_read(&reader, most - CHECKSUM_BLOCK, copy + CHECKSUM_BLOCK));
+        assert_int_equal(reader.sum, known[COUNT_OF(known) - 1].checksum);
         assert_memory_equal(copy, data, most);
-        assert_fails(checksum_read(&from, 1, most, copy, &checksum), RUSH_BAD_FILE, "truncated");
+        reader = (checked_reader){.from = &from, .start = 1};
+        assert_fails(checksum_read(&reader, most, copy), RUSH_BAD_FILE, "truncated");
         cpu_swap_default_threads(before);
     }
     data_free(data);
