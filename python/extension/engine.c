@@ -1,4 +1,4 @@
-/* Engines: describing their sizes, making their weights constants, and saving and loading them. */
+/* Engines: describing them, making their weights constants, and saving and loading them. */
 #include "extension.h"
 
 #include "engine/engine.h"
@@ -25,6 +25,23 @@ PyObject *engine_describe_size(PyObject *Py_UNUSED(module), PyObject *args) {
                                most == INT64_MAX ? Py_NewRef(Py_None) : PyLong_FromLongLong(most));
     text_free(&spelling);
     return result;
+}
+
+PyObject *engine_weight_dtypes(PyObject *Py_UNUSED(module), PyObject *args) {
+    graph_object *owner;
+    if (!PyArg_ParseTuple(args, "O!", graph_type, &owner))
+        return NULL;
+    bool is_listed[DTYPE_COUNT] = {0};
+    int64_t codes[DTYPE_COUNT];
+    int count = 0;
+    for (int i = 0; i < owner->graph->node_count; i++) {
+        value n = owner->graph->nodes[i];
+        if (n->constant && n->name && !is_listed[n->type.dtype]) {
+            is_listed[n->type.dtype] = true;
+            codes[count++] = n->type.dtype;
+        }
+    }
+    return tuple_from_ints(codes, count);
 }
 
 static bool read_weight(PyObject *item, weight *w) {

@@ -110,6 +110,7 @@ PyObject *guards_match(PyObject *object, PyObject *args, PyObject *kwargs);
 
 /* The module's functions for engines. */
 PyObject *engine_describe_size(PyObject *module, PyObject *args);
+PyObject *engine_weight_dtypes(PyObject *module, PyObject *args);
 PyObject *engine_with_weights(PyObject *module, PyObject *args);
 PyObject *engine_to_file(PyObject *module, PyObject *args);
 PyObject *engine_from_file(PyObject *module, PyObject *args);

@@ -104,6 +104,7 @@ static PyMethodDef methods[] = {
     {"overlaps", tensors_overlap, METH_VARARGS, NULL},
     {"parse", graph_from_text, METH_VARARGS, NULL},
     {"describe_size", engine_describe_size, METH_VARARGS, NULL},
+    {"weight_dtypes", engine_weight_dtypes, METH_VARARGS, NULL},
     {"with_weights", engine_with_weights, METH_VARARGS, NULL},
     {"save", engine_to_file, METH_VARARGS, NULL},
     {"load", engine_from_file, METH_VARARGS, NULL},

@@ -87,10 +87,12 @@ static bool find_dtype(int kind, size_t bits, dtype *found) {
     return refuse("the tensor's dtype is not supported");
 }
 
-/* Of a format of the struct module. One with a mark of byte order or packing has none. */
+/* Of a format of the struct module. One in the other byte order has none. */
 static int format_kind(const char *format) {
     static const char *const letters[] = {
         [KIND_INT] = "bhilq", [KIND_UINT] = "B", [KIND_FLOAT] = "efd", [KIND_BOOL] = "?"};
+    if (format[0] == '@' || format[0] == '=' || format[0] == (PY_LITTLE_ENDIAN ? '<' : '>'))
+        format++;
     for (int kind = 0; format[0] && !format[1] && kind <= KIND_BOOL; kind++)
         if (letters[kind] && strchr(letters[kind], format[0]))
             return kind;

@@ -47,6 +47,9 @@ def parse(text: str, /) -> Graph: ...
 def describe_size(graph: Graph, dim: int, /) -> tuple[str, int, int | None]:
     """Give a size's text, and bounds on it."""
 
+def weight_dtypes(graph: Graph, /) -> _Ints:
+    """List the dtypes that its named constants have."""
+
 def with_weights(graph: Graph, weights: tuple[tuple[int, str, Blob], ...], /) -> Graph:
     """Copy a graph, with a named constant in the place of each of these inputs."""
 

@@ -25,6 +25,7 @@ def layouts(x):
         np.repeat(x, 2, axis=1)[:, ::2],
         np.frombuffer(x.tobytes(), x.dtype).reshape(x.shape),
         x.astype(x.dtype.newbyteorder()),
+        x.view(x.dtype.newbyteorder().newbyteorder()),
         np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape),
         packed["value"],
     ]
@@ -109,6 +110,7 @@ assert list(inspect.signature(engine.forward).parameters) == ["input"]
 (spec,) = engine.input_specs
 assert (spec.shape[0].max, spec.shape[1], spec.dtype) == (8, 4, np.float32)
 assert repr(engine) == "Engine(input: float32[batch, 4]) -> (output: float32[batch, 3])"
+assert "matmul" in engine.graph.to_text() and "matmul" in engine.graph.to_dot()
 engine.save("again.rush")
 
 tally, ones = rushlight.load("tally.rush"), np.ones(3, "f4")

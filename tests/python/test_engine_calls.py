@@ -345,6 +345,14 @@ class TestGradients:
             with pytest.raises(rushlight.Error, match="'x' needs a gradient, but did not"):
                 result.sum().backward()
 
+    def test_gradients_pass_through_it_inside_compiled_code(self, make):
+        model, x = mlp(), torch.randn(2, 4, requires_grad=True)
+        inner = make(model, x)
+        outer = rushlight.compile(lambda x: inner(x.sin()).cos().sum(), fullgraph=True)
+        for _ in range(2):
+            expected = torch.autograd.grad(model(x.sin()).cos().sum(), x)
+            assert_same(torch.autograd.grad(outer(x), x), expected)
+
     def test_the_snapshot_of_an_engine_gets_no_gradient(self):
         x = torch.randn(2, 4)
         assert not rushlight.lower(rushlight.trace(mlp(), x))(x).requires_grad

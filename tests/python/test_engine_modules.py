@@ -157,12 +157,22 @@ def test_a_conversion_that_would_not_take_effect_is_refused_and_changes_nothing(
     for convert in (fast.half, parent.double, lambda: fast.to(torch.bfloat16)):
         with pytest.raises(rushlight.Error, match="convert the model, and trace it again"):
             convert()
-    with pytest.raises(rushlight.Error, match="runs on the CPU"):
-        fast.to("meta")
+    for device in ("meta", "cuda"):
+        with pytest.raises(rushlight.Error, match="runs on the CPU"):
+            fast.to(device)
     assert fast.cpu().float().to("cpu").eval().share_memory() is fast
     parent.train().eval().cpu().zero_grad()
     parent.load_state_dict(parent.state_dict())
     check_one_run(parent, model, x)
+
+
+@in_each_form
+def test_it_is_the_weights_that_a_conversion_is_judged_by(form):
+    table = nn.Embedding(5, 3)
+    fast = form(rushlight.trace(lambda ids: table(ids).double().argmax(), torch.tensor([1])))
+    assert fast.float() is fast
+    with pytest.raises(rushlight.Error, match=r"traced with torch\.float32"):
+        fast.double()
 
 
 @in_each_form

@@ -100,7 +100,10 @@ def autocast_at_dispatch() -> Settings | None:
 
 def observer() -> str | None:
     """What, if anything, is watching operators now, and would miss those of a native run."""
-    return next((name for name, (probe, idle) in _OBSERVERS.items() if probe() != idle), None)
+    for name, (probe, idle) in _OBSERVERS.items():
+        if probe() != idle:
+            return name
+    return None
 
 
 def guard_observers(checks: Checks) -> None:

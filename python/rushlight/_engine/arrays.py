@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from rushlight._errors import ArgumentError, UnsupportedError
@@ -30,6 +31,12 @@ def empty(shape: tuple[int, ...], _strides: tuple[int, ...], *, dtype: str) -> A
     return np.empty(shape, dtype)
 
 
+def repeats_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    if 0 not in strides or 0 in shape:
+        return False
+    return any(size > 1 and not step for size, step in zip(shape, strides, strict=True))
+
+
 def readable(array: Any, name: str, *, is_written: bool) -> Any:
     """The array, or a copy if native code cannot read it where it lies."""
     if not is_array(array):
@@ -40,13 +47,11 @@ def readable(array: Any, name: str, *, is_written: bool) -> Any:
     if dtype.char not in "?Bbhilqefd":
         raise ArgumentError(f"argument '{name}' has the dtype {dtype}, which is not supported")
     is_plain = dtype.isnative and array.flags.aligned
-    if is_written:
-        repeats = any(
-            n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True)
+    if is_written and (
+        repeats_elements(array.shape, array.strides) or not (is_plain and array.flags.writeable)
+    ):
+        raise ArgumentError(
+            f"the function writes to '{name}', which must be writeable, aligned, not broadcast, "
+            "and in this machine's byte order"
         )
-        if repeats or not (is_plain and array.flags.writeable):
-            raise ArgumentError(
-                f"the function writes to '{name}', which must be writeable, aligned, not "
-                "broadcast, and in this machine's byte order"
-            )
     return array if is_plain else array.astype(dtype.newbyteorder("="))

@@ -59,7 +59,7 @@ class Described:
 
     @property
     def output_specs(self) -> tuple[TensorSpec, ...]:
-        """The new tensors in the result. A size that varies is a Dim named by its formula."""
+        """The tensors in the result. A size that varies is a Dim named by its formula."""
         return self._specs(self._results())
 
     def _arguments(self) -> list[_Typed]:

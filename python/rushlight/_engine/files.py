@@ -66,15 +66,15 @@ def _encoded(path: str | os.PathLike[str] | os.PathLike[bytes]) -> bytes:
     return encoded
 
 
-def _bytes_of(source: object) -> _Bytes:
+def _bytes_of(source: object) -> memoryview:
+    """While there is a view of it, no other thread can resize a bytearray."""
     data = source.read() if hasattr(source, "read") and not _is_text(source) else source
-    if isinstance(data, memoryview):
-        return data.cast("B") if data.c_contiguous and data.nbytes else data.tobytes()
-    if not isinstance(data, bytes | bytearray):
+    if not isinstance(data, bytes | bytearray | memoryview):
         raise ArgumentError(
             f"load takes a path, a binary file or bytes, not a {type(source).__name__}"
         )
-    return data
+    view = memoryview(data)
+    return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
 
 
 def _is_text(file: object) -> bool:

@@ -14,7 +14,7 @@ from rushlight import _native
 from rushlight._capture.containers import HOOK_TABLES
 from rushlight._capture.guards import Checks
 from rushlight._capture.hooks import GLOBAL_TABLES
-from rushlight._engine.blueprint import Blueprint
+from rushlight._engine.blueprint import Blueprint, Role
 from rushlight._engine.description import Described
 from rushlight._engine.executable import Executable
 from rushlight._engine.runner import Runner
@@ -35,6 +35,20 @@ def _bypass() -> _native.Bypass:
     checks.test("empty", checks.constant("", vars(everywhere)), GLOBAL_TABLES)
     guards = checks.finish(None).native
     return _native.Bypass(guards, "forward", torch.nn.Module.__call__, types.MethodType)
+
+
+def _check_conversion(convert: Callable[[Tensor], Tensor], dtype: torch.dtype) -> None:
+    try:
+        converted = convert(torch.empty(0, dtype=dtype, device="cpu"))
+    except (RuntimeError, AssertionError) as error:  # as for a device that is not there
+        raise UnsupportedError("a traced module runs on the CPU, and cannot be moved") from error
+    if not converted.is_cpu:
+        raise UnsupportedError(f"a traced module runs on the CPU, not on {converted.device}")
+    if converted.dtype != dtype:
+        raise UnsupportedError(
+            f"this module was traced with {dtype} and cannot be converted to {converted.dtype}; "
+            "convert the model, and trace it again"
+        )
 
 
 class NativeModule(Described, torch.nn.Module):
@@ -71,6 +85,10 @@ class NativeModule(Described, torch.nn.Module):
         weights = zip(executable.weight_names, self._runner.weights(), strict=True)
         return executable.blueprint, dict(weights)
 
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """An instance's own `forward` hides this one, and has the declared signature."""
+        return self._runner(*args, **kwargs)
+
     def extra_repr(self) -> str:
         return self._outline()
 
@@ -86,17 +104,12 @@ class NativeModule(Described, torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Refuse a conversion that the graph would not follow, before it changes any weight."""
-        graph = self._runner.executable.blueprint.graph
-        for code in sorted({node[1] for node in (*graph.inputs(), *graph.outputs())}):
-            before = torch.empty(0, dtype=DTYPES[code], device="cpu")
-            after = fn(before)
-            if after.device != before.device:
-                raise UnsupportedError(f"a traced module runs on the CPU, not on {after.device}")
-            if after.dtype != before.dtype:
-                raise UnsupportedError(
-                    f"this module was traced with {before.dtype} and cannot be converted to "
-                    f"{after.dtype}; convert the model, and trace it again"
-                )
+        blueprint = self._runner.executable.blueprint
+        live = zip(blueprint.inputs, blueprint.graph.inputs(), strict=True)
+        codes = {node[1] for each, node in live if each.role is not Role.ARGUMENT}
+        codes.update(_native.weight_dtypes(blueprint.graph))
+        for dtype in [DTYPES[code] for code in sorted(codes)] or [torch.bool]:
+            _check_conversion(fn, dtype)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 

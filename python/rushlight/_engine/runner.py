@@ -115,12 +115,11 @@ class Runner(Caller):
         if not isinstance(target, Tensor):
             return
         written = self.executable.blueprint.outputs[output]
-        base = target if target._base is None else target._base
-        if any(n > 1 and not step for n, step in zip(target.shape, target.stride(), strict=True)):
+        if arrays.repeats_elements(target.shape, target.stride()):
             problem = "is expanded"
         elif target.is_inference() and not torch.is_inference_mode_enabled():
             problem = "was made in inference mode"
-        elif is_tracked and written.differentiable and base.requires_grad and base.is_leaf:
+        elif is_tracked and written.differentiable and _is_of_leaf(target):
             problem = "is a leaf that requires grad, or a view of one"
         else:
             return
@@ -132,7 +131,9 @@ class Runner(Caller):
             target, new = inputs[place], outputs[output]
             if not isinstance(target, Tensor):
                 target[...] = new.numpy()
-            elif new.requires_grad and _tracks_write(blueprint, output, target):
+            elif not new.requires_grad:
+                (target.detach() if target.requires_grad else target).copy_(new)
+            elif _tracks_write(blueprint, output, target):
                 target.copy_(new)
             else:
                 target.detach().copy_(new.detach())
@@ -226,8 +227,12 @@ def _tracks_write(blueprint: Blueprint, output: int, target: Tensor) -> bool:
     written = blueprint.outputs[output]
     assert written.writes is not None
     is_argument = written.writes < blueprint.convention.argument_count
-    base = target if target._base is None else target._base
-    return written.differentiable or (is_argument and not (base.requires_grad and base.is_leaf))
+    return written.differentiable or (is_argument and not _is_of_leaf(target))
+
+
+def _is_of_leaf(tensor: Tensor) -> bool:
+    base = tensor if tensor._base is None else tensor._base
+    return base.requires_grad and base.is_leaf
 
 
 class _NoGradient(torch.autograd.Function):
