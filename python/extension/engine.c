@@ -184,11 +184,10 @@ static PyObject *hand_over(engine *e) {
 }
 
 /* From the path, or if that is NULL from the bytes. */
-static PyObject *load(const char *path, const tensor *bytes, int threads) {
+static PyObject *load(const char *path, const void *bytes, size_t size, int threads) {
     engine *e = NULL;
     PyThreadState *thread = PyEval_SaveThread();
-    status code =
-        path ? engine_open(path, &e) : engine_open_memory(bytes->data, tensor_extent(bytes), &e);
+    status code = path ? engine_open(path, &e) : engine_open_memory(bytes, size, &e);
     if (code == RUSH_OK)
         code = engine_finish(e, ENGINE_KEEP, threads);
     PyEval_RestoreThread(thread);
@@ -200,7 +199,7 @@ static PyObject *load(const char *path, const tensor *bytes, int threads) {
 PyObject *engine_from_file(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *path;
     int threads;
-    return PyArg_ParseTuple(args, "yi", &path, &threads) ? load(path, NULL, threads) : NULL;
+    return PyArg_ParseTuple(args, "yi", &path, &threads) ? load(path, NULL, 0, threads) : NULL;
 }
 
 PyObject *engine_from_memory(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -211,5 +210,5 @@ PyObject *engine_from_memory(PyObject *Py_UNUSED(module), PyObject *args) {
         return NULL;
     if (!layout_is_dense(&bytes.layout, NULL))
         return raise_status(fail(RUSH_INVALID, "the bytes of an engine must be contiguous"));
-    return load(NULL, &bytes, threads);
+    return load(NULL, bytes.data, tensor_extent(&bytes), threads);
 }

@@ -93,7 +93,7 @@ class NativeModule(Described, torch.nn.Module):
         return self._outline()
 
     def __repr__(self) -> str:
-        return f"{self._get_name()}{self.extra_repr()}"
+        return f"{type(self).__name__}{self.extra_repr()}"
 
     def train(self, mode: bool = True) -> Self:
         traced = self._runner.executable.blueprint.training

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from rushlight import _native
@@ -47,7 +48,7 @@ def _dump(data: dict[str, Any]) -> str:
     return json.dumps(data, separators=(",", ":"), allow_nan=False)
 
 
-def _differentiable(ends: tuple[Input, ...] | tuple[Output, ...]) -> list[int]:
+def _differentiable(ends: Sequence[Input | Output]) -> list[int]:
     return [place for place, each in enumerate(ends) if each.differentiable]
 
 
