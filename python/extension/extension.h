@@ -66,6 +66,8 @@ PyObject *graph_object_gradient_sources(graph_object *self, PyObject *args);
 
 /* Those that partition.c holds. */
 PyObject *graph_object_nodes(graph_object *self, PyObject *args);
+PyObject *graph_object_input_names(graph_object *self, PyObject *args);
+PyObject *graph_object_number_hosts(graph_object *self, PyObject *args);
 PyObject *graph_object_to_dot(graph_object *self, PyObject *args);
 PyObject *graph_object_delegate(graph_object *self, PyObject *args);
 PyObject *graph_object_partition(graph_object *self, PyObject *args);

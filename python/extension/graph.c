@@ -377,6 +377,8 @@ static PyMethodDef methods[] = {
     {"to_text", (PyCFunction)graph_object_to_text, METH_VARARGS, NULL},
     {"to_dot", (PyCFunction)graph_object_to_dot, METH_VARARGS, NULL},
     {"nodes", (PyCFunction)graph_object_nodes, METH_NOARGS, NULL},
+    {"input_names", (PyCFunction)graph_object_input_names, METH_NOARGS, NULL},
+    {"number_hosts", (PyCFunction)graph_object_number_hosts, METH_NOARGS, NULL},
     {"delegate", (PyCFunction)graph_object_delegate, METH_VARARGS, NULL},
     {"partition", (PyCFunction)graph_object_partition, METH_VARARGS, NULL},
     {"compile", (PyCFunction)graph_object_compile, METH_VARARGS, NULL},

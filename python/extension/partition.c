@@ -56,6 +56,14 @@ PyObject *graph_object_nodes(graph_object *self, PyObject *Py_UNUSED(args)) {
     return nodes;
 }
 
+PyObject *graph_object_input_names(graph_object *self, PyObject *Py_UNUSED(args)) {
+    const graph *g = self->graph;
+    PyObject *names = PyTuple_New(g->input_count);
+    for (int i = 0; names && i < g->input_count; i++)
+        put(&names, i, PyUnicode_FromString(g->inputs[i]->name ? g->inputs[i]->name : ""));
+    return names;
+}
+
 static bool read_homes(const graph *g, PyObject *homes, PyObject *parts, arena *memory,
                        dot_notes *notes) {
     Py_ssize_t part_count = PyTuple_Size(parts);
@@ -149,6 +157,15 @@ PyObject *graph_object_delegate(graph_object *self, PyObject *args) {
                      : raise_status(code);
     }
     arena_free(&memory);
+    return result;
+}
+
+PyObject *graph_object_number_hosts(graph_object *self, PyObject *Py_UNUSED(args)) {
+    int64_t *old_ids = memory_new((size_t)graph_number_hosts(self->graph, NULL), sizeof *old_ids);
+    if (!old_ids)
+        return raise_status(RUSH_NO_MEMORY);
+    PyObject *result = tuple_from_ints(old_ids, graph_number_hosts(self->graph, old_ids));
+    memory_free(old_ids);
     return result;
 }
 

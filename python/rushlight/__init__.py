@@ -10,6 +10,7 @@ else:
     from rushlight._compile import compile
     from rushlight._engine.lowering import lower
     from rushlight._explain import explain
+    from rushlight._split.module import split
     from rushlight._trace.trace import trace
 
 from rushlight._counters import counters, reset_counters
@@ -29,5 +30,6 @@ __all__ = [
     "load",
     "lower",
     "reset_counters",
+    "split",
     "trace",
 ]

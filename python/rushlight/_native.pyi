@@ -113,6 +113,9 @@ class Graph:
     ) -> str: ...
     def nodes(self) -> tuple[tuple[str, _Ints, _Ints, _Node, tuple[_Type, ...], str | None], ...]:
         """List each node's operator, operands, attributes, type, tuple's types and origin."""
+    def input_names(self) -> tuple[str, ...]: ...
+    def number_hosts(self) -> _Ints:
+        """Number the host nodes from 0, in place, and return the id that each had."""
     def delegate(
         self,
         inputs: _Ints,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -42,15 +42,22 @@ class Exclusion:
 
     def running_module(self, outermost: FrameType | None) -> str | None:
         """The class name of an excluded module whose `forward` is running now, if there is one."""
-        frame: FrameType | None = sys._getframe(1) if self._types or self._modules else None
-        while frame is not None and frame is not outermost:
-            code = frame.f_code
-            if code.co_name in ("_call_impl", "forward") and code.co_argcount:
-                module = frame.f_locals.get(code.co_varnames[0])
-                if isinstance(module, self._types) or any(module is m for m in self._modules):
-                    return type(module).__name__
-            frame = frame.f_back
+        for module in running_modules(outermost) if self._types or self._modules else ():
+            if isinstance(module, self._types) or any(module is m for m in self._modules):
+                return type(module).__name__
         return None
+
+
+def running_modules(outermost: FrameType | None) -> Iterator[torch.nn.Module]:
+    """Those whose `forward` is running, from the innermost. One may come several times."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not outermost:
+        code = frame.f_code
+        if code.co_name in ("_call_impl", "forward") and code.co_argcount:
+            module = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(module, torch.nn.Module):
+                yield module
+        frame = frame.f_back
 
 
 def _resolve(name: str, root: torch.nn.Module | None) -> object:

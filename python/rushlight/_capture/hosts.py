@@ -11,6 +11,7 @@ import torch
 from rushlight._capture.strides import Order, inverse, row_major
 from rushlight._capture.trees import leaves, map_leaves
 from rushlight._counters import counts
+from rushlight._errors import Error
 from rushlight._ir.dtypes import CODES
 
 if TYPE_CHECKING:
@@ -88,19 +89,31 @@ class Host:
 
     def call(self, operands: Sequence[torch.Tensor], find: Callable[[Lookup], object]) -> Any:
         """Run the operator on operands that it may keep. Returns its result and what it wrote."""
+        with torch.no_grad():
+            return self.apply(
+                operands, lambda leaf: leaf.packing.unpack(operands[leaf.index]), find
+            )
+
+    def apply(
+        self,
+        operands: Sequence[torch.Tensor],
+        unpack: Callable[[Operand], torch.Tensor],
+        find: Callable[[Lookup], object],
+    ) -> Any:
+        """The same in the present grad mode, on the tensors that `unpack` makes of the operands."""
         unpacked: dict[int, torch.Tensor] = {}
 
         def resolve(leaf: object) -> object:
             if isinstance(leaf, Operand):
                 if leaf.index not in unpacked:
-                    unpacked[leaf.index] = leaf.packing.unpack(operands[leaf.index])
+                    unpacked[leaf.index] = unpack(leaf)
                 return unpacked[leaf.index]
             if isinstance(leaf, Count):
                 return operands[leaf.index].item()
             return find(leaf) if isinstance(leaf, Lookup) else leaf
 
         args, kwargs = map_leaves(resolve, self.arguments)
-        with torch.no_grad(), torch._C._DisableAutocast():  # its casts are in the graph
+        with torch._C._DisableAutocast():  # its casts are in the graph
             result = self.operator(*args, **kwargs)
         if self.reason:
             counts[self.name] += 1
@@ -121,6 +134,11 @@ class Host:
             else:
                 return None
         return packed
+
+    def mismatch(self) -> Error:
+        """For an outcome that is not like the recorded one, where nothing can record again."""
+        where = f", in {self.origin}" if self.origin else ""
+        return Error(f"{self.name} gives another kind of result than when it was traced{where}")
 
 
 def _fits(leaf: object, packing: Packing) -> bool:

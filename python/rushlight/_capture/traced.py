@@ -131,6 +131,7 @@ class Storage:
         "doubts",
         "input",
         "is_saved",
+        "last_write",
         "needs_grad",
         "order",
         "read_only",
@@ -143,6 +144,7 @@ class Storage:
         self.current = value  # None for an input that nothing has read yet
         self.order = order
         self.version = 0
+        self.last_write: Value | None = None  # as the tensor that was written to sees it
         self.input: Input | None = None
         # If not, its value has no gradient with respect to any input that needs one.
         self.needs_grad = False
@@ -289,7 +291,7 @@ class Traced:
         whole = value
         for step, base in zip(reversed(self.steps), reversed(bases), strict=True):
             whole = step.write(base, whole)
-        storage.current = whole
+        storage.current, storage.last_write = whole, value
         storage.version += 1
         if not any(isinstance(step, Pick) for step in self.steps):
             self._value, self._version = value, storage.version

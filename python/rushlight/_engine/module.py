@@ -76,8 +76,11 @@ class NativeModule(Described, torch.nn.Module):
 
     def _connect(self, executable: Executable) -> None:
         entries = vars(self)
-        entries["_runner"] = Runner(executable, Tables(self))
+        entries["_runner"] = self._make_runner(executable)
         entries.setdefault("forward", self._runner)
+
+    def _make_runner(self, executable: Executable) -> Runner:
+        return Runner(executable, Tables(self))
 
     def _contents(self) -> tuple[Blueprint, dict[str, Tensor]]:
         """The blueprint, and the present value of each weight and state among its inputs."""

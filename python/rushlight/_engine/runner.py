@@ -22,7 +22,7 @@ from rushlight._engine.convention import Convention
 from rushlight._engine.executable import Executable
 from rushlight._engine.routes import Route, form_of
 from rushlight._engine.weights import Tables
-from rushlight._errors import ArgumentError, Error, UnsupportedError
+from rushlight._errors import ArgumentError, UnsupportedError
 from rushlight._ir.dtypes import CODES
 
 if TYPE_CHECKING:
@@ -99,10 +99,9 @@ class Runner(Caller):
 
     def _run_tracked(self, inputs: list[Tensor], needs_grad: tuple[bool, ...]) -> list[Tensor]:
         executable, symbols = self.executable, bytearray()
-        if reason := _why_no_gradient(executable.blueprint, needs_grad):
+        if reason := why_no_gradient(executable.blueprint, needs_grad):
             outputs = self._run(executable.program(), inputs, symbols, self._host)
-            sources = [tensor for tensor in inputs if tensor.requires_grad]
-            outputs = list(_NoGradient.apply((reason, outputs), *sources))
+            outputs = without_gradient(reason, inputs, outputs)
         else:
             segment = executable.segment(needs_grad)
             outputs = self._run(segment.program, inputs, symbols, self._host)
@@ -205,12 +204,11 @@ def _run_host(hosts: Sequence[Host], index: int, operands: list[Tensor]) -> list
     host = hosts[index]
     results = host.pack_results(host.call(operands, lambda _: None))
     if results is None:
-        where = f", in {host.origin}" if host.origin else ""
-        raise Error(f"{host.name} gives another kind of result than when it was traced{where}")
+        raise host.mismatch()
     return results
 
 
-def _why_no_gradient(blueprint: Blueprint, needs_grad: tuple[bool, ...]) -> str:
+def why_no_gradient(blueprint: Blueprint, needs_grad: tuple[bool, ...]) -> str:
     if blueprint.no_gradient:
         return blueprint.no_gradient
     for each, is_needed in zip(blueprint.inputs, needs_grad, strict=True):
@@ -233,6 +231,11 @@ def _tracks_write(blueprint: Blueprint, output: int, target: Tensor) -> bool:
 def _is_of_leaf(tensor: Tensor) -> bool:
     base = tensor if tensor._base is None else tensor._base
     return base.requires_grad and base.is_leaf
+
+
+def without_gradient(reason: str, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+    sources = [tensor for tensor in inputs if tensor.requires_grad]
+    return list(_NoGradient.apply((reason, outputs), *sources))  # type: ignore[no-untyped-call]
 
 
 class _NoGradient(torch.autograd.Function):

@@ -68,7 +68,9 @@ def trace_examples(
         warn(message)
     weights = own | recorded.weights
     kept = owner.state_dict(keep_vars=True) if owner is not None else weights
-    return Traced(recorded.blueprint, weights, weights.keys() - kept.keys())
+    traced = Traced(recorded.blueprint, weights, weights.keys() - kept.keys())
+    traced._sites = recorded.sites
+    return traced
 
 
 def _original(model: Any) -> Callable[..., Any]:

@@ -22,6 +22,7 @@ from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
 from rushlight._capture.trees import map_leaves, tensors_in
 from rushlight._capture.wrapper import Wrapper
+from rushlight._split.log import SiteLog
 from rushlight._trace.hooks import TracedHooks
 
 
@@ -41,6 +42,7 @@ class Tracer(Recorder):
         tape = Tape(lessons, Journal(), is_closed=True)
         super().__init__(Checks((), {}), tape, None, Exclusion((), None), _no_part)
         self.hooks = TracedHooks(self)
+        self.sites = SiteLog()
         self.is_quiet = is_quiet  # the function has printed in an earlier recording
         self.grad_mode = torch.is_grad_enabled()
         self.differentiable = records_gradients()
@@ -64,7 +66,9 @@ class Tracer(Recorder):
 
     def _bar_new(self, tensor: Any, reason: str) -> Any:
         """The same for a result that has no gradient in the graph, though it has one in eager."""
-        if type(tensor) is not Wrapper or not tensor.dtype.is_floating_point:
+        if type(tensor) is not Wrapper:
+            return tensor
+        if not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
             return tensor
         traced = tensor._traced
         if not traced.needs_grad:
@@ -122,6 +126,11 @@ class Tracer(Recorder):
         self._hindrance = super()._gradient_obstacle(operator, func, args, kwargs)
 
     def _record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.sites.note(self, self._record_with_barriers, func, args, kwargs)
+
+    def _record_with_barriers(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         outer, self._hindrance = self._hindrance, None
         try:
             result = super()._record(func, args, kwargs)

@@ -24,6 +24,7 @@ from rushlight._engine.blueprint import Blueprint, Input, Role
 from rushlight._engine.convention import Convention
 from rushlight._errors import Error, UnsupportedError
 from rushlight._ir.values import Value
+from rushlight._split.sites import Sites
 from rushlight._trace.effects import warn_of_effects
 from rushlight._trace.examples import Examples, Leaf
 from rushlight._trace.objects import unique
@@ -38,6 +39,7 @@ class Recorded(NamedTuple):
     weights: dict[str, torch.Tensor]
     warnings: list[str]
     symbols: Symbols
+    sites: Sites
 
 
 class Subject(NamedTuple):
@@ -76,7 +78,7 @@ class _Attempt:
         tracer = self._tracer
         try:
             with self._environment.below_autograd():
-                blueprint = self._finish(self._call())
+                blueprint, sites = self._finish(self._call())
         except Refusal as refusal:
             reason = tracer.refusal or str(refusal)
             raise UnsupportedError(f"the function cannot be traced: {reason}") from None
@@ -92,7 +94,7 @@ class _Attempt:
             gc.collect(0)
             kept = tracer.tape.live_wrappers()
             make_real(tracer.tape, kept)
-        return Recorded(blueprint, self._weights, list(tracer.warnings), self._symbols)
+        return Recorded(blueprint, self._weights, list(tracer.warnings), self._symbols, sites)
 
     def _call(self) -> Any:
         tracer, examples = self._tracer, self._examples
@@ -150,7 +152,7 @@ class _Attempt:
         self._met[met] = len(self._inputs)
         self._add(Input(name, role, met.needs_grad and self._tracer.differentiable), value)
 
-    def _finish(self, result: Any) -> Blueprint:
+    def _finish(self, result: Any) -> tuple[Blueprint, Sites]:
         tracer, tape = self._tracer, self._tracer.tape
         tracer.check_signals()
         if torch.is_grad_enabled() != tracer.grad_mode:
@@ -169,7 +171,7 @@ class _Attempt:
         self._check_specs()
         no_gradient = self._first_barrier(results)
         ids = [tuple(value.id for value in values) for values in (self._values, results.values)]
-        return Blueprint(
+        blueprint = Blueprint(
             tape.native.extract(ids[0], ids[1], True),
             tuple(self._inputs),
             tuple(results.outputs),
@@ -178,6 +180,7 @@ class _Attempt:
             no_gradient,
             training=self._training(),
         )
+        return blueprint, tracer.sites.close(tracer, ids[0], ids[1], self._owner)
 
     def _training(self) -> bool | None:
         """None unless some code has asked for a module's mode."""

@@ -169,3 +169,21 @@ status graph_delegate(const graph *g, const delegations *what, int *places, grap
         graph_destroy(d.to);
     return code;
 }
+
+static int number_hosts_from(graph *g, int64_t *old_ids, int next) {
+    for (int id = 0; id < g->node_count; id++) {
+        const operation *is = &g->nodes[id]->is;
+        for (int i = 0; i < REGIONS_MAX && is->regions[i]; i++)
+            next = number_hosts_from(is->regions[i], old_ids, next);
+        if (is->op == OP_HOST && old_ids) {
+            old_ids[next] = is->attrs[0];
+            *(dim *)is->attrs = next;
+        }
+        next += is->op == OP_HOST;
+    }
+    return next;
+}
+
+int graph_number_hosts(graph *g, int64_t *old_ids) {
+    return number_hosts_from(g, old_ids, 0);
+}

@@ -36,4 +36,8 @@ typedef struct delegations {
  * inputs come before all those. */
 status graph_delegate(const graph *g, const delegations *what, int *places, graph **result);
 
+/* Numbers the host nodes from 0, those of regions too, and gives their count. `old_ids` gets what
+ * each was. If it is NULL, they are only counted. */
+int graph_number_hosts(graph *g, int64_t *old_ids);
+
 #endif

@@ -1,0 +1,1 @@
+"""Dividing a trace into native parts and parts that PyTorch runs."""

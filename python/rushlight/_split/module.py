@@ -1,0 +1,214 @@
+"""`split`, and the module that it gives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rushlight._engine.blueprint import Blueprint
+from rushlight._engine.dot import Dot
+from rushlight._engine.executable import Executable
+from rushlight._engine.module import NativeModule
+from rushlight._engine.runner import Runner
+from rushlight._engine.weights import Tables
+from rushlight._errors import ArgumentError, Error, UnsupportedError
+from rushlight._split.interpreter import Entrance
+from rushlight._split.parts import Link, PartMaker, as_tensor
+from rushlight._split.plan import Plan
+from rushlight._split.preview import Preview
+from rushlight._trace.objects import unique
+
+if TYPE_CHECKING:
+    from rushlight._split.sites import Sites
+
+# In the place of a weight that only parts hold.
+_HELD_ELSEWHERE = torch.empty(0, device="cpu")
+
+
+def split(traced: object, /, *, min_block_size: int = 1, exclude: Iterable[object] = ()) -> Split:
+    """Divide a trace into the fewest native parts, with parts that PyTorch runs between them.
+
+    The result has the trace's signature and reads the same live weights. Its children are the
+    parts, which take hooks and may be replaced.
+
+    Args:
+        traced: A result of `trace`.
+        min_block_size: A native part with fewer operators than this is left to PyTorch. Views do
+            not count.
+        exclude: What to leave to PyTorch: operators (`torch.ops.aten.sin` or `"aten::sin"`), module
+            classes, and names of submodules.
+
+    """
+    sites: Sites | None = getattr(traced, "_sites", None)
+    if not isinstance(traced, NativeModule) or sites is None:
+        advice = (
+            "split the trace that it came from"
+            if isinstance(traced, NativeModule)
+            else "call rushlight.split(rushlight.trace(model, example_inputs))"
+        )
+        raise ArgumentError(f"split takes a trace, not a {type(traced).__name__}; {advice}")
+    if not isinstance(min_block_size, int) or min_block_size < 1:
+        raise ArgumentError(f"min_block_size must be an int from 1 up, not {min_block_size!r}")
+    is_single = isinstance(exclude, str | torch.nn.Module) or not isinstance(exclude, Iterable)
+    blueprint, weights = traced._contents()
+    plan = Plan(blueprint, sites, [exclude] if is_single else exclude, min_block_size)
+    return Split(blueprint, weights, plan)
+
+
+class Wiring(NamedTuple):
+    """Slots number the trace's inputs, and then the results of each part in turn."""
+
+    links: tuple[Link, ...]
+    results: dict[int, int]  # the slot of each output that Python reads, by its place
+    own_names: dict[str, str]  # the attributes that hold the weights which no part does
+
+
+class Split(NativeModule):
+    """A trace as a chain of parts, which are its children."""
+
+    _runner: SplitRunner
+    _wiring: Wiring
+
+    def __init__(self, blueprint: Blueprint, weights: Mapping[str, Tensor], plan: Plan) -> None:
+        maker = PartMaker(blueprint, weights, plan)
+        made = [maker.make(index, piece) for index, piece in enumerate(plan.pieces)]
+        in_parts = {name for part, _ in made for name in part._runner.executable.weight_names}
+        taken = {*dir(Split), *(link.name for _, link in made)}
+        own = {n: unique(n.replace(".", "_"), taken) for n in weights if n not in in_parts}
+        links = _with_lifetimes([link for _, link in made], plan.slots.values())
+        vars(self)["_wiring"] = Wiring(links, plan.slots, own)
+        super().__init__(plan.whole(), {own[name]: weights[name] for name in own})
+
+        for part, link in made:
+            part.train(self.training)
+            self.add_module(link.name, part)
+        # To tell later whether a part is still the one that was made here.
+        self._originals = {link.name: part._runner.executable for part, link in made}
+        self._preview = Preview.of(plan.calls)
+        self._picture = plan.graph.to_dot(
+            tuple(blueprint.outputs[place].name for place in plan.outputs),
+            plan.homes,
+            tuple(
+                (link.name, piece.on_host) for link, piece in zip(links, plan.pieces, strict=True)
+            ),
+        )
+
+    def _make_runner(self, executable: Executable) -> Runner:
+        return SplitRunner(executable, self)
+
+    def support_preview(self) -> str:
+        """Return a table of the operators that run natively and of those that do not and why.
+
+        It can be printed, and a notebook shows it inline.
+        """
+        return self._preview
+
+    def to_dot(self) -> str:
+        """Return a picture in Graphviz's language, coloured by part. A notebook shows it inline."""
+        return Dot(self._picture)
+
+    def __repr__(self) -> str:
+        parts = "".join(f"\n  ({name}): {part!r}" for name, part in self.named_children())
+        return f"{super().__repr__()}{parts}"
+
+    def _contents(self) -> tuple[Blueprint, dict[str, Tensor]]:
+        """Parts that were replaced or hooked are traced as they are now."""
+        blueprint, wiring = self._runner.executable.blueprint, self._wiring
+        weights = dict(zip(wiring.own_names, self._runner.own_weights(), strict=True))
+        is_as_made = True
+        for name, executable in self._originals.items():
+            part = self._modules.get(name)
+            if not isinstance(part, NativeModule) or part._runner.executable is not executable:
+                is_as_made = False
+                continue
+            is_as_made &= part.forward is part._runner and not _has_hooks(part)
+            for key, weight in part._contents()[1].items():
+                is_as_made &= weights.setdefault(key, weight) is weight
+        if is_as_made:
+            return blueprint, weights
+        raise UnsupportedError("a split whose parts were replaced or hooked cannot be lowered")
+
+
+def _has_hooks(module: torch.nn.Module) -> bool:
+    tables = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    return any(getattr(module, table) for table in tables)
+
+
+def _with_lifetimes(links: list[Link], kept: Iterable[int]) -> tuple[Link, ...]:
+    last_readers = {slot: index for index, link in enumerate(links) for slot in link.sources}
+    spent: list[list[int]] = [[] for _ in links]
+    for slot in last_readers.keys() - set(kept):
+        spent[last_readers[slot]].append(slot)
+    return tuple(link._replace(spent=tuple(s)) for link, s in zip(links, spent, strict=True))
+
+
+class SplitRunner(Runner):
+    """It checks the arguments, draws the seed and makes the writes. The parts only compute."""
+
+    __slots__ = ("_entrance", "_parts", "_wiring")
+
+    def __init__(self, executable: Executable, module: Split) -> None:
+        super().__init__(executable, Tables(module))
+        blueprint = executable.blueprint
+        count = blueprint.convention.argument_count
+        self._parts, self._wiring = module._modules, module._wiring
+        self._entrance = Entrance(
+            blueprint.graph,
+            [node[1:] for node in blueprint.graph.inputs()[:count]],
+            [each.name for each in blueprint.inputs[:count]],
+        )
+
+    def own_weights(self) -> list[Tensor]:
+        return self._tables.find(list(self._wiring.own_names.values()))
+
+    def weights(self) -> list[Tensor]:
+        own = dict(zip(self._wiring.own_names, self.own_weights(), strict=True))
+        return [own.get(name, _HELD_ELSEWHERE) for name in self.executable.weight_names]
+
+    def _may_learn(self, _arguments: Sequence[Any]) -> bool:
+        return False
+
+    def _draw_seed(self) -> Any:
+        """If PyTorch makes all the draws, they are those that eager would make."""
+        (place,) = self.executable.seed_places
+        is_read = any(place in link.sources for link in self._wiring.links)
+        return super()._draw_seed() if is_read else _HELD_ELSEWHERE
+
+    def _execute(self, arguments: list[Any], *, may_differentiate: bool) -> list[Tensor]:
+        self._entrance(arguments, bytearray())
+        with self.turn, torch.set_grad_enabled(may_differentiate):
+            inputs = self._gather(arguments)
+            tensors = list(map(as_tensor, inputs))
+            for place, output in self.executable.writes.items():
+                self._check_write(inputs[place], output, is_tracked=may_differentiate)
+                if may_differentiate:  # a part may save the old value
+                    tensors[place] = tensors[place].clone()
+            outputs = self.run_parts(tensors)
+            self._commit(inputs, outputs)
+        return outputs
+
+    def run_parts(self, inputs: Sequence[Tensor]) -> list[Any]:
+        """The graph's outputs, with None for those that Python takes from elsewhere."""
+        values = dict(enumerate(inputs))
+        for name, sources, targets, spent in self._wiring.links:
+            part = self._parts.get(name)
+            if part is None:
+                raise Error(f"the part {name} is no longer a child module of the split")
+            results = part(*[values[slot] for slot in sources])
+            values.update(zip(targets, _as_results(name, results, len(targets)), strict=True))
+            for slot in spent:
+                del values[slot]
+        slots, count = self._wiring.results, len(self.executable.blueprint.outputs)
+        return [values[slots[place]] if place in slots else None for place in range(count)]
+
+
+def _as_results(name: str, given: object, count: int) -> Sequence[Tensor]:
+    results = given if isinstance(given, tuple | list) else () if given is None else (given,)
+    if len(results) != count or not all(isinstance(result, Tensor) for result in results):
+        kinds = ", ".join(type(result).__name__ for result in results)
+        wanted = "a tensor" if count == 1 else f"a tuple of {count} tensors"
+        raise Error(f"the part {name} must give {wanted}, and gave ({kinds})")
+    return results
