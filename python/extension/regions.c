@@ -79,11 +79,15 @@ static PyObject *inline_call(graph *g, inlining *plan, int operand_count, int hi
 PyObject *graph_object_inline(graph_object *self, PyObject *args) {
     graph_object *callee;
     PyObject *operands, *hints;
+    const char *prefix;
     long long first_host, first_guard;
-    if (!PyArg_ParseTuple(args, "O!OOLL", graph_type, &callee, &operands, &hints, &first_host,
-                          &first_guard))
+    if (!PyArg_ParseTuple(args, "O!OOsLL", graph_type, &callee, &operands, &hints, &prefix,
+                          &first_host, &first_guard))
         return NULL;
-    inlining plan = {.callee = callee->graph, .first_host = first_host, .next_guard = first_guard};
+    inlining plan = {.callee = callee->graph,
+                     .prefix = prefix,
+                     .first_host = first_host,
+                     .next_guard = first_guard};
     int operand_count = 0, hint_count = 0;
     plan.operands = values_from_tuple(self->graph, operands, &operand_count);
     plan.hints = plan.operands ? ints_from_tuple(hints, &hint_count) : NULL;
@@ -118,11 +122,11 @@ PyObject *graph_object_gradient_targets(graph_object *self, PyObject *ids) {
 
 PyObject *graph_object_gradient_sources(graph_object *self, PyObject *args) {
     PyObject *ids;
-    int through_hosts;
-    if (!PyArg_ParseTuple(args, "Op", &ids, &through_hosts))
+    int by_any_path;
+    if (!PyArg_ParseTuple(args, "Op", &ids, &by_any_path))
         return NULL;
     PyObject *marks = marks_from_tuple(self->graph, ids);
     if (marks)
-        mark_gradient_sources(self->graph, through_hosts, (bool *)PyByteArray_AsString(marks));
+        mark_gradient_sources(self->graph, by_any_path, (bool *)PyByteArray_AsString(marks));
     return marks;
 }

@@ -141,7 +141,7 @@ class Graph:
     ) -> tuple[_Node | None, ...]: ...
     def gradient_targets(self, values: _Ints, /) -> bytearray:
         """Flag, by id, these values and the nodes that their gradients can reach."""
-    def gradient_sources(self, values: _Ints, through_hosts: bool, /) -> bytearray:
+    def gradient_sources(self, values: _Ints, by_any_path: bool, /) -> bytearray:
         """Flag, by id, these values and the nodes whose gradients can reach them."""
     def node_count(self) -> int: ...
     def enclose(
@@ -153,11 +153,19 @@ class Graph:
         """
     def withdraw(self, shared: _Ints, passage: _Passage, /) -> None: ...
     def inline(
-        self, callee: Graph, operands: _Ints, hints: _Ints, first_host: int, first_guard: int, /
+        self,
+        callee: Graph,
+        operands: _Ints,
+        hints: _Ints,
+        prefix: str,
+        first_host: int,
+        first_guard: int,
+        /,
     ) -> tuple[tuple[_Node, ...], int]:
         """Copy in another graph. Return its outputs, and the id that follows its last guard's.
 
         `hints` has one for each of its symbols, or -1; only those of run-time symbols are read.
+        `prefix` goes before the names of its weights.
         """
     def symbol(
         self,

@@ -5,6 +5,8 @@
 #include "ir/size/table.h"
 
 #include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
 
 typedef struct translation {
     graph *graph;
@@ -219,6 +221,14 @@ static const type *translate_results(translation *t, value n) {
     return results;
 }
 
+static const char *prefixed(translation *t, const char *name) {
+    size_t room = strlen(t->plan->prefix) + strlen(name) + 1;
+    char *joined = graph_alloc(t->graph, room, 1);
+    if (joined)
+        (void)snprintf(joined, room, "%s%s", t->plan->prefix, name);
+    return joined;
+}
+
 static value *copy_nodes(translation *t, graph *to, const graph *from, const value *inputs);
 
 static graph *copy_region(translation *t, graph *to, const graph *from) {
@@ -239,6 +249,8 @@ static value copy_node(translation *t, graph *to, value n, const value *map) {
     }
     if (n->is.op == OP_HOST)
         like.results = translate_results(t, n);
+    if (n->is.op == OP_CONSTANT && n->name && t->plan->prefix)
+        like.name = prefixed(t, n->name);
     if (n->is.op == OP_INPUT)
         like.type = translate_type(t, n->type);
 

@@ -10,6 +10,7 @@ typedef struct inlining {
     /* By the callee's symbol: a hint for the copy of each that is bound at run time, or NO_HINT.
      * NULL gives none. */
     const int64_t *hints;
+    const char *prefix; /* goes before the name of each weight; may be NULL */
     int64_t first_host; /* is added to the id of each host node */
     int64_t next_guard; /* guards are numbered from this on, and it is left one past the last */
 } inlining;

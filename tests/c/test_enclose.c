@@ -237,7 +237,7 @@ static void hosts_and_guards_are_renumbered(void **state) {
     (void)state;
     graph *callee = parse_graph(effects);
     graph *g = parse_graph("%x = input f32[2]\n");
-    inlining plan = {callee, g->inputs, (int64_t[]){5}, 10, 20};
+    inlining plan = {callee, g->inputs, (int64_t[]){5}, NULL, 10, 20};
     value y = NULL;
     assert_ok(graph_inline(g, &plan, &y));
     int64_t hint = 0;
@@ -257,7 +257,7 @@ static void gradients_pass_a_host_only_when_asked(void **state) {
     for (int through = 0; through < 2; through++) {
         bool marked[5] = {true};
         mark_gradient_sources(g, through, marked);
-        assert_true(marked[2] == through && !marked[3]);
+        assert_true(marked[2] == through && marked[3] == through);
     }
     bool marked[5] = {[2] = true};
     mark_gradient_targets(g, marked);

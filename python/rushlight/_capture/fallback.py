@@ -12,6 +12,7 @@ from rushlight._capture.hosts import Count, Host, Lookup, Operand, Packing
 from rushlight._capture.inputs import obstacle
 from rushlight._capture.legs import Build, in_register
 from rushlight._capture.reach import Reach
+from rushlight._capture.rehearsal import rehearse
 from rushlight._capture.signals import Refusal
 from rushlight._capture.strides import dense_strides, inverse, order_of
 from rushlight._capture.symbolic import SYMBOLIC_TYPES, Real, from_torch
@@ -83,7 +84,12 @@ class Fallback:
         self._check_aliases(name)
 
         operands = [tensor.clone() for tensor in tape.evaluate(self._values)]
-        outcome = tape.once(func, lambda: host.call(operands, self._found.__getitem__))
+        try:
+            outcome = tape.once(func, lambda: host.call(operands, self._found.__getitem__))
+        except Exception:
+            if not tape.is_hypothetical():
+                raise
+            outcome = rehearse(host, operands)
         host.results = [
             packing_of(leaf, name) if isinstance(leaf, torch.Tensor) else leaf
             for leaf in leaves(outcome)

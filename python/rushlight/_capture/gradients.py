@@ -11,10 +11,15 @@ import torch.utils.checkpoint
 
 from rushlight._capture.legs import Pause, call_with
 from rushlight._capture.modes import records_gradients
+from rushlight._capture.origins import within
+from rushlight._capture.signals import NeedsLoop
 from rushlight._capture.traced import Traced
 from rushlight._capture.wrapper import Wrapper
+from rushlight._errors import Error, UnsupportedError
+from rushlight._ir.values import Value
 
 if TYPE_CHECKING:
+    from rushlight._capture.functions import Application
     from rushlight._capture.inputs import Input
     from rushlight._capture.recorder import Recorder
 
@@ -56,56 +61,182 @@ def checkpoint(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) 
     return recorder.pause(pause, [function, args, kwargs])
 
 
+def follow_flag(recorder: Recorder, tensor: torch.Tensor) -> bool:
+    """Keep a change of `requires_grad` in the graph, if no real tensor need show it."""
+    tape, traced, flag = recorder.tape, recorder.trace(tensor), tensor.requires_grad
+    is_real = type(tensor) is not Wrapper
+    if not tape.is_closed and (not flag or traced.whole_input or tape.lessons.real_leaves):
+        return False
+    if is_real and tape.scopes:
+        recorder.refuse("a branch or a loop sets requires_grad of a tensor from outside it")
+    changed = traced.variable() if flag else traced.detached()
+    if is_real:
+        recorder.inputs.by_id[id(tensor)].flagged = changed
+    else:
+        tensor._traced = changed  # type: ignore[attr-defined]
+    return True
+
+
 def differentiate(
     engine: Callable[..., Any], recorder: Recorder, /, *args: Any, **kwargs: Any
 ) -> Any:
     """`autograd.grad` becomes part of the graph if it can. Otherwise PyTorch's engine runs."""
+    is_closed = recorder.tape.is_closed
+    if kwargs["accumulate_grad"] and is_closed:
+        recorder.refuse(
+            "a graph has no .grad to fill; return what torch.autograd.grad gives, in place of the "
+            "call of backward"
+        )
     if not recorder.handover and not kwargs["accumulate_grad"]:
-        found = recorder.intercept(_differentiate_graph, recorder, *args)
-        if found is not None:
-            return found
+        outputs, seeds, _, create_graph, inputs, allow_unused = args
+        problem = recorder.aside(_obstacle, recorder, outputs, seeds, inputs)
+        if problem is None:
+            found = backpropagate(recorder, outputs, seeds, inputs, create_graph=create_graph)
+            unused = [index for index, gradient in enumerate(found) if gradient is None]
+            if allow_unused or not unused:
+                return tuple(found)
+            problem = (
+                f"the differentiated Tensor at index {unused[0]} appears to not have been used in "
+                "the graph; set allow_unused=True if this is the desired behavior"
+            )
+        if is_closed:
+            raise Error(f"{problem}{within(recorder.origins.current())}")
     return recorder.pause(Pause("autograd", call_with), [engine, args, kwargs])
 
 
-def _differentiate_graph(
-    recorder: Recorder,
-    outputs: Sequence[Any],
-    seeds: Sequence[Any],
-    _retain_graph: bool,
-    create_graph: bool,
-    inputs: Sequence[Any],
-    allow_unused: bool,
-) -> tuple[torch.Tensor | None, ...] | None:
-    tensors = [*outputs, *seeds, *inputs]
-    if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
-        return None
-    recorder.saw_grad_mode = True
-    recorder.catch_up(tensors)
+def _obstacle(
+    recorder: Recorder, outputs: Sequence[Any], seeds: Sequence[Any], inputs: Sequence[Any]
+) -> str | None:
+    """Why the graph cannot give these gradients."""
+    if torch._C._are_functorch_transforms_active():
+        raise NeedsLoop("it uses autograd under a torch.func transform")
+    if not all(isinstance(tensor, torch.Tensor) for tensor in (*outputs, *inputs)):
+        return "a gradient's outputs and inputs must be tensors"
+    recorder.catch_up([t for t in (*outputs, *seeds, *inputs) if t is not None])
     if recorder.handover:
-        return None
-    ends, starts, targets = ([recorder.trace(t) for t in part] for part in (outputs, seeds, inputs))
-    if not all(traced.needs_grad for traced in ends + targets):
-        return None
-    seed_values = [seed.value.cast(end.dtype) for seed, end in zip(starts, ends, strict=True)]
-    end_values, target_values = ([traced.value for traced in part] for part in (ends, targets))
-    if not _stays_in_leg(recorder, targets):
-        return None
-    tape = recorder.tape
-    gradients = tape.gradients(end_values, seed_values, target_values)
-    if not allow_unused and None in gradients:
-        return None
+        return "PyTorch has taken over"
+    for index, output in enumerate(outputs):
+        if not recorder.trace(output).needs_grad:
+            return f"element {index} of tensors does not require grad and does not have a grad_fn"
+    targets = [recorder.trace(tensor) for tensor in inputs]
+    if not all(traced.needs_grad for traced in targets):
+        return "one of the differentiated Tensors does not require grad"
+    if recorder.tape.is_closed:
+        hooked = [
+            f.source.path for t in targets if (f := t.whole_input) and f.tensor._backward_hooks
+        ]
+        return f"a graph cannot hold the backward hook of {hooked[0]}" if hooked else None
+    for traced in (*map(recorder.trace, (*outputs, *seeds)), *targets):
+        _ = traced.value  # so that the leg's inputs are all known
+    return None if _stays_in_leg(recorder, targets) else "a path leaves this leg"
 
-    variables = [f.operand().value for f in recorder.inputs.read() if f.needs_grad]
-    results: list[torch.Tensor | None] = []
-    for gradient, target in zip(gradients, targets, strict=True):
-        if gradient is None:
-            results.append(None)
-            continue
-        needs_grad = create_graph and any(tape.gradients([gradient], [gradient], variables))
-        traced = Traced.new(tape, gradient.detach(gradient if needs_grad else None), target.order)
-        traced.storage.needs_grad = needs_grad
-        results.append(Wrapper.of(traced))
-    return tuple(results)
+
+def backpropagate(
+    recorder: Recorder,
+    outputs: Sequence[torch.Tensor],
+    seeds: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    *,
+    create_graph: bool,
+) -> list[torch.Tensor | None]:
+    """Append the inputs' gradients to the graph. An input that none reaches gets None."""
+    walk: _Walk = recorder.aside(_Walk, recorder, outputs, seeds, inputs, create_graph)
+    with torch.set_grad_enabled(create_graph):
+        for application in reversed(walk.applications):
+            gradients = recorder.aside(walk.gradients_of, application)
+            if any(gradient is not None for gradient in gradients):
+                walk.seeded += application.backward(gradients)
+    results: list[torch.Tensor | None] = recorder.aside(walk.finish)
+    return results
+
+
+class _Walk:
+    """One backward pass. It stops at the results of each custom Function, the latest first."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        outputs: Sequence[torch.Tensor],
+        seeds: Sequence[torch.Tensor],
+        inputs: Sequence[torch.Tensor],
+        create_graph: bool,
+    ) -> None:
+        self._recorder, self._tape = recorder, recorder.tape
+        self._create_graph = create_graph
+        self.seeded = [
+            (end.value, recorder.trace(seed).value.cast(end.dtype))
+            for end, seed in zip(map(recorder.trace, outputs), seeds, strict=True)
+        ]
+        self._targets = [recorder.trace(tensor) for tensor in inputs]
+        self._values = [traced.gradient_targets() for traced in self._targets]
+        # What lies between those and the outputs, whether or not the graph passes gradients there.
+        self._sources = [value.id for values in self._values for value in values]
+        self.applications: list[Application] = []
+        for application in self._tape.applications:
+            depends = self._tape.native.gradient_sources(tuple(self._sources), True)
+            if any(value and depends[value.id] for value in application.inputs):
+                self.applications.append(application)
+                self._sources += [value.id for value in application.outputs if value]
+
+    def gradients_of(self, application: Application) -> list[torch.Tensor | None]:
+        found = iter(self._gradients([value for value in application.outputs if value]))
+        gradients = [value and next(found) for value in application.outputs]
+        return self._tensors(gradients, [None] * len(gradients))
+
+    def finish(self) -> list[torch.Tensor | None]:
+        self._check_barriers()
+        found = iter(self._gradients([value for values in self._values for value in values]))
+        parts = [[part for _ in values if (part := next(found))] for values in self._values]
+        sums = [functools.reduce(Value.__add__, each) if each else None for each in parts]
+        return self._tensors(sums, [traced.order for traced in self._targets])
+
+    def _gradients(self, targets: Sequence[Value]) -> list[Value | None]:
+        ends, seeds = ([pair[side] for pair in self.seeded] for side in range(2))
+        return self._tape.gradients(ends, seeds, targets)
+
+    def _check_barriers(self) -> None:
+        tape = self._tape
+        if not tape.barriers:
+            return
+        reached = tape.native.gradient_targets(tuple(end.id for end, _ in self.seeded))
+        depends = tape.native.gradient_sources(tuple(self._sources), True)
+        served = {value.id for each in tape.applications for value in each.outputs if value}
+        for value, reason in tape.barriers:
+            is_between = reached[value.id] and depends[value.id] and value.id not in served
+            if is_between and self._passes_through(value):
+                raise UnsupportedError(
+                    f"a gradient{within(tape.origin)}, would pass through {reason}, whose backward "
+                    "pass a graph cannot hold"
+                )
+
+    def _passes_through(self, value: Value) -> bool:
+        """The gradient of a value itself only arrives there."""
+        if value.id not in self._sources or value.id in self._tape.hooked:
+            return True
+        others = tuple(source for source in self._sources if source != value.id)
+        return bool(self._tape.native.gradient_sources(others, True)[value.id])
+
+    def _tensors(
+        self, gradients: Sequence[Value | None], orders: Sequence[tuple[int, ...] | None]
+    ) -> list[torch.Tensor | None]:
+        varies = what_varies(self._recorder) if self._create_graph else None
+        tensors: list[torch.Tensor | None] = []
+        for gradient, order in zip(gradients, orders, strict=True):
+            if gradient is None:
+                tensors.append(None)
+                continue
+            needs_grad = bool(varies and varies[gradient.id])
+            value = gradient.detach(gradient if needs_grad else None)
+            tensors.append(Wrapper.of(Traced.new(self._tape, value, order, needs_grad=needs_grad)))
+        return tensors
+
+
+def what_varies(recorder: Recorder) -> bytearray:
+    """Flags, by id, the values whose gradient would reach something that needs one."""
+    tape = recorder.tape
+    roots = [found.operand().value for found in recorder.inputs.read() if found.needs_grad]
+    roots += [*tape.variables, *(value for value, _ in tape.barriers)]
+    return tape.native.gradient_sources(tuple(value.id for value in roots), False)
 
 
 def _stays_in_leg(recorder: Recorder, targets: Sequence[Traced]) -> bool:

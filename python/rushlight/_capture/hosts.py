@@ -156,6 +156,17 @@ def _draw_seed() -> torch.Tensor:
 SEED = Host("seed", _draw_seed, results=[Packing(torch.int64, ())])
 
 
+def call_host(
+    hosts: Sequence[Host], index: int, operands: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    """The callback of a closed graph's program, once the first argument is bound."""
+    host = hosts[index]
+    results = host.pack_results(host.call(operands, lambda _: None))
+    if results is None:
+        raise host.mismatch()
+    return results
+
+
 def run_host(
     hosts: Sequence[Host],
     frame: Frame,

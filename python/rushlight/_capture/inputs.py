@@ -87,6 +87,7 @@ class Input:
         self.requires_grad = requires_grad  # when the leg began
         self.shown_flag = self.tensor.requires_grad  # which differs only in a leg that has run
         self.node: Value | None = None
+        self.flagged: Traced | None = None  # what it is since a trace set its `requires_grad`
         self.is_looked_up = False  # by a host node
         self.written = False
         self.is_counted = False  # a write to it moves its version, as most do
@@ -106,7 +107,8 @@ class Input:
         if self.wrapper is not None and self.wrapper.requires_grad != self.traced.needs_grad:
             return self.wrapper.requires_grad
         flag = self.tensor.requires_grad
-        return None if flag == self.shown_flag else flag
+        followed = self.flagged.needs_grad if self.flagged else self.shown_flag
+        return None if flag == followed else flag
 
     def operand(self) -> Operand:
         assert self.node is not None

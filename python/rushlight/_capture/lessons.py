@@ -25,6 +25,11 @@ class Lessons:
     doubted: set[str] = field(default_factory=set)
     # Lines and operators whose views must be made real at once, to be on their gradient's path.
     real_views: frozenset[tuple[str, object]] = frozenset()
+    # A tensor on which the function sets `requires_grad` is seen from outside, so must be real.
+    real_leaves: bool = False
+    # Lines whose branch or loop cannot be a region, and lines whose `vmap` must be a loop.
+    unrolled: frozenset[str] = frozenset()
+    looped: frozenset[str] = frozenset()
     # The code of the hooks that are part of the function, and are traced through.
     traced_hooks: set[CodeType] = field(default_factory=set)
     # For each tensor's path and rank: its sizes and strides, with None for those that have varied.

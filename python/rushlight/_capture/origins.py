@@ -7,6 +7,11 @@ from types import CodeType, FrameType
 from rushlight._capture.kinds import is_library
 
 
+def within(origin: str) -> str:
+    """The end of a message."""
+    return f", in {origin}" if origin else ""
+
+
 class Origins:
     def __init__(self) -> None:
         self.outermost: FrameType | None = None  # the frame that calls the recorded function

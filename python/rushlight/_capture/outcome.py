@@ -110,6 +110,8 @@ class Outcome:
 
     def _write_tracked(self, target: Traced, value: Value) -> None:
         storage = target.storage
+        if target.has_variable:
+            self._tape.need_real_leaves("it writes in place to a leaf that requires grad")
         if target.is_detached:
             raise Refusal("it writes a tensor that needs a gradient into a detached one")
         target.write(value)

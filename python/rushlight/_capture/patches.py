@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 import torch.utils.checkpoint
 
-from rushlight._capture import gradients
+from rushlight._capture import control_flow, gradients, transforms
 from rushlight._capture.fallback import packed
 from rushlight._capture.kinds import is_library
 from rushlight._capture.legs import Pause, call_with
@@ -171,7 +171,9 @@ def _deciding(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
     def compare(number: Any, other: Any) -> Any:
         result = original(number, other)
-        return result if result is NotImplemented else bool(result)
+        if result is NotImplemented or control_flow.keeps_test(_active.recorder, sys._getframe(1)):
+            return result
+        return bool(result)
 
     return compare
 
@@ -212,8 +214,8 @@ def diverted(original: Callable[..., Any], recorded: Callable[..., Any]) -> Call
     """Calls by the recorded function go to `recorded`, with the recorder first."""
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
-        recorder = _active.recorder
-        if recorder is None or (recorder.watcher.paused and not recorder.handover):
+        recorder = _watching_recorder()
+        if recorder is None:
             return original(*args, **kwargs)
         return recorded(recorder, *args, **kwargs)
 
@@ -273,6 +275,18 @@ def _autograd_stand_ins() -> Iterator[Change]:
     yield checkpoint, "__dynamo_disable", diverted(checkpoint, gradients.checkpoint)
 
 
+def _watching_recorder() -> Recorder | None:
+    recorder = _active.recorder
+    return recorder if recorder and (recorder.handover or not recorder.watcher.paused) else None
+
+
+def _control_stand_ins() -> Iterator[Change]:
+    yield from control_flow.stand_ins(_watching_recorder)
+    for owner, name, recorded in transforms.STAND_INS:
+        original = getattr(owner, name)
+        yield owner, name, diverted(original, functools.partial(recorded, original))
+
+
 _ABSENT = object()
 
 
@@ -292,7 +306,7 @@ class Patches:
         # Dynamo, compiling in another thread, must not meet the stand-ins.
         dynamo = sys.modules.get("torch._dynamo.convert_frame")
         self._others: Any = getattr(dynamo, "compile_lock", contextlib.nullcontext())
-        self._stand_ins = [*_stand_ins(), *_autograd_stand_ins(), *more]
+        self._stand_ins = [*_stand_ins(), *_autograd_stand_ins(), *_control_stand_ins(), *more]
         self._originals = [
             (owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in self._stand_ins
         ]

@@ -197,7 +197,7 @@ class Pauses:
     def _run(self, leg: Leg, made: list[Any]) -> Passed:
         """The function's new objects are filled with real tensors, and so become real too."""
         recorder = self._recorder
-        frame = Frame(recorder.reach.checks.registers, recorder.tape.native.hints())
+        frame = Frame(recorder.reach.checks.registers, recorder.tape.hints())
         frame.blanks = {id(blank): blank for blank in made}
         with self._environment.outside():
             try:
@@ -258,7 +258,7 @@ class Pauses:
         tape, read = self._recorder.tape, self._recorder.inputs.read
         outputs = [Result(w._traced.value, w._traced.order, True) for w in wrappers]
         segment = Segment(tape, [found.operand() for found in read()], outputs)
-        frame = Frame(self._recorder.reach.checks.registers, tape.native.hints())
+        frame = Frame(self._recorder.reach.checks.registers, tape.hints())
         frame.program, tensors = segment.program, [found.tensor for found in read()]
         host = functools.partial(run_host, tape.hosts, frame, self._journal)
         found = segment.program.run(tensors, frame.symbols, torch.get_num_threads(), host, None)

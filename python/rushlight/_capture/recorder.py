@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rushlight import _aten
+from rushlight._capture import gradients, regions
 from rushlight._capture.exclusion import Exclusion
 from rushlight._capture.fallback import Fallback, packing_of, unpacked, written_arguments
 from rushlight._capture.guards import Checks
@@ -24,7 +25,7 @@ from rushlight._capture.operators import COMPOSITE, Operator, look_up
 from rushlight._capture.origins import Origins
 from rushlight._capture.outcome import Outcome
 from rushlight._capture.reach import Reach
-from rushlight._capture.signals import Decline, Refusal, Restart
+from rushlight._capture.signals import Decline, NeedsLoop, Refusal, Restart
 from rushlight._capture.snapshot import Snapshot
 from rushlight._capture.symbolic import SYMBOLIC_TYPES, Real, from_torch
 from rushlight._capture.tape import Tape
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from rushlight._capture.pauses import Pauses
 
 _DETACH = torch.ops.aten.detach_.default
+_DETACHED = torch.ops.aten.detach.default
 _LIFT = torch.ops.aten.lift_fresh.default
 
 
@@ -75,6 +77,8 @@ class Recorder(TorchDispatchMode):
         self.saw_grad_mode = records_gradients()
         self.operator_raised = False
         self.diagnosis = ""  # the native complaint about an operator that PyTorch then rejected too
+        self.defers_tests = False  # of sizes, since a loop's condition is being recorded
+        self.is_forward_mode = False  # which `no_grad` does not stop
         self._exclusion = exclusion
         self._on_trial = False
         self._had_numpy_random = "numpy.random" in sys.modules  # or its generator is not watched
@@ -96,6 +100,8 @@ class Recorder(TorchDispatchMode):
         try:
             self.tape.set_origin(self.origins.current())
             return action(*args)
+        except NeedsLoop:
+            raise
         except Refusal as refusal:
             self.note_refusal(str(refusal))
             raise
@@ -107,6 +113,11 @@ class Recorder(TorchDispatchMode):
             raise
         finally:
             watcher.paused = self.handover is not None
+
+    def aside(self, action: Callable[..., Any], *args: Any) -> Any:
+        """The same, for work that no operator has asked for, whose own operators are real."""
+        with torch._C._DisableTorchDispatch():
+            return self.intercept(action, *args)
 
     def refuse(self, reason: str) -> NoReturn:
         self.note_refusal(reason)
@@ -129,6 +140,7 @@ class Recorder(TorchDispatchMode):
             return self.handover.call(pause.function, arguments, {})
         if torch._C._are_functorch_transforms_active():
             self.refuse("it uses a torch.func transform")
+        self.intercept(self.tape.leave_regions)
         outcome, error = self.intercept(self.pauses.pause, pause, arguments)
         if error is not None:
             raise error
@@ -151,10 +163,17 @@ class Recorder(TorchDispatchMode):
         return bool(self.handover) or any(self.trace(tensor).needs_grad for tensor in tensors)
 
     def catch_up(self, tensors: list[torch.Tensor]) -> None:
-        """A tensor whose `requires_grad` the function has set must be real before it is used."""
+        """Take in each `requires_grad` that the function has set, before its tensor is used."""
         self.saw_grad_mode = True
-        if any(map(self._has_new_flag, tensors)):
-            self.pause(Pause("requires_grad_", _nothing), [])
+        for tensor in tensors:
+            if self._has_new_flag(tensor) and not gradients.follow_flag(self, tensor):
+                self.pause(Pause("requires_grad_", _nothing), [])
+                return
+
+    def catch_up_all(self) -> None:
+        tensors = [*self.tape.live_wrappers(), *(f.tensor for f in self.inputs.by_id.values())]
+        if changed := list(filter(self._has_new_flag, tensors)):
+            self.catch_up(changed)
 
     def _has_new_flag(self, tensor: torch.Tensor) -> bool:
         if type(tensor) is Wrapper:
@@ -170,6 +189,8 @@ class Recorder(TorchDispatchMode):
     def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.handover and records_gradients() and func is not _LIFT:
             self.catch_up(tensors_in((args, kwargs)))
+        elif self.is_forward_mode and func is not _LIFT and not records_gradients():
+            self._check_forward_mode(func, tensors_in((args, kwargs)))
         if not self.handover and self._overwrites_saved(func, args, kwargs):
             self.pause(Pause("a write to a saved tensor", _nothing), [])
         if self.handover:
@@ -182,6 +203,11 @@ class Recorder(TorchDispatchMode):
         if not (self._on_trial or self.handover):
             self._settle(func, result)
         return result
+
+    def _check_forward_mode(self, func: Any, tensors: list[torch.Tensor]) -> None:
+        """It is recorded by way of reverse mode, which would stop here."""
+        if func is not _DETACHED and any(self.trace(tensor).needs_grad for tensor in tensors):
+            raise Refusal("a forward-mode gradient passes through no_grad or a custom Function")
 
     def _settle(self, func: Any, result: Any) -> None:
         """End the leg after an operator whose effect the real tensors must show."""
@@ -218,7 +244,7 @@ class Recorder(TorchDispatchMode):
             raise Refusal(f"{self.reach.sources[id(tensor)].path} is {obstacle(tensor)}")
         if found.wrapper is not None:
             found.pin()
-        return found.traced
+        return found.flagged or found.traced
 
     def _record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func.namespace == "profiler":
@@ -371,6 +397,8 @@ class Recorder(TorchDispatchMode):
                 tensors.append(leaf)
                 operands.append(traced)
                 return traced if row.takes_tensors else traced.value
+            if type(leaf) is torch.SymBool and self.defers_tests and not row.takes_tensors:
+                return regions.condition_of(self, leaf)
             if isinstance(leaf, SYMBOLIC_TYPES):
                 number = from_torch(leaf)
                 return float(number) if isinstance(number, Real) and not row.takes_reals else number

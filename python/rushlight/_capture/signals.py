@@ -12,6 +12,10 @@ class Refusal(BaseException):
     """
 
 
+class NeedsLoop(Refusal):
+    """What cannot be recorded under `vmap` can be, if that is recorded as a loop."""
+
+
 class Restart(BaseException):
     """The recording made a hopeful assumption that it has since withdrawn, and starts again."""
 

@@ -3,25 +3,40 @@
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 
-from rushlight._capture.hosts import SEED, Host
+from rushlight import _native
+from rushlight._capture.hosts import SEED, Host, call_host
 from rushlight._capture.journal import Journal, Passed, outcome_of
 from rushlight._capture.lessons import Lessons
+from rushlight._capture.signals import Refusal, Restart
+from rushlight._errors import Error
 from rushlight._ir.sizes import Int, Size, hint
 from rushlight._ir.values import Graph, Value, dims, dtype_code
 
 if TYPE_CHECKING:
+    from rushlight._capture.functions import Application
     from rushlight._capture.inputs import Input
+    from rushlight._capture.scopes import Scope
     from rushlight._capture.traced import Storage
     from rushlight._capture.wrapper import Wrapper
 
 
 Answer = TypeVar("Answer")
+
+_UNBOUND = -1
+
+# Odd numbers, which spread one seed's offspring apart: for a loop's iterations, and for a callee.
+_ITERATION_SPREAD = 0x5851F42D4C957F2D
+_CALLEE_SPREAD = 0x2545F4914F6CDD1D
+
+# Code that this call does not reach is recorded for counts of at least this: 0 and 1 are special.
+_LIKELY_COUNT = 2
 
 
 class Tape(Graph):
@@ -32,6 +47,10 @@ class Tape(Graph):
         self.is_closed = is_closed  # for a trace: one graph, that needs nothing of this call
         # Values whose gradients in eager the graph does not have, and why.
         self.barriers: list[tuple[Value, str]] = []
+        self.hooked: set[int] = set()  # the ids of those whose own gradients a hook changes
+        self.applications: list[Application] = []
+        self.scopes: list[Scope] = []  # the open ones, the outermost first
+        self._hints: dict[int, int] = {}  # by symbol, where a run must not be given the table's
         self.lessons = lessons
         self.has_symbols = False
         self.storages: weakref.WeakSet[Storage] = weakref.WeakSet()
@@ -52,7 +71,9 @@ class Tape(Graph):
         self.given: dict[int, torch.Tensor] = {}
         self._computed: dict[int, torch.Tensor] = {}
         self.seed: Value | None = None
-        self._streams = 0
+        self.streams = 0
+        self.variables: list[Value] = []  # that need a gradient, and are no inputs
+        self._unmeasured: list[Value] = []  # a result of each loop whose trips are not yet known
 
     def start_leg(self) -> None:
         self.native = self.native.sequel()
@@ -71,6 +92,8 @@ class Tape(Graph):
 
     def once(self, operator: object, run: Callable[[], Any]) -> Any:
         """The outcome of the next host node."""
+        if self.is_closed:
+            return run()
         if self._passed:
             return outcome_of(self._passed.done[len(self.hosts)])
         return self._journal.once(len(self.hosts), operator, run)
@@ -86,8 +109,19 @@ class Tape(Graph):
     def symbol(self, example: int, least: int, *, at_run_time: bool = False) -> Size:
         self.has_symbols = True
         if at_run_time:
-            self.bound.append(len(memoryview(self.native.hints()).cast("q")))
+            self.bound.append(self._symbol_count())
         return super().symbol(example, least, at_run_time=at_run_time)
+
+    def _symbol_count(self) -> int:
+        return len(memoryview(self.native.hints()).cast("q"))
+
+    def hints(self) -> bytearray:
+        """The symbols' values in this call. Those that a region binds are left to the run."""
+        hints = self.native.hints()
+        with memoryview(hints).cast("q") as values:
+            for index, value in self._hints.items():
+                values[index] = value
+        return hints
 
     def set_origin(self, origin: str) -> None:
         if origin != self.origin:
@@ -100,21 +134,72 @@ class Tape(Graph):
         Whatever the function can still reach is computed and kept too, so that each node runs once
         however often the function looks at a value. In a leg that has run, only sizes are right.
         """
-        if self._passed:
-            return [torch.empty(list(map(hint, v.shape)), dtype=v.dtype) for v in values]
+        self.leave_regions()
+        if not self._passed:
+            try:
+                return self._compute(values)
+            except Exception:
+                if not self.is_hypothetical():
+                    raise
+        return [torch.zeros(list(map(hint, v.shape)), dtype=v.dtype) for v in values]
+
+    def _compute(self, values: Sequence[Value]) -> list[torch.Tensor]:
         known = self.given | self._computed
         if any(value.id not in known for value in values):
             live = [s.current for s in self.storages if s.current is not None and s.input is None]
-            wanted = dict.fromkeys(value.id for value in (*values, *live))
+            if self.scopes:  # which may hold what this call would never compute
+                live = [value for value in live if value.id in known]
+            loops = [value for value in self._unmeasured if self._is_reached(value)]
+            wanted = dict.fromkeys(value.id for value in (*values, *live, *loops))
             missing = tuple(key for key in wanted if key not in known)
-            program = self.native.compile(tuple(known), missing, False)
-            results = program.run(
-                list(known.values()), self.native.hints(), torch.get_num_threads(), None, None
-            )
-            assert isinstance(results, list)
+            program, symbols = self.native.compile(tuple(known), missing, False), self.hints()
+            threads, host = torch.get_num_threads(), functools.partial(call_host, self.hosts)
+            results = program.run(list(known.values()), symbols, threads, host, None)
+            if not isinstance(results, list):
+                raise Error(_native.last_error())
             known.update(zip(missing, results, strict=True))
             self._computed = {key: known[key] for key in wanted}
+            if loops:
+                found = memoryview(symbols).cast("q")
+                self._hints.update((index, found[index]) for index in self.bound)
+                self._unmeasured = [value for value in self._unmeasured if value not in loops]
         return [known[value.id] for value in values]
+
+    def _is_reached(self, value: Value) -> bool:
+        return all(scope.is_taken or value.id < scope.first for scope in self.scopes)
+
+    def is_hypothetical(self) -> bool:
+        """Whether this call would not run what is being recorded."""
+        for scope in self.scopes if self.is_closed else ():
+            if scope.is_taken is None:
+                scope.is_taken = bool(self._compute([scope.condition])[0]) == scope.wanted
+            if not scope.is_taken:
+                return True
+        return False
+
+    def leave_regions(self) -> None:
+        """Before something that `compile` can do only outside any region: start again with none."""
+        if self.scopes and not self.is_closed:
+            self.lessons.unrolled |= {scope.origin for scope in self.scopes}
+            raise Restart
+
+    def need_real_leaves(self, reason: str = "") -> NoReturn:
+        """Start again, with PyTorch's autograd seeing each `requires_grad` that is set."""
+        if self.is_closed or self.lessons.real_leaves:
+            raise Refusal(reason)
+        self.lessons.real_leaves = True
+        raise Restart
+
+    def forget_from(self, first: int, first_bound: int) -> None:
+        """Let go of the nodes from that id on, and of their symbols: they are a region's own."""
+        self._hints.update((index, _UNBOUND) for index in self.bound[first_bound:])
+        self.barriers = [barrier for barrier in self.barriers if barrier[0].id < first]
+        self.variables = [value for value in self.variables if value.id < first]
+        self._unmeasured = [value for value in self._unmeasured if value.id < first]
+        self._computed = {key: tensor for key, tensor in self._computed.items() if key < first}
+        self.applications = [
+            each for each in self.applications if all(v.id < first for v in each.outputs if v)
+        ]
 
     def expect(self, value: Value) -> torch.Tensor:
         """Compute a value for Python to look at, and guard that later calls give the same."""
@@ -132,13 +217,32 @@ class Tape(Graph):
         condition.emit("guard", at=(len(self.guard_origins),))
         self.guard_origins.append(self.origin)
 
-    def bind(self, count: Value) -> Size:
-        """Turn an int64 scalar into a size."""
-        passed = self._passed
-        now = passed.sizes[len(self.bound)] if passed else int(self.evaluate([count])[0])
-        size = self.symbol(now, 0, at_run_time=True)
+    def bind(self, count: Value, example: int | None = None) -> Size:
+        """Turn an int64 scalar into a size. If its present value is given, it is not computed."""
+
+        def look() -> int:
+            is_hypothetical = self.is_hypothetical()
+            now = int(self.evaluate([count])[0])
+            return max(now, _LIKELY_COUNT) if is_hypothetical else now
+
+        size = (
+            self.found_size(look) if example is None else self.symbol(example, 0, at_run_time=True)
+        )
         count.emit("bind", at=(size,))
         return size
+
+    def found_size(self, look: Callable[[], int]) -> Size:
+        """A size for the next node to bind."""
+        passed = self._passed
+        return self.symbol(passed.sizes[len(self.bound)] if passed else look(), 0, at_run_time=True)
+
+    def trip_count(self) -> Size:
+        """The same for a loop, which is run only once some value is wanted."""
+        return self.symbol(_UNBOUND, 0, at_run_time=True)
+
+    def measure_later(self, results: Sequence[Value]) -> None:
+        """A loop's gradient reads its count of trips, which computing a result of it finds."""
+        self._unmeasured += results[:1]
 
     def add_host(
         self,
@@ -163,13 +267,43 @@ class Tape(Graph):
         self.given.update((value.id, result) for value, result in zip(values, results, strict=True))
         return values
 
+    def inline(
+        self,
+        callee: _native.Graph,
+        operands: Sequence[Value],
+        hosts: Sequence[Host],
+        hints: bytearray,
+        prefix: str,
+    ) -> list[Value]:
+        """Copy in a closed graph. `hints` has its symbols' values in this call."""
+        first_symbol, first_guard = self._symbol_count(), len(self.guard_origins)
+        ids, values = tuple(value.id for value in operands), tuple(memoryview(hints).cast("q"))
+        nodes, end = self.native.inline(callee, ids, values, prefix, len(self.hosts), first_guard)
+        self.hosts += hosts
+        self.guard_origins += [self.origin] * (end - first_guard)
+        self.bound += range(first_symbol, self._symbol_count())
+        self.has_symbols |= bool(self.bound)
+        return [Value(self, node) for node in nodes]
+
     def random(self, distribution: str, shape: Sequence[Int], dtype: torch.dtype) -> Value:
         """Draw from "uniform" or "normal", on a seed that each call takes from PyTorch."""
+        seed = self._next_stream()
+        return seed.emit(distribution, at=(self.streams, dtype_code(dtype), *shape))
+
+    def callee_seed(self) -> Value:
+        """For a graph that numbers its streams by itself."""
+        return self._next_stream() * _CALLEE_SPREAD + self.streams
+
+    def _next_stream(self) -> Value:
         if self.seed is None and self.is_closed:
             self.seed = self.input(torch.int64, (), "seed")
             self.given[self.seed.id] = SEED.operator()
         elif self.seed is None:
-            seed, _ = self.once(SEED.operator, lambda: (SEED.operator(), []))
-            (self.seed,) = self.add_host(SEED, (), [seed], varying=False)
-        self._streams += 1
-        return self.seed.emit(distribution, at=(self._streams, dtype_code(dtype), *shape))
+            drawn, _ = self.once(SEED.operator, lambda: (SEED.operator(), []))
+            (self.seed,) = self.add_host(SEED, (), [drawn], varying=False)
+        self.streams += 1
+        seed = self.seed
+        for scope in self.scopes:
+            if scope.iteration is not None:
+                seed = seed * _ITERATION_SPREAD + scope.iteration
+        return seed

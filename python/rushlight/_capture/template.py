@@ -104,10 +104,20 @@ class Template:
         self._describe_writes()
         for storage, tensors in self._tensors.items():
             self._settle(storage, tensors)
+        self._check_variables()
         lessons = self._recorder.tape.lessons
         if not self._bypassed_views <= lessons.real_views:
             lessons.real_views |= self._bypassed_views
             raise Restart
+
+    def _check_variables(self) -> None:
+        """An output needs a gradient only by way of the inputs. Eager's may by a new leaf."""
+        tape, read = self._recorder.tape, self._recorder.inputs.read
+        if tape.variables:
+            roots = tuple(found.operand().value.id for found in read() if found.needs_grad)
+            varies = tape.native.gradient_sources(roots, False)
+            if any(output.needs_grad and not varies[output.value.id] for output in self.outputs):
+                tape.need_real_leaves()
 
     def _describe(self, value: Any) -> Build:
         if value is ABSENT or kinds.is_plain(value):
@@ -211,6 +221,8 @@ class Template:
         traced = self._recorder.trace(tensor)
         if older := traced.whole_input:
             return in_register(older.source.register)
+        if traced.has_variable:
+            traced.tape.need_real_leaves()
         attributes, is_new_leaf = tensor.attributes(), _is_new_leaf(tensor)
         if not all(map(kinds.is_plain, attributes.values())):
             raise Refusal("it returns or stores a tensor that holds objects")

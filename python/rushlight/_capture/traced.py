@@ -111,6 +111,28 @@ class Detach:
         return part.detach(base)
 
 
+class Variable:
+    """A view that needs a gradient whether or not its base does, and has one of its own.
+
+    If it is joined, that gradient goes on to the base.
+    """
+
+    def __init__(self, storage: Storage, *, is_joined: bool) -> None:
+        self._storage = storage
+        self._is_joined = is_joined
+        self.values: dict[int, Value] = {}  # by the storage's version
+
+    def read(self, base: Value) -> Value:
+        version = self._storage.version
+        if version not in self.values:
+            self.values[version] = base.detach(base if self._is_joined else None)
+            self._storage.tape.variables.append(self.values[version])
+        return self.values[version]
+
+    def write(self, base: Value, part: Value) -> Value:
+        return part.detach(base)
+
+
 class Unversioned:
     """A view with a version of its own, such as `.data`: autograd does not notice its writes."""
 
@@ -157,7 +179,8 @@ class Storage:
     @property
     def value(self) -> Value:
         if self.current is None:
-            assert self.input is not None
+            if self.input is None:
+                raise Refusal("it uses a tensor outside the branch or the loop that made it")
             self.current = self.input.read()
         return self.current
 
@@ -223,11 +246,15 @@ class Traced:
         self._version = 0
 
     @staticmethod
-    def new(tape: Tape, value: Value, order: Order | None = None) -> Traced:
+    def new(
+        tape: Tape, value: Value, order: Order | None = None, *, needs_grad: bool = False
+    ) -> Traced:
         """A tensor on a storage of its own."""
         order = layouts.row_major(value.rank) if order is None else order
         strides = layouts.dense_strides(value.shape, order)
-        return Traced(Storage(tape, value, order), value.dtype, value.shape, strides)
+        storage = Storage(tape, value, order)
+        storage.needs_grad = needs_grad
+        return Traced(storage, value.dtype, value.shape, strides)
 
     @property
     def rank(self) -> int:
@@ -242,12 +269,19 @@ class Traced:
         return any(step is _DETACH for step in self.steps)
 
     @property
+    def has_variable(self) -> bool:
+        return any(type(step) is Variable for step in self.steps)
+
+    @property
     def is_versioned(self) -> bool:
         return all(step is not _UNVERSIONED for step in self.steps)
 
     @property
     def needs_grad(self) -> bool:
-        return self.storage.needs_grad and not self.is_detached
+        for step in reversed(self.steps):
+            if step is _DETACH or type(step) is Variable:
+                return step is not _DETACH
+        return self.storage.needs_grad
 
     @property
     def whole_input(self) -> Input | None:
@@ -283,6 +317,8 @@ class Traced:
         if storage.read_only:
             raise Refusal(storage.read_only)
         storage.settle_doubts()
+        for scope in self.tape.scopes[-1:]:
+            scope.note_write(storage)
         if storage.input is not None:
             storage.input.prepare_write()
         bases = [storage.value] if self.steps else []
@@ -341,6 +377,14 @@ class Traced:
             return self.alias()
         return self._view(_DETACH, self.strides, self.offset)
 
+    def variable(self, *, is_joined: bool = False) -> Traced:
+        return self._view(Variable(self.storage, is_joined=is_joined), self.strides, self.offset)
+
+    def gradient_targets(self) -> list[Value]:
+        """The values whose gradients add up to this tensor's."""
+        value, last = self.value, self.steps[-1] if self.steps else None
+        return list(last.values.values()) if type(last) is Variable else [value]
+
     def unversioned(self) -> Traced:
         return self._view(_UNVERSIONED, self.strides, self.offset)
 
@@ -381,6 +425,8 @@ class Traced:
         storage = self.storage
         if storage.input is not None:
             raise Refusal("it calls as_strided on an input")
+        if self.has_variable:
+            self.tape.need_real_leaves("it calls as_strided on a tensor that it differentiates by")
         reach = offset + sum(
             (size - 1) * stride for size, stride in zip(shape, strides, strict=True)
         )

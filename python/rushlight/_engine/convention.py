@@ -195,7 +195,7 @@ def _scalar(number: int, flat: list[Any]) -> Any:
     """A tensor, unless the other arguments are arrays or there is no PyTorch."""
     torch = sys.modules.get("torch")
     if torch and not any(type(other).__module__ == "numpy" for other in flat):
-        return torch.tensor(number)
+        return torch.full((), number, dtype=torch.int64)
     import numpy as np
 
     return np.array(number, dtype=np.int64)

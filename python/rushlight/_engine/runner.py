@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from rushlight._capture import modes
-from rushlight._capture.hosts import SEED, Host
+from rushlight._capture.hosts import SEED, call_host
 from rushlight._capture.inputs import obstacle
 from rushlight._capture.legs import Pause, call_with
 from rushlight._capture.patches import active_recorder
@@ -24,6 +24,8 @@ from rushlight._engine.routes import Route, form_of
 from rushlight._engine.weights import Tables
 from rushlight._errors import ArgumentError, UnsupportedError
 from rushlight._ir.dtypes import CODES
+from rushlight._trace.inlining import inline
+from rushlight._trace.tracer import Tracer
 
 if TYPE_CHECKING:
     from rushlight._capture.recorder import Recorder
@@ -36,7 +38,7 @@ class Runner(Caller):
         super().__init__(executable, torch.get_num_threads)
         self._tables = tables
         hosts = executable.blueprint.hosts
-        self._host = functools.partial(_run_host, hosts) if hosts else None
+        self._host = functools.partial(call_host, hosts) if hosts else None
 
     def weights(self) -> list[Tensor]:
         return self._tables.find(self.executable.weight_names)
@@ -57,6 +59,8 @@ class Runner(Caller):
 
     def _record(self, recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Be part of a function that is being recorded."""
+        if isinstance(recorder, Tracer):
+            return inline(recorder, self.executable, self.weights(), args, kwargs)
         pause = Pause("a traced module", functools.partial(call_with, self))
         return recorder.pause(pause, [args, kwargs])
 
@@ -198,14 +202,6 @@ def _build_arrays(convention: Convention, outputs: list[Tensor], arguments: list
     except TypeError:
         raise UnsupportedError(arrays.NO_BFLOAT16) from None
     return convention.build(results, arguments)
-
-
-def _run_host(hosts: Sequence[Host], index: int, operands: list[Tensor]) -> list[Tensor]:
-    host = hosts[index]
-    results = host.pack_results(host.call(operands, lambda _: None))
-    if results is None:
-        raise host.mismatch()
-    return results
 
 
 def why_no_gradient(blueprint: Blueprint, needs_grad: tuple[bool, ...]) -> str:

@@ -47,7 +47,7 @@ class Number:
     index: int
 
     def flatten(self, value: Any, path: str, flat: list[Any]) -> None:
-        if type(value) is not int:
+        if type(value) is not int and type(value).__name__ != "SymInt":  # as a trace passes
             raise _mismatch(path, value, "an int")
         flat[self.index] = value
 

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from rushlight._capture import gradients
 from rushlight._capture.exclusion import Exclusion
+from rushlight._capture.functions import Application
 from rushlight._capture.guards import Checks
 from rushlight._capture.journal import Journal
 from rushlight._capture.legs import Pause, call_with
@@ -20,7 +21,7 @@ from rushlight._capture.operators import Operator
 from rushlight._capture.recorder import Recorder
 from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
-from rushlight._capture.trees import map_leaves, tensors_in
+from rushlight._capture.trees import tensors_in
 from rushlight._capture.wrapper import Wrapper
 from rushlight._split.log import SiteLog
 from rushlight._trace.hooks import TracedHooks
@@ -47,6 +48,7 @@ class Tracer(Recorder):
         self.grad_mode = torch.is_grad_enabled()
         self.differentiable = records_gradients()
         self.warnings: dict[str, None] = {}  # in order, once each
+        self.prefixes: dict[object, str] = {}  # of the weights of each graph that is copied in
         self._hindrance: str | None = None  # to the gradient of the operator being recorded
 
     def warn(self, message: str) -> None:
@@ -83,7 +85,8 @@ class Tracer(Recorder):
 
     def pause(self, pause: Pause, arguments: list[Any]) -> Any:
         if pause.function is gradients.run_function:
-            return self._apply_function(pause.name, *arguments)
+            kind, args, kwargs = arguments
+            return Application(self, kind).forward(args, kwargs)
         if pause.name == "detach_":
             (tensor,) = arguments
             if self.trace(tensor).whole_input:
@@ -94,12 +97,6 @@ class Tracer(Recorder):
             return self._call_method(*arguments)
         return self.refuse(f"it uses {pause.name} in a way that a graph cannot hold")
 
-    def _apply_function(self, name: str, *call: Any) -> Any:
-        with torch.no_grad():
-            result = gradients.run_function(*call)
-        reason = f"the custom Function {name}, in {self.origins.current()}"
-        return self.intercept(map_leaves, lambda leaf: self._bar_new(leaf, reason), result)
-
     def _call_method(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(args[0], torch.Tensor):
             self.watcher.unwatched(self.hooks.keep_tables, args[0])
@@ -108,8 +105,13 @@ class Tracer(Recorder):
         self.warn(f"{what}, is left out of the trace")
         if method.__name__ == "retain_grad":
             return None
-        self.intercept(self.bar, args[:1], what)
+        self.intercept(self._hook, args[0], what)
         return RemovableHandle(OrderedDict())
+
+    def _hook(self, tensor: torch.Tensor, what: str) -> None:
+        self.catch_up([tensor])
+        self.bar([tensor], what)
+        self.tape.hooked.add(self.trace(tensor).value.id)
 
     def _overwrites_saved(self, *_: Any) -> bool:
         return False  # the graph keeps the old value

@@ -91,6 +91,7 @@ class _Attempt:
             tracer.reach.release()
             tracer.inputs.release()
             tracer.hooks.restore_tables()
+            tracer.tape.applications.clear()
             gc.collect(0)
             kept = tracer.tape.live_wrappers()
             make_real(tracer.tape, kept)
@@ -225,8 +226,8 @@ class _Attempt:
         ends = [v for v, o in zip(results.values, results.outputs, strict=True) if o.differentiable]
         if not (ends and tape.barriers):
             return ""
-        reached = tape.gradients(ends, ends, [value for value, _ in tape.barriers])
-        reasons = (why for (_, why), found in zip(tape.barriers, reached, strict=True) if found)
+        reached = tape.native.gradient_targets(tuple(value.id for value in ends))
+        reasons = (why for value, why in tape.barriers if reached[value.id])
         return next((f"the graph lacks the gradient of {why}" for why in reasons), "")
 
 

@@ -11,11 +11,10 @@ void mark_gradient_targets(const graph *g, bool *marked) {
     }
 }
 
-void mark_gradient_sources(const graph *g, bool through_hosts, bool *marked) {
+void mark_gradient_sources(const graph *g, bool by_any_path, bool *marked) {
     for (int id = 0; id < g->node_count; id++) {
         value n = g->nodes[id];
-        bool is_open = through_hosts && n->is.op == OP_HOST;
         for (int i = 0; !marked[id] && i < n->is.operand_count; i++)
-            marked[id] = marked[n->is.operands[i]->id] && (is_open || gradient_passes(n, i));
+            marked[id] = marked[n->is.operands[i]->id] && (by_any_path || gradient_passes(n, i));
     }
 }

@@ -10,8 +10,8 @@
 /* Adds the nodes that a gradient of the marked ones can reach. */
 void mark_gradient_targets(const graph *g, bool *marked);
 
-/* Adds the nodes whose gradient can reach a marked one. `through_hosts` takes a host node to pass
- * gradients to its operands, as the operator that it stands for may. */
-void mark_gradient_sources(const graph *g, bool through_hosts, bool *marked);
+/* Adds the nodes whose gradient can reach a marked one. With `by_any_path`, adds all that
+ * are computed from one, where a gradient would pass if nothing hid or stopped it. */
+void mark_gradient_sources(const graph *g, bool by_any_path, bool *marked);
 
 #endif
