@@ -336,6 +336,12 @@ class TestGradients:
         with pytest.raises(rushlight.Error, match="'x', which is a leaf"):
             fast(x)
 
+    def test_what_is_overwritten_gets_no_gradient(self, make):
+        x = torch.ones(2, requires_grad=True)
+        fast, written = make(lambda a, b: a.copy_(b), (x * 1, x * 2)), x * 1
+        fast(written, torch.zeros(2)).sum().backward()
+        assert x.grad.tolist() == [0, 0]
+
     def test_a_gradient_that_was_not_traced_is_an_error_of_backward(self, make):
         fast = make(lambda x, y: (x * y, y.add_(x)), (torch.ones(2), torch.ones(2)))
         x, y = torch.full((2,), 3.0, requires_grad=True), torch.ones(2)

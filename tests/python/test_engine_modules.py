@@ -224,6 +224,7 @@ def test_lower_warns_of_hooks_and_tracing_again_keeps_them():
     traced.register_forward_hook(add_thirty)
     with pytest.warns(rushlight.Warning, match="hooks of this module are left out of the engine"):
         assert rushlight.lower(traced)(x).item() == 2
+    assert rushlight.lower(rushlight.trace(traced, x))(x).item() == 32
 
 
 def test_lower_names_what_is_left_to_pytorch():

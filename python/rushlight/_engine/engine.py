@@ -11,7 +11,6 @@ from rushlight._capture.containers import HOOK_TABLES
 from rushlight._engine import files
 from rushlight._engine.executable import Executable
 from rushlight._engine.module import NativeModule
-from rushlight._engine.weights import Weights
 from rushlight._errors import warn
 
 
@@ -48,20 +47,11 @@ def making_states() -> Iterator[None]:
         yield
 
 
-def _is_hooked(module: torch.nn.Module) -> bool:
+def warn_of_hooks(module: NativeModule, copy: str) -> None:
+    """Those on the parts of a split are traced through, and need no warning."""
     entries = vars(module)
-    is_wrapped = entries.get("forward") is not entries.get("_runner")
-    return is_wrapped or any(entries[table] for table in HOOK_TABLES)
-
-
-def warn_of_hooks(root: torch.nn.Module, copy: str) -> None:
-    hooked = [
-        f"'{name}'" if name else "this module"
-        for name, module in root.named_modules()
-        if _is_hooked(module) and not isinstance(module, Weights)
-    ]
-    if hooked:
+    if entries.get("forward") is not module._runner or any(entries[name] for name in HOOK_TABLES):
         warn(
-            f"the hooks of {', '.join(hooked)} are left out of {copy}; to keep their arithmetic, "
-            "pass the hooked module to rushlight.trace"
+            f"the hooks of this module are left out of {copy}; to keep their arithmetic, pass the "
+            "hooked module to rushlight.trace"
         )

@@ -9,6 +9,7 @@ from rushlight import _native
 from rushlight._counters import counts
 from rushlight._engine import signature
 from rushlight._engine.blueprint import Blueprint, Role
+from rushlight._errors import UnsupportedError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,7 +24,7 @@ class Executable:
     def __init__(self, blueprint: Blueprint, program: _native.Program | None = None) -> None:
         self.blueprint = blueprint
         self._program = program
-        self._segments: dict[tuple[bool, ...], Segment] = {}
+        self._segments: dict[tuple[bool, ...], Segment | str] = {}
         self._lock = threading.Lock()
 
         inputs, outputs = blueprint.inputs, blueprint.outputs
@@ -48,8 +49,8 @@ class Executable:
         counts["compiles"] += 1
         return program
 
-    def segment(self, needs_grad: tuple[bool, ...]) -> Segment:
-        """The programs that give the gradients of these inputs."""
+    def segment(self, needs_grad: tuple[bool, ...]) -> Segment | str:
+        """The programs that give the gradients of these inputs, or why there are none."""
         if segment := self._segments.get(needs_grad):
             return segment
         with self._lock:
@@ -58,7 +59,7 @@ class Executable:
                 self._segments = {**dict(kept), needs_grad: self._differentiate(needs_grad)}
             return self._segments[needs_grad]
 
-    def _differentiate(self, needs_grad: tuple[bool, ...]) -> Segment:
+    def _differentiate(self, needs_grad: tuple[bool, ...]) -> Segment | str:
         from rushlight._autograd import Operand, Result, Segment
         from rushlight._ir.values import Graph, Value
 
@@ -68,7 +69,11 @@ class Executable:
             for place, node in enumerate(graph.native.inputs())
         ]
         values = [Value(graph, node) for node in graph.native.outputs()]
-        segment = Segment(graph, operands, [Result(v, tuple(range(v.rank)), None) for v in values])
+        results = [Result(value, tuple(range(value.rank)), None) for value in values]
+        try:
+            segment = Segment(graph, operands, results)
+        except UnsupportedError as error:
+            return str(error)
         counts["compiles"] += 1
         return segment
 

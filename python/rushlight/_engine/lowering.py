@@ -47,7 +47,7 @@ def lower(
         if fullgraph:
             raise UnsupportedError(f"fullgraph=True, but {message}")
         warn(message)
-    if isinstance(traced, torch.nn.Module):
+    if isinstance(traced, NativeModule):
         warn_of_hooks(traced, "the engine")
     if isinstance(traced, Engine):
         with traced._runner.turn:

@@ -103,11 +103,12 @@ class Runner(Caller):
 
     def _run_tracked(self, inputs: list[Tensor], needs_grad: tuple[bool, ...]) -> list[Tensor]:
         executable, symbols = self.executable, bytearray()
-        if reason := why_no_gradient(executable.blueprint, needs_grad):
+        reason = why_no_gradient(executable.blueprint, needs_grad)
+        segment = reason or executable.segment(needs_grad)
+        if isinstance(segment, str):
             outputs = self._run(executable.program(), inputs, symbols, self._host)
-            outputs = without_gradient(reason, inputs, outputs)
+            outputs = without_gradient(segment, inputs, outputs)
         else:
-            segment = executable.segment(needs_grad)
             outputs = self._run(segment.program, inputs, symbols, self._host)
             outputs = segment.attach(inputs, outputs, symbols)
         self._commit(inputs, outputs)
@@ -134,12 +135,10 @@ class Runner(Caller):
             target, new = inputs[place], outputs[output]
             if not isinstance(target, Tensor):
                 target[...] = new.numpy()
-            elif not new.requires_grad:
-                (target.detach() if target.requires_grad else target).copy_(new)
-            elif _tracks_write(blueprint, output, target):
-                target.copy_(new)
-            else:
+            elif _hides_write(blueprint, output, target, new):
                 target.detach().copy_(new.detach())
+            else:
+                target.copy_(new)
 
     def _learn(self, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: list[Any]) -> None:
         are_arrays = bool(arguments) and arrays.is_array(arguments[0])
@@ -216,12 +215,14 @@ def why_no_gradient(blueprint: Blueprint, needs_grad: tuple[bool, ...]) -> str:
     return ""
 
 
-def _tracks_write(blueprint: Blueprint, output: int, target: Tensor) -> bool:
-    """An argument whose new value cannot be differentiated must say so too, unless it is a leaf."""
+def _hides_write(blueprint: Blueprint, output: int, target: Tensor, new: Tensor) -> bool:
+    """Whether autograd must not see it. An argument shows that its new value has no gradient."""
     written = blueprint.outputs[output]
+    if written.differentiable or not (target.requires_grad or new.requires_grad):
+        return False
     assert written.writes is not None
     is_argument = written.writes < blueprint.convention.argument_count
-    return written.differentiable or (is_argument and not _is_of_leaf(target))
+    return not (new.requires_grad and is_argument) or _is_of_leaf(target)
 
 
 def _is_of_leaf(tensor: Tensor) -> bool:
