@@ -159,6 +159,9 @@ class _Call:
             self._object(GIVES_A_VALUE)
         if torch.Tag.inplace_view in self._func.tags or site.name.startswith("aten::as_strided"):
             self._object("it depends on where a tensor lies in memory")
+        if tape.scopes:
+            site.is_enclosed = True
+            self._object("it is in a branch or a loop")
         if self._is_cast:
             self._object("autocast acts inside it")
 
