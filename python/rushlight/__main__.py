@@ -76,7 +76,8 @@ def _load(path: Path) -> Any:
     import torch
 
     with path.open("rb") as file:
-        if not zipfile.is_zipfile(file):
+        # The end of a truncated archive may be that of another inside it.
+        if not zipfile.is_zipfile(file) or zipfile.ZipFile(file).infolist()[0].header_offset:
             raise _BuildError(f"{path} is not a file of torch.export.save, or is truncated")
         names = [name.partition("/")[2] for name in zipfile.ZipFile(file).namelist()]
         if "data.pkl" in names:

@@ -82,8 +82,8 @@ class Interpreter:
 
     def _function_of(self, node: fx.Node) -> Callable[..., Any]:
         target = node.target
-        if target is torch.ops.aten._assert_scalar.default:
-            return _assert_scalar
+        if target in _CHECKS:
+            return _CHECKS[target]
         if not isinstance(target, str):
             return self._replacements.get(higher_order_name(node), target)
         if node.op == "call_method":
@@ -110,10 +110,27 @@ def _caller_at(place: Place) -> Caller:
     return types.FunctionType(code, {"__builtins__": builtins})
 
 
-def _assert_scalar(condition: object, message: str) -> None:
-    """Dynamo's check of a size that depends on values. In Python it is a guard on that size."""
+def _assert(condition: object, message: str) -> None:
     if not condition:
         raise RuntimeError(message)
+
+
+def _assert_range(size: int, *, min: int | None = None, max: int | None = None) -> None:
+    is_within = (min is None or size >= min) and (max is None or size <= max)
+    _assert(is_within, "a size is out of its range")
+
+
+def _assert_metadata(tensor: torch.Tensor, *_sizes: Any, dtype: Any = None, **_rest: Any) -> None:
+    _assert(dtype in (None, tensor.dtype), "a tensor has another dtype than when it was exported")
+
+
+# Spelt in Python, these checks become guards.
+_CHECKS: dict[object, Callable[..., None]] = {
+    torch.ops.aten._assert_scalar.default: _assert,
+    torch.ops.aten._assert_tensor_metadata.default: _assert_metadata,
+    torch.ops.aten.sym_constrain_range.default: _assert_range,
+    torch.ops.aten.sym_constrain_range_for_size.default: _assert_range,
+}
 
 
 def _method(name: str) -> Callable[..., Any]:

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import operator
 import reprlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from rushlight._engine import constants
 from rushlight._engine.classes import Class
 from rushlight._errors import ArgumentError
+
+_OPERATORS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "min": min,
+    "max": max,
+}
 
 
 def is_tensor(value: object) -> bool:
@@ -85,8 +96,9 @@ class Constant:
 class Alias:
     """A result that is an argument or another result, or a view of one.
 
-    A step is ["permute", axes], ["slice", axis, start, stop, step] with Python's meaning,
-    ["detach"], or ["reshape" or "expand", sizes], in which [axis] is that size of the operand.
+    A step is ["permute", axes...], ["slice", axis, start, length, step], ["reshape", sizes...],
+    ["expand", sizes...] or ["detach"]. Each number is an int, ["argument" or "output", index, axis]
+    for that tensor's size, or [operator, left, right].
     """
 
     is_argument: bool
@@ -99,25 +111,34 @@ class Alias:
     def build(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> Any:
         view = (arguments if self.is_argument else outputs)[self.index]
         for name, *numbers in self.steps:
-            view = _take_step(view, name, numbers)
+            view = _take_step(view, name, [_evaluate(n, outputs, arguments) for n in numbers])
         return view
 
     def to_json(self) -> dict[str, Any]:
         return {"argument" if self.is_argument else "output": self.index, "steps": self.steps}
 
 
-def _take_step(base: Any, name: str, numbers: list[Any]) -> Any:
+def _evaluate(number: Any, outputs: Sequence[Any], arguments: Sequence[Any]) -> int:
+    if isinstance(number, int):
+        return number
+    kind, first, second = number
+    if kind in _OPERATORS:
+        return _OPERATORS[kind](*(_evaluate(part, outputs, arguments) for part in (first, second)))
+    return int((arguments if kind == "argument" else outputs)[first].shape[second])
+
+
+def _take_step(base: Any, name: str, numbers: list[int]) -> Any:
     is_array = not hasattr(base, "permute")
     if name == "detach":
         return base if is_array else base.detach()
     if name == "slice":
-        return base[(slice(None),) * numbers[0] + (slice(*numbers[1:]),)]
+        axis, start, length, step = numbers
+        return base[(slice(None),) * axis + (slice(start, start + length * step, step),)]
     if name == "permute":
-        return base.transpose(numbers[0]) if is_array else base.permute(numbers[0])
-    shape = [base.shape[size[0]] if isinstance(size, list) else size for size in numbers[0]]
+        return base.transpose(numbers) if is_array else base.permute(numbers)
     if name == "reshape":
-        return base.reshape(shape)
-    return sys.modules["numpy"].broadcast_to(base, shape) if is_array else base.expand(shape)
+        return base.reshape(numbers)
+    return sys.modules["numpy"].broadcast_to(base, numbers) if is_array else base.expand(numbers)
 
 
 @dataclass(slots=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -53,7 +54,7 @@ def trace_exported(program: torch.export.ExportedProgram) -> Traced:
     module: Any = program.module()
     _check_operators(module)
     if guards := getattr(module, "_guards_fn", None):
-        guards.forward = inspect.unwrap(guards.forward)  # or Dynamo is switched on around it
+        guards.forward = _plain(guards.forward)
     signature, tree = inspect.signature(module.forward), program.call_spec.in_spec
     inputs = placeholders(module)
     body = Interpreter(inputs, operations(module), result_of(module), _HIGHER_ORDER)
@@ -65,6 +66,13 @@ def trace_exported(program: torch.export.ExportedProgram) -> Traced:
 
     forward.__signature__ = signature  # type: ignore[attr-defined]
     return trace_examples(forward, Examples(forward, args, kwargs, None), module)
+
+
+def _plain(guards: Any) -> Callable[..., None]:
+    """The function that checks a program's sizes, without the wrappers that switch Dynamo on."""
+    inner = inspect.unwrap(guards)
+    code = inner.__code__.replace(co_qualname="the guards", co_filename="ExportedProgram")
+    return types.FunctionType(code, inner.__globals__, closure=inner.__closure__)
 
 
 def _check_operators(module: fx.GraphModule) -> None:

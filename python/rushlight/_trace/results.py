@@ -18,7 +18,7 @@ from rushlight._engine.structure import Alias, Constant, Container, Number, Stru
 from rushlight._ir.sizes import Size
 from rushlight._ir.values import Value
 from rushlight._trace.objects import is_record, unique
-from rushlight._trace.views import steps_between
+from rushlight._trace.views import Views
 
 if TYPE_CHECKING:
     from rushlight._trace.tracer import Tracer
@@ -104,10 +104,11 @@ class Results:
         bases: dict[Storage, list[tuple[Traced, bool, int]]] = defaultdict(list)
         for index, argument in self._arguments.items():
             bases[argument.storage].append((argument, True, index))
-        aliases = {}
+        shapes = [(index, argument.shape) for index, argument in self._arguments.items()]
+        views, aliases = Views(shapes, [value.shape for value in self.values]), {}
         for tensor, place in sorted(self._seen.values(), key=lambda seen: len(seen[0].steps)):
             for base, is_argument, index in bases[tensor.storage]:
-                if (steps := steps_between(base, tensor)) is not None:
+                if (steps := views.steps(base, tensor)) is not None:
                     aliases[place.index] = Alias(is_argument, index, steps)
                     break
             else:

@@ -2,56 +2,69 @@
 
 from __future__ import annotations
 
+import ast
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 from rushlight._capture import traced
 from rushlight._capture.traced import Traced
-from rushlight._ir.sizes import Int, Shape, hint, known_equal, larger, smaller
+from rushlight._ir.sizes import Int, Shape, Size
+
+_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//", ast.Mod: "%"}
 
 
-def steps_between(base: Traced, view: Traced) -> list[list[Any]] | None:
-    """How to take the view from the base whatever the sizes are, if that can be said."""
-    shared = len(base.steps)
-    if shared > len(view.steps) or any(map(operator.is_not, base.steps, view.steps)):
-        return None
-    steps: list[list[Any]] = []
-    value = base.value
-    for step in view.steps[shared:]:
-        before, value = value.shape, step.read(value)
-        found: list[Any]
-        if isinstance(step, traced.Permute):
-            found = ["permute", list(step.axes)]
-        elif isinstance(step, traced.Slice):
-            found = ["slice", step.axis, *_bounds(step, before[step.axis]), step.step]
-        elif isinstance(step, traced.Reshape | traced.Expand):
-            sizes = [_relative(size, before) for size in step.shape]
-            if isinstance(step, traced.Reshape) and sizes.count(...) == 1:
-                sizes[sizes.index(...)] = -1
-            found = ["reshape" if isinstance(step, traced.Reshape) else "expand", sizes]
-        else:
-            found = [...] if isinstance(step, traced.Pick) else ["detach"]
-        if ... in found or any(... in part for part in found if isinstance(part, list)):
+class Views:
+    def __init__(self, arguments: Iterable[tuple[int, Shape]], outputs: Iterable[Shape]) -> None:
+        self._places: dict[str, list[Any]] = {}  # where a call finds each size, by its text
+        for kind, shapes in (("argument", arguments), ("output", enumerate(outputs))):
+            for index, shape in shapes:
+                for axis, size in enumerate(shape):
+                    if isinstance(size, Size):
+                        self._places.setdefault(_text(size), [kind, index, axis])
+
+    def steps(self, base: Traced, view: Traced) -> list[list[Any]] | None:
+        """In the form of `Alias.steps`, or None if that cannot say it."""
+        shared = len(base.steps)
+        if shared > len(view.steps) or any(map(operator.is_not, base.steps, view.steps)):
             return None
-        steps.append(found)
-    return steps
+        try:
+            return [self._step(step) for step in view.steps[shared:]]
+        except (LookupError, SyntaxError):
+            return None
+
+    def _step(self, step: traced.Step) -> list[Any]:
+        match step:
+            case traced.Permute():
+                return ["permute", *step.axes]
+            case traced.Slice():
+                return ["slice", step.axis, *map(self._size, (step.start, step.length)), step.step]
+            case traced.Reshape():
+                return ["reshape", *map(self._size, step.shape)]
+            case traced.Expand():
+                return ["expand", *map(self._size, step.shape)]
+            case traced.Pick():
+                raise LookupError
+        return ["detach"]
+
+    def _size(self, size: Int) -> Any:
+        if isinstance(size, int):
+            return size
+        text = _text(size)
+        return self._places.get(text) or self._formula(ast.parse(text, mode="eval").body)
+
+    def _formula(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(int(number)):
+                return number
+            case ast.UnaryOp(ast.USub(), operand):
+                return ["-", 0, self._formula(operand)]
+            case ast.BinOp(left, symbol, right):
+                return [_OPERATORS[type(symbol)], self._formula(left), self._formula(right)]
+            case ast.Call(ast.Name("min" | "max" as name), [left, right]):
+                return [name, self._formula(left), self._formula(right)]
+        return self._places[ast.unparse(node)]
 
 
-def _relative(size: Int, shape: Shape) -> Any:
-    if isinstance(size, int):
-        return size
-    return next(([axis] for axis, other in enumerate(shape) if known_equal(size, other)), ...)
-
-
-def _bounds(step: traced.Slice, size: Int) -> list[Any]:
-    def position(place: Int, at_end: Any) -> Any:
-        """Python clamps a position to the axis, from either end."""
-        ahead, back = hint(place), hint(size) - hint(place)
-        if known_equal(place, ahead) or known_equal(place, smaller(ahead, size)):
-            return ahead
-        if known_equal(place, size - back) or known_equal(place, larger(size - back, 0)):
-            return -back if back > 0 else at_end
-        return ...
-
-    stop = step.start + step.length * step.step
-    return [position(step.start, ...), position(stop, None)]
+def _text(size: Size) -> str:
+    return size.table.size_to_text(size.dim)
