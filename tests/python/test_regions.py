@@ -294,6 +294,43 @@ def test_a_branch_is_recorded_though_the_example_would_fail_in_it():
     check_traced(look_up, (table, torch.tensor([5])), (table, torch.tensor([3])))
 
 
+def fifth_row(x):
+    bias = x * 2
+    return torch.cond(len(x) > 4, lambda x: bias + x[4] + x.view(-1)[19], lambda x: x - bias, (x,))
+
+
+def pairs(x):
+    def paired():
+        return x.view(-1, 2, 4).sum(1), x.shape[0]
+
+    return torch.cond(x.shape[0] % 2 == 0, paired, lambda: (x[1:] * 2, x.shape[0]))
+
+
+def best_detection(x):
+    kept = x[x[:, 0] > 0]
+    return torch.cond(kept.shape[0] > 0, lambda: kept[0] + kept[-1], lambda: x.sum(0))
+
+
+def first_if_any(x):
+    kept = x[x[:, 0] > 0]
+    y = torch.cond((x[:, 0] > 0).any(), lambda: kept[0].mul_(2) * kept, lambda: kept + 1)
+    return y + kept
+
+
+def slope_of_fifth_row(x):
+    return torch.func.grad(lambda x: fifth_row(x).square().sum())(x)
+
+
+@pytest.mark.parametrize(
+    "function", [fifth_row, pairs, best_detection, first_if_any, slope_of_fifth_row]
+)
+def test_what_a_branch_needs_of_sizes_binds_only_its_runs(function):
+    calls = *signs(6, 4), *signs(3, 4)
+    for example in calls:
+        traced = rushlight.trace(function, example, dynamic_shapes=ROWS)
+        check(traced, function, *calls, *signs(1, 4), *signs(5, 4), *signs(8, 4))
+
+
 def test_a_host_operator_runs_once_in_each_iteration():
     def function(x):
         return torch.while_loop(
@@ -303,6 +340,8 @@ def test_a_host_operator_runs_once_in_each_iteration():
     calls = torch.ones(3), torch.full((3,), 9.0), torch.full((3,), 20.0)
     traced = check_traced(function, *calls)
     check(rushlight.trace(function, calls[0], dynamic_shapes=ROWS), function, torch.ones(5))
+    selected = lambda x: function(x)[0][x > 5]  # noqa: E731 - which runs the loop while tracing
+    check(rushlight.trace(selected, calls[0], dynamic_shapes=ROWS), selected, *calls)
     rushlight.reset_counters()
     traced(calls[1])
     assert left_to_pytorch() == {"aten::i0": 2}

@@ -75,9 +75,8 @@ def _cond(
     if not isinstance(operands, tuple | list):
         where = recorder.origins.current()
         raise Error(f"the operands of torch.cond must be in a tuple or a list{within(where)}")
-    condition = recorder.aside(regions.condition_of, recorder, pred)
     ways = [functools.partial(way, *operands) for way in (true_fn, false_fn)]
-    return regions.branch(recorder, condition, ways, no_writes)
+    return regions.branch(recorder, pred, ways, no_writes)
 
 
 def _while_loop(

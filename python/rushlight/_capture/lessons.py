@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from types import CodeType
+
+
+class Isolation(IntEnum):
+    """How a branch of a trace is recorded. Each is tried once the one before has failed."""
+
+    NONE = 0
+    LIKELY_SIZES = 1  # with sizes of its own, at values for which it would be taken
+    SAME_SIZES = 2  # with sizes of its own, at the example's values
 
 
 @dataclass
@@ -30,6 +39,8 @@ class Lessons:
     # Lines whose branch or loop cannot be a region, and lines whose `vmap` must be a loop.
     unrolled: frozenset[str] = frozenset()
     looped: frozenset[str] = frozenset()
+    # By a branch's line, and the truth on which it is taken.
+    isolated: dict[tuple[str, bool], Isolation] = field(default_factory=dict)
     # The code of the hooks that are part of the function, and are traced through.
     traced_hooks: set[CodeType] = field(default_factory=set)
     # For each tensor's path and rank: its sizes and strides, with None for those that have varied.

@@ -14,6 +14,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from rushlight._capture import strides as layouts
+from rushlight._capture.isolation import isolating
 from rushlight._capture.origins import within
 from rushlight._capture.scopes import Held, Scope
 from rushlight._capture.signals import Refusal, Restart
@@ -227,15 +228,20 @@ def _write_back(storage: Storage, held: Held) -> None:
 
 
 def branch(
-    recorder: Recorder, condition: Value, ways: Sequence[Callable[[], Any]], no_writes: str = ""
+    recorder: Recorder, truth: Any, ways: Sequence[Callable[[], Any]], no_writes: str = ""
 ) -> Any:
     """Call the first function if the condition holds, and else the second.
 
     Their results must agree in all but sizes and the values of ints.
     """
+    condition = recorder.aside(condition_of, recorder, truth)
+    test = getattr(truth.node, "number", None) if isinstance(truth, torch.SymBool) else None
     scopes, specs, slots = [], [], []
     for way, wanted in zip(ways, (True, False), strict=True):
-        with _scope(recorder, condition, no_writes, wanted=wanted) as scope:
+        with (
+            _scope(recorder, condition, no_writes, wanted=wanted) as scope,
+            isolating(recorder, scope, test),
+        ):
             leaves, spec = pytree.tree_flatten(way())
             slots.append(recorder.aside(_slots, recorder, leaves))
         scopes.append(scope)
@@ -246,6 +252,10 @@ def branch(
 
 
 def _join(tape: Tape, scopes: Sequence[Scope], slots: Sequence[Sequence[_Slot]]) -> list[Any]:
+    slots = [
+        [s._replace(number=scope.outer_size(s.number)) if isinstance(s, _Int) else s for s in side]
+        for scope, side in zip(scopes, slots, strict=True)
+    ]
     pairs = list(zip(*slots, strict=True))
     passing = [pair for pair in pairs if not _is_settled(*pair)]
     storages = list(scopes[0].written | scopes[1].written)
@@ -254,7 +264,7 @@ def _join(tape: Tape, scopes: Sequence[Scope], slots: Sequence[Sequence[_Slot]])
         [*_values([pair[side] for pair in passing]), *(each.value for each in held[side])]
         for side in range(2)
     ]
-    free_axes = _free_axes(tape, scopes[0].condition, outputs)
+    free_axes = _free_axes(tape, scopes, outputs)
     passages = [scope.passage(values) for scope, values in zip(scopes, outputs, strict=True)]
     node = tape.native.enclose((scopes[0].condition.id,), free_axes, scopes[0].shared, *passages)
     results = _results(tape, node, len(outputs[0]))
@@ -281,16 +291,21 @@ def _is_settled(first: _Slot, second: _Slot) -> bool:
     return isinstance(first, _Constant)
 
 
-def _free_axes(tape: Tape, condition: Value, outputs: Sequence[Sequence[Value]]) -> tuple[int, ...]:
+def _free_axes(
+    tape: Tape, scopes: Sequence[Scope], outputs: Sequence[Sequence[Value]]
+) -> tuple[int, ...]:
     """An `if` node's attributes. Axes that differ in the same way share one symbol."""
-    symbols: dict[tuple[int, ...], Size] = {}
+    joined: dict[tuple[int, ...], Int] = {}
     attributes: list[Int] = []
     for index, (first, second) in enumerate(zip(*outputs, strict=True)):
         for axis, pair in enumerate(zip(first.shape, second.shape, strict=True)):
-            if not known_equal(*pair):
-                if dims(pair) not in symbols:
-                    symbols[dims(pair)] = _either(tape, condition, *pair)
-                attributes += index, axis, symbols[dims(pair)]
+            if known_equal(*pair):
+                continue
+            one, other = outer = list(map(Scope.outer_size, scopes, pair))
+            if (key := dims(outer)) not in joined:
+                is_same = known_equal(one, other)
+                joined[key] = one if is_same else _either(tape, scopes[0].condition, one, other)
+            attributes += index, axis, joined[key]
     return dims(attributes)
 
 

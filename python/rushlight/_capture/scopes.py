@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rushlight._capture.signals import Refusal
 from rushlight._capture.traced import Storage, Traced
+from rushlight._ir.sizes import Int, Size, to_dim
 from rushlight._ir.values import Value, dims
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class Scope:
         self.is_taken: bool | None = None  # in this call, once that has been asked
         self.iteration: Value | None = None  # if each iteration is to draw new random numbers
         self.parameters: list[Value] = []
+        self.outer_sizes: dict[int, Size] = {}  # by the dim of its own symbol for each
         self.written: dict[Storage, Held] = {}  # older storages, as it leaves them
         self.barriers: list[tuple[Value, str]] = []  # its own, once it is closed
         self._no_writes = no_writes
@@ -68,6 +70,10 @@ class Scope:
         if needs_grad:
             self._tape.variables.append(value)
         return value
+
+    def outer_size(self, size: Int) -> Int:
+        """The size as it is known outside, if it merely stands for such a one."""
+        return self.outer_sizes.get(to_dim(size + 0), size + 0)
 
     def note_write(self, storage: Storage) -> None:
         """Before a storage changes."""

@@ -36,7 +36,7 @@ _ITERATION_SPREAD = 0x5851F42D4C957F2D
 _CALLEE_SPREAD = 0x2545F4914F6CDD1D
 
 # Code that this call does not reach is recorded for counts of at least this: 0 and 1 are special.
-_LIKELY_COUNT = 2
+LIKELY_COUNT = 2
 
 
 class Tape(Graph):
@@ -193,6 +193,8 @@ class Tape(Graph):
     def forget_from(self, first: int, first_bound: int) -> None:
         """Let go of the nodes from that id on, and of their symbols: they are a region's own."""
         self._hints.update((index, _UNBOUND) for index in self.bound[first_bound:])
+        kept = {node[0] for node in self.native.inputs()} | {self.seed and self.seed.id}
+        self.given = {key: each for key, each in self.given.items() if key < first or key in kept}
         self.barriers = [barrier for barrier in self.barriers if barrier[0].id < first]
         self.variables = [value for value in self.variables if value.id < first]
         self._unmeasured = [value for value in self._unmeasured if value.id < first]
@@ -223,7 +225,7 @@ class Tape(Graph):
         def look() -> int:
             is_hypothetical = self.is_hypothetical()
             now = int(self.evaluate([count])[0])
-            return max(now, _LIKELY_COUNT) if is_hypothetical else now
+            return max(now, LIKELY_COUNT) if is_hypothetical else now
 
         size = (
             self.found_size(look) if example is None else self.symbol(example, 0, at_run_time=True)

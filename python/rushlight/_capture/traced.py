@@ -101,6 +101,27 @@ class Pick:
         return updated.reshape(base.shape)
 
 
+@dataclass(slots=True)
+class Resize:
+    """The same elements, under sizes that are equal to the base's only when this is computed."""
+
+    shape: Shape
+
+    def read(self, base: Value) -> Value:
+        return _resized(base, self.shape)
+
+    def write(self, base: Value, part: Value) -> Value:
+        return _resized(part, base.shape)
+
+
+def _resized(value: Value, shape: Shape) -> Value:
+    """Taking by index, unlike any view, makes no guard of the sizes."""
+    for axis, size in enumerate(shape[: value.rank]):
+        if not known_equal(size, value.shape[axis]):
+            value = value.emit("take", value.graph.iota(size), at=(axis,))
+    return value
+
+
 class Detach:
     """No gradient flows from this view. A write through it leaves the base's gradient as it was."""
 
@@ -221,6 +242,7 @@ class Traced:
         "steps",
         "storage",
         "strides",
+        "unresized",
     )
 
     def __init__(
@@ -242,6 +264,7 @@ class Traced:
         self.is_used = False  # by an operator that autograd records
         # Of a nested tensor, which is held padded: true on the rows that exist.
         self.padding: Value | None = None
+        self.unresized: Traced | None = None  # the same tensor, outside a branch
         self._value: Value | None = None
         self._version = 0
 
@@ -377,11 +400,18 @@ class Traced:
             return self.alias()
         return self._view(_DETACH, self.strides, self.offset)
 
+    def resized(self, shape: Shape) -> Traced:
+        view = self._view(Resize(shape), layouts.dense_strides(shape, self.order), self.offset)
+        view.shape, view.unresized = shape, self
+        return view
+
     def variable(self, *, is_joined: bool = False) -> Traced:
         return self._view(Variable(self.storage, is_joined=is_joined), self.strides, self.offset)
 
     def gradient_targets(self) -> list[Value]:
         """The values whose gradients add up to this tensor's."""
+        if self.unresized is not None:
+            return self.unresized.gradient_targets()
         value, last = self.value, self.steps[-1] if self.steps else None
         return list(last.values.values()) if type(last) is Variable else [value]
 
