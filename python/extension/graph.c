@@ -314,6 +314,13 @@ static PyObject *graph_object_hint(graph_object *self, PyObject *args) {
     return PyLong_FromLongLong(hint);
 }
 
+static PyObject *graph_object_typical(graph_object *self, PyObject *args) {
+    long long d;
+    if (!PyArg_ParseTuple(args, "L", &d))
+        return NULL;
+    return PyFloat_FromDouble(size_typical(self->graph->sizes, d));
+}
+
 static PyObject *graph_object_hints(graph_object *self, PyObject *Py_UNUSED(args)) {
     const sizes *table = self->graph->sizes;
     int count = sizes_symbol_count(table);
@@ -392,6 +399,7 @@ static PyMethodDef methods[] = {
     {"symbol", (PyCFunction)graph_object_symbol, METH_VARARGS, NULL},
     {"apply", (PyCFunction)graph_object_apply, METH_VARARGS, NULL},
     {"hint", (PyCFunction)graph_object_hint, METH_VARARGS, NULL},
+    {"typical", (PyCFunction)graph_object_typical, METH_VARARGS, NULL},
     {"hints", (PyCFunction)graph_object_hints, METH_NOARGS, NULL},
     {"sequel", (PyCFunction)graph_object_sequel, METH_NOARGS, NULL},
     {"decide", (PyCFunction)graph_object_decide, METH_VARARGS, NULL},

@@ -113,6 +113,16 @@ typedef struct column_affine {
     const float *center, *scale, *shift;
 } column_affine;
 
+enum { BOX_LEFT, BOX_TOP, BOX_RIGHT, BOX_BOTTOM, BOX_AREA, BOX_FIELDS };
+
+/* Whether the intersection over union of `box` with one of `count` others exceeds the threshold.
+ * Field f of the others starts at f * stride. */
+typedef struct overlap_job {
+    const void *box, *others;
+    int64_t count, stride;
+    double threshold; /* one that the boxes' dtype holds exactly */
+} overlap_job;
+
 enum { RANDOM_BLOCK_WORDS = 256 };
 
 /* All work on f32 but where a dtype is passed. */
@@ -147,6 +157,8 @@ struct kernel_table {
     /* y = (x - center) * scale + shift */
     void (*scale_columns)(float *y, const float *x, int64_t rows, int64_t columns,
                           column_affine by);
+
+    bool (*overlaps_any)(const overlap_job *job);
 
     /* Block number `block` of a stream of random words, the same on every instruction set. */
     void (*random_words)(uint64_t seed, uint64_t stream, uint64_t block, uint32_t *words);

@@ -33,6 +33,7 @@ void plan_softmax_grad(planning *p);
 void plan_norm_grad(planning *p);
 void plan_channel_moments(planning *p);
 void plan_argsort(planning *p);
+void plan_nms(planning *p);
 void plan_random(planning *p);
 
 /* Appends a phase that sets every element of `to` to one of its dtype. */

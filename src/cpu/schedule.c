@@ -37,6 +37,7 @@ static planner_fn *const operator_planners[OP_COUNT] = {
     [OP_NORM_GRAD] = plan_norm_grad,
     [OP_ATTENTION_GRAD] = plan_attention_grad,
     [OP_CHANNEL_MOMENTS] = plan_channel_moments,
+    [OP_NMS] = plan_nms,
     [OP_GUARD] = plan_guard,
     [OP_FUSED] = plan_elementwise,
 };

@@ -96,6 +96,10 @@ void size_bounds(sizes *s, dim d, int64_t *least, int64_t *most);
 /* The value of `d` at the hints. False if one of its symbols has none. */
 bool size_hint(const sizes *s, dim d, int64_t *hint);
 
+/* The value of `d` if each atom of its polynomial were far above its hint, and no two alike. It
+ * orders the strides that a size of 0 or 1 makes equal. */
+double size_typical(const sizes *s, dim d);
+
 /* Whether the condition holds at the hints, recording that answer as a guard unless it is already
  * settled. Without hints it is taken to hold, and so becomes a check for each run. `origin` is the
  * source line that asks, which is copied, or NULL. */

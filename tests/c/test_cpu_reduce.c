@@ -238,6 +238,46 @@ static void sorting_is_stable_and_puts_nan_last(void **state) {
     }
 }
 
+static double covered(const double *box) {
+    return fmax(box[2] - box[0], 0) * fmax(box[3] - box[1], 0);
+}
+
+/* With whole coordinates this is exact, so an overlap of just a quarter does not suppress. */
+static bool overlaps_by_over_a_quarter(const double *a, const double *b) {
+    double both[] = {fmax(a[0], b[0]), fmax(a[1], b[1]), fmin(a[2], b[2]), fmin(a[3], b[3])};
+    return 4 * covered(both) > covered(a) + covered(b) - covered(both);
+}
+
+static void check_nms(rng *r, dtype t, int64_t count, bool grouped) {
+    sample operands[] = {sample_whole(r, t, SHAPE(count, 4), any_placement(r), 9),
+                         sample_whole(r, RUSH_I64, SHAPE(count), any_placement(r), 1)};
+    double *boxes = sample_doubles(&operands[0]);
+    double *groups = sample_doubles(&operands[1]);
+    answer expected = answer_new(count);
+    for (int64_t i = 0; i < count; i++) {
+        bool kept = true;
+        for (int64_t j = i - 1; j >= 0 && (!grouped || groups[j] == groups[i]); j--)
+            if (expected.values[j] && overlaps_by_over_a_quarter(&boxes[4 * i], &boxes[4 * j]))
+                kept = false;
+        expected.values[i] = kept;
+    }
+    check_kernel(&(operation){.op = OP_NMS, .operand_count = 1 + grouped, .reals = {0.25}},
+                 operands, expected);
+    free(boxes);
+    free(groups);
+    sample_free(&operands[0]);
+    sample_free(&operands[1]);
+}
+
+static void a_box_is_suppressed_only_by_kept_ones_of_its_group(void **state) {
+    (void)state;
+    rng r = {7};
+    const dtype dtypes[] = {RUSH_F32, RUSH_F64, RUSH_BF16};
+    for (int i = 0; i < edge_length_count; i++)
+        for (int k = 0; k < 2 * COUNT_OF(dtypes); k++)
+            check_nms(&r, dtypes[k / 2], edge_lengths[i], k % 2);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(reductions_take_any_axes_and_dtype),
@@ -248,6 +288,7 @@ int main(void) {
         cmocka_unit_test(scans_take_any_axis_and_dtype),
         cmocka_unit_test(float_scans_accumulate_in_doubles),
         cmocka_unit_test(sorting_is_stable_and_puts_nan_last),
+        cmocka_unit_test(a_box_is_suppressed_only_by_kept_ones_of_its_group),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

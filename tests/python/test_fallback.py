@@ -17,6 +17,10 @@ def positives(x: torch.Tensor) -> torch.Tensor:
     return x[x > 0].clone()
 
 
+def runs_of(x):
+    return torch.ops.aten.unique_dim_consecutive(x.sort().values, 0)[0]
+
+
 def check_calls(function, *inputs):
     fast = rushlight.compile(function)
     with pytest.warns(rushlight.Warning, match="is left to PyTorch"):
@@ -84,7 +88,7 @@ def test_an_out_argument_is_written():
     check_calls(function, torch.rand(3), torch.rand(3))
 
 
-@pytest.mark.parametrize("select", [torch.unique, positives])
+@pytest.mark.parametrize("select", [runs_of, positives])
 def test_a_result_may_change_its_size_from_call_to_call(select):
     inputs = [torch.randint(-9, 9, (12,)).float() for _ in range(20)]
     check_calls(lambda x: select(x * 2).cumsum(0) + 1, *inputs, torch.zeros(12))

@@ -59,7 +59,17 @@ x.tanh().tan() + x.sin().asin().sin() + x.sin().acos().cos() + (x.sin() / 2).ata
 (x.sort(2), x.sort(descending=True, stable=True), x.argsort(1), x.topk(2, 2), x.topk(1, 1, False))
 (F.embedding(i, x[0, :, 0]), x.index_select(1, i), x.take(-i), x.gather(1, i.expand(1, 2, 2, 3)))
 (x[:, i], x[:, i, i], x[:, i, :, -i], x[:, i[:, None], i], x[m], x[:, m[0]], x.masked_select(m))
-(m.nonzero(), torch.where(m), x.masked_scatter(m, y), F.one_hot(i, 5))
+(m.nonzero(), torch.where(m), x.masked_scatter(m, y), F.one_hot(i, 5), m[0, 0, 0, 0].nonzero())
+(x.round().unique(True, True, True), m.unique(), m[0, 0].unique(True, True, True, 1))
+(m.unique_consecutive(True, True), m[0, :, :, 0].unique_consecutive(True, True, 0), F.one_hot(i))
+(i.bincount(), i.bincount(x[0, 0, 0, :3], 6), i.int().bincount(i), x[0, :3].repeat_interleave(i, 0))
+(torch.repeat_interleave(i.int()), x.repeat_interleave(i[0]), (m / m).unique())
+(i.repeat_interleave(i * 0 + 2, output_size=6), w(*x.shape[2:]).kron(w(2, 3)))
+(torch.isin(x.round(), i), torch.isin(x.mul(9).round(), y.mul(9).round(), invert=True))
+(x.diff(), x.diff(2, 1, y, y[:, :1]), m.diff(dim=2), x.take_along_dim(-i.view(1, 3, 1, 1), 1))
+(x[0, 0].clone().fill_diagonal_(2), x[0, 0, :, :2].clone().fill_diagonal_(1, True))
+(torch.cdist(x, y[:1]), torch.cdist(x, y, 1), torch.cdist(w(30, 12).cos(), y.reshape(20, 12)))
+(x.tensor_split(3, 3), x.chunk(4, 2), x.chunk(4, 3), torch.arange(0.5, x.size(2), 0.75))
 (x.scatter(1, x.argsort(1), y), x.scatter(2, i.view(1, 1, 3, 1), 5), x.scatter_add(1, m.long(), y))
 [x.scatter_reduce(1, m.long(), y, r) for r in ("mean", "amax", "prod")]
 [x.scatter_reduce(1, m.long(), y, r, include_self=False) for r in ("mean", "amin", "prod")]

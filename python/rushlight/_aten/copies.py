@@ -101,10 +101,10 @@ def _promoted(parts: Sequence[Value]) -> list[Value]:
 @rows("cat prims::cat", order=_all_channels_last)
 def cat(parts: Sequence[Value], dim: int = 0) -> Value:
     parts = _promoted(parts)
+    if all(part.rank == 1 for part in parts):
+        return concat(parts, axis_of(dim, 1))
     # An empty vector goes with any shape, and still gets a gradient.
     fits_any = [part.rank == 1 and part.shape[0] == 0 for part in parts]
-    if all(fits_any):
-        return concat(parts, 0)
     shape = list(parts[fits_any.index(False)].shape)
     require(shape)
     axis = axis_of(dim, len(shape))
@@ -191,7 +191,7 @@ def _rolled(x: Value, shifts: Sequence[Int], dims: Sequence[int]) -> Value:
     for shift, dim in zip(shifts, dims, strict=True):
         axis = axis_of(dim, x.rank)
         size = x.shape[axis]
-        moved = shift % size if size != 0 else 0
+        moved = shift % sizes.larger(size, 1)
         x = concat([x.slice(axis, size - moved, moved), x.slice(axis, 0, size - moved)], axis)
     return x
 
@@ -262,6 +262,32 @@ def _triangle(*, upper: bool) -> Callable[..., Value]:
 
 rows.add("triu", _triangle(upper=True))
 rows.add("tril", _triangle(upper=False))
+
+
+@rows("fill_diagonal", takes_reals=True)
+def fill_diagonal(x: Value, value: Scalar, wrap: bool = False) -> Value:
+    require(x.rank == 2 or (x.rank > 2 and all(size == x.shape[0] for size in x.shape)))
+    first, *others = (x.graph.positions(x.shape, axis) for axis in range(x.rank))
+    if wrap and x.rank == 2:
+        first = first.map("rem", x.shape[1] + 1)
+    chosen = functools.reduce(Value.__and__, (first.equals(other) for other in others))
+    return chosen.where(fill_value(x.graph, value, x.dtype), x)
+
+
+@rows("diff", order=like_first)
+def diff(
+    x: Value, times: int = 1, dim: int = -1, before: Value | None = None, after: Value | None = None
+) -> Value:
+    require(x.rank and times >= 0)
+    axis = axis_of(dim, x.rank)
+    if times:
+        x = concat(_promoted([part for part in (before, x, after) if part is not None]), axis)
+    for _ in range(times):
+        size = x.shape[axis]
+        length = sizes.larger(size - 1, 0)
+        later, earlier = x.slice(axis, sizes.smaller(size, 1), length), x.slice(axis, 0, length)
+        x = later.map("xor" if x.dtype == torch.bool else "sub", earlier)
+    return x
 
 
 def _scatter_view(take_view: Callable[..., Traced]) -> Callable[..., Traced]:

@@ -14,11 +14,14 @@ from rushlight._aten.table import Rows, Scalar, fill_value, on_cpu, promote, req
 from rushlight._capture import strides as layouts
 from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
-from rushlight._ir.sizes import Int, Size, ceil_div, product
+from rushlight._ir.sizes import Int, Size, ceil_div, larger, product
 from rushlight._ir.values import Value
 
 rows = Rows()
 factory = functools.partial(rows, takes_tape=True, has_gradient=False)
+
+# Floats that are multiples of its inverse count steps as exactly as integers do.
+_FRACTIONS = 256
 
 # Makes a tensor's contents from the tape, the shape, a dtype or None, and further arguments.
 Contents = Callable[..., Value]
@@ -100,6 +103,18 @@ def scalar_tensor(
     return fill_value(tape, value, dtype or torch.get_default_dtype())
 
 
+def _is_ordered(low: Any, high: Any) -> bool:
+    if isinstance(low, float) and isinstance(high, Size):
+        return high >= math.ceil(low)
+    if isinstance(low, Size) and isinstance(high, float):
+        return low <= math.floor(high)
+    return bool(low <= high)
+
+
+def _is_short(number: object) -> bool:
+    return isinstance(number, int | float) and float(number * _FRACTIONS).is_integer()
+
+
 @factory("arange.start arange.start_step")
 def arange(
     tape: Tape,
@@ -111,7 +126,8 @@ def arange(
     **options: Any,
 ) -> Value:
     on_cpu(options)
-    require(dtype != torch.bool and (start <= end if step > 0 else step < 0 and start >= end))
+    require(dtype != torch.bool and _is_ordered(*((start, end) if step > 0 else (end, start))))
+    require(step != 0)
     if dtype is not None and not dtype.is_floating_point:
         start, end, step = (
             int(n) if isinstance(n, float) and n.is_integer() else n for n in (start, end, step)
@@ -121,8 +137,9 @@ def arange(
         return tape.iota(length, start, step).cast(dtype or torch.int64)
     dtype = dtype or torch.get_default_dtype()
     require(dtype.is_floating_point)
-    if step == 1 and not isinstance(start, Size) and isinstance(end, Size):
-        length = end - math.floor(start)
+    if isinstance(end, Size) and all(map(_is_short, (start, step))):
+        span, unit = (end * _FRACTIONS - int(start * _FRACTIONS)), int(step * _FRACTIONS)
+        length = ceil_div(span, unit) if unit > 0 else ceil_div(-span, -unit)
     else:
         start, end, step = (int(n) if isinstance(n, Size) else n for n in (start, end, step))
         length = math.ceil((end - start) / step)
@@ -148,7 +165,7 @@ def linspace(
     tape: Tape,
     start: Any,
     end: Any,
-    steps: int,
+    steps: Int,
     *,
     dtype: torch.dtype | None = None,
     **options: Any,
@@ -158,9 +175,11 @@ def linspace(
     require(dtype.is_floating_point)
     index = tape.iota(steps).cast(torch.float64)
     first, last = index.like(start), index.like(end)
-    step = (last - first) / max(steps - 1, 1)
-    from_start = index < max(steps // 2, 1)
-    return from_start.where(first + step * index, last - step * (steps - 1 - index)).cast(dtype)
+    step = (last - first) / larger(steps - 1, 1)
+    from_start = index < larger(steps // 2, 1)
+    return from_start.where(
+        first + step * index, last - step * (index.like(steps - 1) - index)
+    ).cast(dtype)
 
 
 @factory("eye eye.m")
@@ -179,7 +198,8 @@ def eye(
 @factory("item _local_scalar_dense")
 def item(tape: Tape, x: Value) -> Any:
     require(product(x.shape) == 1)
-    return tape.expect(x.reshape(())).item()
+    scalar = x.reshape(())
+    return tape.read_number(scalar) if tape.read_number else tape.expect(scalar).item()
 
 
 @factory("is_nonzero")

@@ -12,8 +12,8 @@ from rushlight._aten.gradients import differentiated_as
 from rushlight._aten.table import Rows, Scalar, axis_of, fill_value, like_first, require, same_dtype
 from rushlight._capture.strides import inverse
 from rushlight._capture.tape import Tape
-from rushlight._ir.sizes import Int, Shape, known_equal, product
-from rushlight._ir.values import Value, concat
+from rushlight._ir.sizes import Int, Shape, known_equal, larger, product
+from rushlight._ir.values import Value, broadcast_shape, concat
 
 rows = Rows()
 
@@ -26,7 +26,7 @@ def _positions(index: Value) -> Value:
     return index.cast(torch.int64)
 
 
-def _flat(x: Value) -> Value:
+def flat(x: Value) -> Value:
     return x.reshape((product(x.shape),))
 
 
@@ -59,9 +59,9 @@ def embedding(
     index = _positions(index)
     shared = result = weight.emit("take", index, at=(0,))
     if by_frequency:
-        ones = weight.graph.full(_flat(index).shape, 1, torch.int64)
+        ones = weight.graph.full(flat(index).shape, 1, torch.int64)
         zeros = weight.graph.full(weight.shape[:1], 0, torch.int64)
-        counts = _scatter(zeros, _flat(index), ones, 0, "add").emit("take", index, at=(0,))
+        counts = _scatter(zeros, flat(index), ones, 0, "add").emit("take", index, at=(0,))
         shared = shared / counts.unsqueeze(-1).cast(weight.dtype)
     if padding >= 0:
         shared = index.unsqueeze(-1).equals(padding).where(0, shared)
@@ -71,13 +71,13 @@ def embedding(
 @rows("index_select")
 def index_select(x: Value, dim: int, index: Value) -> Value:
     require(x.rank and index.rank <= 1)
-    return x.emit("take", _flat(_positions(index)), at=(axis_of(dim, x.rank),))
+    return x.emit("take", flat(_positions(index)), at=(axis_of(dim, x.rank),))
 
 
 @rows("take")
 def take(x: Value, index: Value) -> Value:
     require(index.dtype == torch.int64)
-    return _flat(x).emit("take", index.emit("wrap_index", at=(product(x.shape),)), at=(0,))
+    return flat(x).emit("take", index.emit("wrap_index", at=(product(x.shape),)), at=(0,))
 
 
 def _cropped(x: Value, shape: Shape, keep: int | None = None) -> Value:
@@ -94,6 +94,18 @@ def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Va
     require(x.rank)
     axis = axis_of(dim, x.rank)
     return _cropped(x, index.shape, axis).emit("gather", _positions(index), at=(axis,))
+
+
+@rows("take_along_dim")
+def take_along_dim(x: Value, index: Value, dim: int | None = None) -> Value:
+    require(index.dtype == torch.int64)
+    if dim is None:
+        return flat(x).take(flat(index))
+    require(x.rank and x.rank == index.rank)
+    axis = axis_of(dim, x.rank)
+    shape = broadcast_shape([(*v.shape[:axis], 1, *v.shape[axis + 1 :]) for v in (x, index)])
+    x, index = (v.expand((*shape[:axis], v.shape[axis], *shape[axis + 1 :])) for v in (x, index))
+    return x.emit("gather", index.map("mod", larger(x.shape[axis], 1)), at=(axis,))
 
 
 @rows("scatter.src scatter.value scatter.reduce scatter.value_reduce")
@@ -156,7 +168,7 @@ def scatter_reduce(
 def _scatter_slices(x: Value, axis: int, index: Value, updates: Value, mode: str) -> Value:
     """Scatter whole slices along an axis, one for each entry of a vector."""
     require(x.rank and index.rank <= 1)
-    index = _flat(_positions(index))
+    index = flat(_positions(index))
     shape = (*x.shape[:axis], index.shape[0], *x.shape[axis + 1 :])
     spread = index.reshape((index.shape[0], *[1] * (x.rank - 1 - axis))).expand(shape)
     return _scatter(x, spread, updates if updates.rank else updates.expand(shape), axis, mode)
@@ -190,21 +202,26 @@ def index_fill(x: Value, dim: int, index: Value, value: Value | Scalar) -> Value
     return differentiated_as(_scatter_slices(x, axis, wrapped, filling, "set"), model)
 
 
-def _true_positions(tape: Tape, mask: Value) -> Value:
-    """Row-major positions, whose count is a size that each call works out."""
-    count = tape.bind(_flat(mask).cast(torch.int64).reduce("sum", [0]).reshape(()))
-    return mask.emit("nonzero", at=(count,))
+def true_positions(tape: Tape, mask: Value) -> Value:
+    """Row-major positions, whose count is a size that each call works out, once for each mask."""
+    key = mask.graph.native, mask.id
+    if key not in tape.true_positions:
+        count = tape.bind(flat(mask).cast(torch.int64).reduce("sum", [0]).reshape(()))
+        tape.true_positions[key] = mask.emit("nonzero", at=(count,))
+    return tape.true_positions[key]
 
 
 @rows("nonzero", takes_tape=True, order=lambda _result, _operands: (1, 0))
 def nonzero(tape: Tape, x: Value) -> Value:
-    require(x.rank)
-    flat = _true_positions(tape, x.cast(torch.bool))
+    rest = true_positions(tape, x.cast(torch.bool))
+    if x.rank == 0:
+        return tape.full((*rest.shape, 0), 0, torch.int64)
     columns = []
-    for axis, size in enumerate(x.shape):
-        inner = flat.like(product(x.shape[axis + 1 :])).map("max", 1)
-        columns.append((flat / inner).map("rem", flat.like(size).map("max", 1)).unsqueeze(1))
-    return concat(columns, 1)
+    for size in reversed(x.shape[1:]):
+        divisor = larger(size, 1)
+        columns.append(rest.map("rem", divisor))
+        rest = rest / divisor
+    return concat([column.unsqueeze(1) for column in (rest, *reversed(columns))], 1)
 
 
 @dataclass
@@ -233,7 +250,7 @@ def _select(tape: Tape, x: Value, indices: Sequence[Value | None]) -> _Selection
         size = product(covered)
         if index.dtype == torch.bool:
             require(index.rank and len(covered) == index.rank and covered == index.shape)
-            found = _true_positions(tape, index)
+            found = true_positions(tape, index)
         else:
             require(covered)
             found = _positions(index).emit("wrap_index", at=(size,))
@@ -263,15 +280,16 @@ def index(tape: Tape, x: Value, indices: Sequence[Value | None]) -> Value:
 @rows("masked_select", takes_tape=True)
 def masked_select(tape: Tape, x: Value, mask: Value) -> Value:
     shape = mask.where(x, x).shape
-    return index(tape, _flat(x.expand(shape)), [_flat(mask.expand(shape))])
+    return index(tape, flat(x.expand(shape)), [flat(mask.expand(shape))])
 
 
 @rows("masked_scatter")
 def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
-    require(mask.dtype == torch.bool and product(source.shape) != 0)
-    chosen = _flat(mask.expand(x.shape))
-    turn = chosen.where(chosen.cast(torch.int64).emit("cumsum", at=(0,)) - 1, 0)
-    return chosen.where(_flat(source).emit("take", turn, at=(0,)), _flat(x)).reshape(x.shape)
+    require(mask.dtype == torch.bool)
+    chosen = flat(mask.expand(x.shape))
+    turn = chosen.where(chosen.cast(torch.int64).emit("cumsum", at=(0,)), 0)
+    supply = flat(source).emit("pad", source.like(0), at=(1, 0))  # so that it is never empty
+    return chosen.where(supply.emit("take", turn, at=(0,)), flat(x)).reshape(x.shape)
 
 
 @rows("index_put _index_put_impl _unsafe_index_put", takes_tape=True, order=like_first)
@@ -294,7 +312,7 @@ def index_put(
     while values.rank > len(chosen.shape):
         values = values.squeeze(0)
     first, joined = chosen.first, chosen.joined
-    positions = _flat(chosen.positions)
+    positions = flat(chosen.positions)
     updates = values.expand(chosen.shape).reshape(
         (*joined[:first], positions.shape[0], *joined[first + 1 :])
     )
@@ -305,8 +323,11 @@ def index_put(
     return result.reshape(moved.shape).permute(inverse(chosen.order))
 
 
-@rows("one_hot")
-def one_hot(x: Value, classes: int = -1) -> Value:
-    require(classes > 0, "the number of classes depends on the values")
+@rows("one_hot", takes_tape=True)
+def one_hot(tape: Tape, x: Value, classes: Int = -1) -> Value:
     require(x.dtype == torch.int64)
+    if known_equal(classes, -1):
+        require(product(x.shape) != 0)
+        classes = tape.bind(flat(x).reduce("amax", [0]).reshape(()).map("max", 0) + 1)
+    require(classes > 0)
     return scatter(x.graph.full((*x.shape, classes), 0, x.dtype), -1, x.unsqueeze(-1), 1)

@@ -147,7 +147,12 @@ _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
     "ge": lambda x, y: y <= x,
 }
 for _name, _formula in _COMPARISONS.items():
-    rows.add(f"{_name}.Tensor {_name}.Scalar", _promoting(_formula), order=like_operands)
+    rows.add(
+        f"{_name}.Tensor {_name}.Scalar",
+        _promoting(_formula),
+        order=like_operands,
+        takes_reals=True,
+    )
 
 _BINARY = {
     "maximum max.other prims::maximum": "max",
@@ -169,7 +174,7 @@ _BINARY = {
     },
 }
 for _name, _operator in _BINARY.items():
-    rows.add(_name, _promoting(_core(_operator)), order=like_operands)
+    rows.add(_name, _promoting(_core(_operator)), order=like_operands, takes_reals=True)
 
 
 def _logical(operator: str) -> Callable[..., Value]:
@@ -273,8 +278,8 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
 }
 
 
-@rows("pow.Scalar")
-@pointwise("pow.Tensor_Scalar pow.Tensor_Tensor pow.Tensor")
+@rows("pow.Scalar", takes_reals=True)
+@pointwise("pow.Tensor_Scalar pow.Tensor_Tensor pow.Tensor", takes_reals=True)
 def power(x: Value | Scalar, y: Value | Scalar) -> Value:
     base, exponent = promote(x, y)
     if base.dtype == torch.bool and isinstance(y, bool):
@@ -331,7 +336,7 @@ def _clamp_model(x: Value, low: Value | None, high: Value | None) -> Value:
     return ((x >= low) & (x <= high)).where(x, to_low.where(low, to_high.where(high, 0)))
 
 
-@pointwise("clamp clamp.Tensor clamp_min clamp_min.Tensor")
+@pointwise("clamp clamp.Tensor clamp_min clamp_min.Tensor", takes_reals=True)
 def clamp(
     x: Value, least: Value | Scalar | None = None, most: Value | Scalar | None = None
 ) -> Value:
@@ -345,18 +350,20 @@ def clamp(
     return differentiated_as(result, lambda: _clamp_model(x, low, high))
 
 
-@pointwise("clamp_max clamp_max.Tensor")
+@pointwise("clamp_max clamp_max.Tensor", takes_reals=True)
 def clamp_max(x: Value, most: Value | Scalar) -> Value:
     return clamp(x, None, most)
 
 
-@pointwise("where.self where.ScalarSelf where.ScalarOther where.Scalar prims::where")
+@pointwise(
+    "where.self where.ScalarSelf where.ScalarOther where.Scalar prims::where", takes_reals=True
+)
 def where(condition: Value, x: Value | Scalar, y: Value | Scalar) -> Value:
     dtype, graph = common_dtype(x, y), condition.graph
     return condition.where(_as_choice(graph, x, dtype), _as_choice(graph, y, dtype))
 
 
-@rows("masked_fill.Scalar masked_fill.Tensor")
+@rows("masked_fill.Scalar masked_fill.Tensor", takes_reals=True)
 def masked_fill(x: Value, mask: Value, value: Value | Scalar) -> Value:
     return mask.where(fill_value(x.graph, value, x.dtype), x)
 
@@ -371,7 +378,7 @@ def zero(x: Value) -> Value:
     return fill(x, 0)
 
 
-@pointwise("lerp.Scalar lerp.Tensor")
+@pointwise("lerp.Scalar lerp.Tensor", takes_reals=True)
 def lerp(start: Value, end: Value, weight: Value | Scalar) -> Value:
     require(
         start.dtype == end.dtype == common_dtype(start, weight) and start.dtype.is_floating_point

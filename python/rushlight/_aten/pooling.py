@@ -6,10 +6,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from rushlight._aten.reductions import average
 from rushlight._aten.table import Rows, like_image, pair, require
+from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
-from rushlight._ir.sizes import Int, Size, known_equal, product
+from rushlight._ir.sizes import Int, Size, ceil_div, known_equal, product, smaller
 from rushlight._ir.values import Value
 
 rows = Rows()
@@ -44,8 +47,8 @@ def _windows(
         count = (
             size + 2 * pad - gap * (width - 1) - 1 + (step - 1 if ceil_mode else 0)
         ) // step + 1
-        if ceil_mode and (count - 1) * step >= size + pad:  # no window starts in the padding
-            count = count - 1
+        if ceil_mode:  # no window starts in the padding
+            count = smaller(count, ceil_div(size + pad, step))
         require(count > 0)
         output.append(count)
     return [*output, *window, *stride, *padding]
@@ -158,7 +161,7 @@ def _add_resize(name: str, mode: int, rank: int) -> None:
         align_corners, scales = rest[0] if takes_alignment else False, rest[-1]
         require((output is None) != (scales is None))
         if output is None:
-            output = [_scaled(size, scale) for size, scale in zip(x.shape[2:], scales, strict=True)]
+            output = [_scaled(x.tape, *side) for side in zip(x.shape[2:], scales, strict=True)]
         require(len(output) == rank)
         return _resize(x, output, mode, bool(align_corners), scales or [None] * rank)
 
@@ -166,10 +169,12 @@ def _add_resize(name: str, mode: int, rank: int) -> None:
     rows.add(f"{name}.vec", to_size_or_scale, takes_tensors=True, order=like_image)
 
 
-def _scaled(size: Int, scale: float) -> Int:
+def _scaled(tape: Tape, size: Int, scale: float) -> Int:
     numerator, denominator = scale.as_integer_ratio()
     if isinstance(size, Size) and denominator <= 64:  # the product is exact in floating point too
         return size * numerator // denominator
+    if isinstance(size, Size) and tape.is_closed:
+        return tape.bind((tape.scalar(size, torch.float64) * scale).cast(torch.int64))
     return int(int(size) * scale)
 
 

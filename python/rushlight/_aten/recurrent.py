@@ -107,7 +107,31 @@ def _stacked(cell: Cell) -> Callable[..., tuple[Traced | Value, ...]]:
     return build
 
 
-rows.add("lstm.input", _stacked(_lstm), takes_tape=True)
-rows.add("gru.input", _stacked(_gru), takes_tape=True)
-rows.add("rnn_tanh.input", _stacked(lambda x, h, _: [(x + h).map("tanh")]), takes_tape=True)
-rows.add("rnn_relu.input", _stacked(lambda x, h, _: [(x + h).map("relu")]), takes_tape=True)
+def _one_step(cell: Cell) -> Callable[..., Value | tuple[Value, ...]]:
+    def build(
+        x: Value,
+        initial: Value | Sequence[Value],
+        input_weight: Value,
+        state_weight: Value,
+        input_bias: Value | None = None,
+        state_bias: Value | None = None,
+    ) -> Value | tuple[Value, ...]:
+        state = [initial] if isinstance(initial, Value) else initial
+        require(x.rank == 2)
+        require(all(part.shape == (x.shape[0], state_weight.shape[1]) for part in state))
+        from_state = linear(state[0], state_weight, state_bias)
+        after = cell(linear(x, input_weight, input_bias), from_state, state)
+        return after[0] if isinstance(initial, Value) else tuple(after)
+
+    return build
+
+
+_CELLS: dict[str, Cell] = {
+    "lstm": _lstm,
+    "gru": _gru,
+    "rnn_tanh": lambda x, h, _: [(x + h).map("tanh")],
+    "rnn_relu": lambda x, h, _: [(x + h).map("relu")],
+}
+for _name, _cell in _CELLS.items():
+    rows.add(f"{_name}.input", _stacked(_cell), takes_tape=True)
+    rows.add(f"{_name}_cell", _one_step(_cell))

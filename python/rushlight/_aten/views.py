@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from itertools import pairwise
 
 from rushlight._aten.table import Rows, axes_of, axis_of, require
 from rushlight._capture.strides import dense_strides, exactly_equal
@@ -124,10 +125,11 @@ def broadcast_in_dim(x: Traced, shape: Sequence[Int], places: Sequence[int]) -> 
     return x.expand(tuple(shape))
 
 
-def _clamped(index: Int, size: Int) -> Int:
+def _from_start(index: Int, size: Int) -> Int:
+    """An index that counts from the end if it is negative, as one that does not."""
     if isinstance(index, int) and abs(index) >= _UNBOUNDED:
         return size if index > 0 else 0
-    return sizes.larger(index + size, 0) if index < 0 else sizes.smaller(index, size)
+    return index + size * sizes.is_less(index, 0)
 
 
 @view("slice.Tensor")
@@ -137,21 +139,17 @@ def slice_of(
     require(x.rank and step > 0)
     axis = axis_of(dim, x.rank)
     size = x.shape[axis]
-    # A bound that is itself symbolic is nearly always within a fixed table, such as that of
-    # positions. A guard on that keeps the length a plain symbol.
-    if isinstance(end, Size) and 0 <= end <= size:
-        last: Int = end
-    else:
-        last = size if end is None else _clamped(end, size)
-    first = 0 if start is None else _clamped(start, size)
-    return x.slice(axis, first, ceil_div(sizes.larger(last - first, 0), int(step)), int(step))
+    first = 0 if start is None else sizes.larger(_from_start(start, size), 0)
+    last = size if end is None else sizes.smaller(_from_start(end, size), size)
+    length = ceil_div(sizes.larger(last - first, 0), int(step))
+    return x.slice(axis, sizes.smaller(first, size), length, int(step))
 
 
 @view("narrow")
 def narrow(x: Traced, dim: int, start: Int, length: Int) -> Traced:
     require(x.rank)
     axis = axis_of(dim, x.rank)
-    first = start + x.shape[axis] if start < 0 else start
+    first = start + x.shape[axis] * sizes.is_less(start, 0)
     require(first >= 0 and length >= 0 and first + length <= x.shape[axis])
     return x.slice(axis, first, length)
 
@@ -186,6 +184,26 @@ def split(x: Traced, length: Int, dim: int = 0) -> list[Traced]:
     return split_with_sizes(x, [*[length] * (count - 1), size - length * (count - 1)], dim)
 
 
+@view("chunk")
+def chunk(x: Traced, count: int, dim: int = 0) -> list[Traced]:
+    """There are fewer chunks if the last would be empty, unless all are."""
+    require(count > 0)
+    size = x.shape[axis_of(dim, x.rank)]
+    length = ceil_div(size, count)
+    before_last = length * (count - 1)
+    if before_last < sizes.larger(size, 1):
+        return split_with_sizes(x, [*[length] * (count - 1), size - before_last], dim)
+    return split(x, length, dim)
+
+
+@view("tensor_split.sections")
+def tensor_split(x: Traced, count: Int, dim: int = 0) -> list[Traced]:
+    require(count > 0)
+    size, count = x.shape[axis_of(dim, x.rank)], int(count)
+    ends = [size // count * at + sizes.smaller(size % count, at) for at in range(count + 1)]
+    return [slice_of(x, dim, start, end) for start, end in pairwise(ends)]
+
+
 @view("unsafe_split.Tensor")
 def unsafe_split(x: Traced, length: Int, dim: int = 0) -> list[Traced]:
     return split(x.unversioned(), length, dim)
@@ -204,7 +222,7 @@ def diagonal(x: Traced, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Traced
     kept = [axis for axis in range(x.rank) if axis not in skipped]
 
     def move(strides: Shape) -> tuple[Shape, Int]:
-        shift = skipped[a] * strides[a] + skipped[b] * strides[b] if length != 0 else 0
+        shift = (skipped[a] * strides[a] + skipped[b] * strides[b]) * sizes.smaller(length, 1)
         return (*(strides[axis] for axis in kept), strides[a] + strides[b]), shift
 
     return x.pick((*(x.shape[axis] for axis in kept), length), move)

@@ -50,7 +50,7 @@ def look_up(func: Any) -> Operator:
     )
     casts_inside = (
         composite
-        and (row is None or name in _ROWS_OF_CAST_PARTS)
+        and (row is None or name.removesuffix("_cell") in _ROWS_OF_CAST_PARTS)
         and not torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _AUTOCAST)
     )
     saved = _saved(name) if row and not row.is_view else set()

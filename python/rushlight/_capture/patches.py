@@ -17,11 +17,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 import torch.utils.checkpoint
 
-from rushlight._capture import control_flow, gradients, transforms
+from rushlight._capture import control_flow, gradients, transforms, vision
 from rushlight._capture.fallback import packed
 from rushlight._capture.kinds import is_library
 from rushlight._capture.legs import Pause, call_with
+from rushlight._capture.symbolic import Node
 from rushlight._capture.wrapper import Wrapper
+from rushlight._ir.dtypes import CODES
 
 if TYPE_CHECKING:
     from rushlight._capture.recorder import Recorder
@@ -39,6 +41,9 @@ _READERS = (
     "__complex__",
     "__repr__",
 )
+
+# Each number that `tolist` leaves symbolic costs a step of each run.
+_LISTED_MAX = 16
 
 # Methods and properties that expose a tensor's memory or its place in autograd.
 _REFUSED_METHODS = (
@@ -92,6 +97,17 @@ def _recorder_for(tensor: torch.Tensor) -> Recorder | None:
     return None if recorder.watcher.paused and type(tensor) is not Wrapper else recorder
 
 
+def _symbolic(name: str, tensor: torch.Tensor) -> Any:
+    """What a reader gives in a trace, if that need not be pinned."""
+    if tensor.dtype not in CODES or tensor.dtype == torch.bool:
+        return None
+    if name == "item" or (name == "tolist" and tensor.dim() == 0):
+        return torch.ops.aten.item.default(tensor)
+    if name == "tolist" and tensor.dim() == 1 and int(tensor.size(0)) <= _LISTED_MAX:
+        return [torch.ops.aten.item.default(element) for element in tensor.unbind()]
+    return None
+
+
 def _reader(name: str) -> Callable[..., Any]:
     original = getattr(torch.Tensor, name)
 
@@ -104,6 +120,8 @@ def _reader(name: str) -> Callable[..., Any]:
         recorder = _recorder_for(tensor)
         if recorder is None:
             return original(tensor, *args, **kwargs)
+        if recorder.tape.is_closed and (numbers := _symbolic(name, tensor)) is not None:
+            return numbers
         return recorder.intercept(read, recorder, tensor, args, kwargs)
 
     return method
@@ -159,10 +177,13 @@ def _posing_as(kind: type) -> dict[str, Callable[..., Any]]:
             return kind  # what isinstance falls back on
         return object.__getattribute__(number, name)
 
+    def shown(number: Any) -> Any:
+        return number.node.shown() if isinstance(number.node, Node) else kind(number)
+
     return {
         "__getattribute__": get_attribute,
         "__hash__": lambda number: hash(kind(number)),
-        "__format__": lambda number, specification: format(kind(number), specification),
+        "__format__": lambda number, specification: format(shown(number), specification),
     }
 
 
@@ -201,6 +222,8 @@ def _stand_ins() -> Iterator[Change]:
     for name in ("getattr", "hasattr", "setattr"):
         yield builtins, name, _naming(getattr(builtins, name))
     yield builtins, "vars", _vars
+    for owner, name, recorded in vision.stand_ins():
+        yield owner, name, diverted(getattr(owner, name), recorded)
     # PyTorch's own asks whether the base is negative, which would pin it.
     yield torch.SymFloat, "__pow__", torch.SymFloat.__float_pow__
     for symbolic, kind in ((torch.SymInt, int), (torch.SymFloat, float)):

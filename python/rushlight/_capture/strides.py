@@ -49,9 +49,12 @@ def is_dense(shape: Shape, strides: Shape, order: Order, equal: Equality = known
     )
 
 
-def _weight(stride: Int) -> tuple[int, bool]:
-    """Of two strides that are equal now, the symbolic one is the larger in other calls."""
-    return hint(stride), isinstance(stride, Size)
+def _weight(stride: Int) -> tuple[float, float]:
+    """What orders strides, even if a symbolic size is 0 or 1 in this call."""
+    if not isinstance(stride, Size):
+        return stride, stride
+    typical = abs(stride.table.typical(stride.dim))
+    return hint(stride) or typical, typical
 
 
 def _sorted_axes(shape: Shape, goes_outside: Callable[[int, int], bool | None]) -> Order:
@@ -82,7 +85,7 @@ def result_order(shape: Shape, operands: Sequence[tuple[Shape, Shape]]) -> Order
             {
                 axis: _weight(stride)
                 for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True), missing)
-                if not known_equal(size, 1) and hint(stride) != 0
+                if not known_equal(size, 1) and not known_equal(stride, 0)
             }
         )
     if all(a > b for weight in weights for a, b in pairwise(weight.values())):
@@ -103,7 +106,7 @@ def order_of(shape: Shape, strides: Shape) -> Order:
 
 def looks_channels_last(shape: Shape, strides: Shape) -> bool:
     """Whether convolutions and their kin would give a channels-last result."""
-    if len(shape) not in (4, 5) or hint(strides[0]) < hint(strides[2]):
+    if len(shape) not in (4, 5) or _weight(strides[0]) < _weight(strides[2]):
         return False
     long = [axis for axis in order_of(shape, strides) if not known_equal(shape[axis], 1)]
     return long != sorted(long) and long[-1] == 1 and long[:-1] == sorted(long[:-1])

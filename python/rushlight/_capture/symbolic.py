@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -101,7 +101,7 @@ _CONDITIONS: dict[str, Callable[..., Int]] = {
 }
 
 # The operations that stay symbolic on floats, with their core operators.
-_ON_REALS = {
+ON_REALS = {
     "add": "add",
     "sub": "sub",
     "mul": "mul",
@@ -129,10 +129,10 @@ class Real:
     """A float computed from symbolic sizes, such as `length ** -0.5`."""
 
     def __init__(self, name: str, operands: Sequence[Node]) -> None:
-        self.operator = _ON_REALS[name]
+        self.operator = ON_REALS[name]
         self.operands = operands
         self.is_ratio_of_sizes = name == "int_truediv"
-        self.hint = float(_PINNED[name](*(node.peek() for node in operands)))
+        self.hint = float(at_hints(name, operands))
 
     def __float__(self) -> float:
         for node in self.operands:
@@ -140,13 +140,11 @@ class Real:
         return self.hint
 
     def value(self, graph: Graph) -> Value:
-        operands = [
-            n.number.value(graph)
-            if isinstance(n.number, Real)
-            else graph.scalar(n.number, torch.float64)
-            for n in self.operands
-        ]
-        return graph.emit(self.operator, operands)
+        return graph.emit(self.operator, [node.as_double(graph) for node in self.operands])
+
+    def combine(self, name: str, nodes: Sequence[Node]) -> Node | None:  # noqa: ARG002
+        """The result of an operation that has this among its operands, if not the usual one."""
+        return None
 
 
 class Node:
@@ -157,6 +155,12 @@ class Node:
     def __init__(self, number: Int | float | Real, pytype: type) -> None:
         self.number = number
         self.pytype = pytype
+
+    def as_double(self, graph: Graph) -> Value:
+        number = self.number
+        return (
+            number.value(graph) if isinstance(number, Real) else graph.scalar(number, torch.float64)
+        )
 
     def peek(self, *_where: object) -> Any:
         """The value in this call, without a guard."""
@@ -171,9 +175,17 @@ class Node:
             return sizes.decide(self.number)
         return self.pytype(self.number)
 
-    int_ = bool_ = guard_int = guard_float = guard_bool = pin
-    guard_size_oblivious = guard_or_false = guard_or_true = expect_true = pin
+    int_ = bool_ = guard_int = guard_float = guard_bool = guard_size_oblivious = pin
     require_hint = peek
+
+    def expect_true(self, *_where: object) -> bool:
+        return sizes.decide(cast("Int", self.number), is_relied_on=True)
+
+    def guard_or_false(self, *_where: object) -> bool:
+        return not sizes.may_presume(cast("Int", self.number), False) and self.pin()
+
+    def guard_or_true(self, *_where: object) -> bool:
+        return sizes.may_presume(cast("Int", self.number), True) or self.pin()
 
     def __getattr__(self, name: str) -> Callable[..., Node]:
         if name not in _PINNED:
@@ -199,7 +211,10 @@ class Node:
         return False
 
     def has_hint(self) -> bool:
-        return True
+        """Indexing tests a size for 1 only if it has one."""
+        if self.pytype is not int or not isinstance(self.number, Size):
+            return True
+        return not sizes.may_presume(sizes.apply(SizeOp.EQ, self.number, 1), False)
 
     def maybe_as_int(self) -> int | None:
         return self.number if isinstance(self.number, int) and self.pytype is int else None
@@ -215,8 +230,18 @@ class Node:
 
     wrap_float = wrap_bool = wrap_int
 
+    def shown(self) -> Any:
+        """The value to put in a text, which is mostly a message that is never used.
+
+        A trace finds that out by answering the test falsely, and then another value is shown.
+        """
+        if self.pytype is int and isinstance(self.number, Size):
+            now = sizes.hint(self.number)
+            return now if self.number == now else now + 1
+        return self.pin()
+
     def _graph_repr(self) -> str:
-        return repr(self.pin())
+        return repr(self.shown())
 
     def _dense(self, shape: list[Node], strides: list[Node], order: layouts.Order) -> Node:
         equal = layouts.exactly_equal
@@ -242,6 +267,11 @@ class Node:
         return repr(self.peek())
 
 
+def at_hints(name: str, nodes: Sequence[Node]) -> Any:
+    """The result of an operation in this call, without a guard."""
+    return _PINNED[name](*(node.peek() for node in nodes))
+
+
 def _node(number: Node | float) -> Node:
     return number if isinstance(number, Node) else Node(number, type(number))
 
@@ -261,7 +291,10 @@ def _operate(name: str, nodes: Sequence[Node]) -> Node:
         if name in ("floor", "ceil") and isinstance(real, Real) and real.is_ratio_of_sizes:
             a, b = _ints(real.operands)
             return Node(a // _nonzero(b) if name == "floor" else -(-a // _nonzero(b)), int)
-        if name in _ON_REALS:
+        for node in nodes:
+            if isinstance(node.number, Real) and (result := node.number.combine(name, nodes)):
+                return result
+        if name in ON_REALS:
             return Node(Real(name, nodes), float)
     return _node(_PINNED[name](*(node.pin() for node in nodes)))
 

@@ -51,6 +51,7 @@ class Tape(Graph):
         self.applications: list[Application] = []
         self.scopes: list[Scope] = []  # the open ones, the outermost first
         self._hints: dict[int, int] = {}  # by symbol, where a run must not be given the table's
+        self.read_number: Callable[[Value], Any] | None = None  # as a symbolic one, in a trace
         self.lessons = lessons
         self.has_symbols = False
         self.storages: weakref.WeakSet[Storage] = weakref.WeakSet()
@@ -65,6 +66,7 @@ class Tape(Graph):
         self.guard_origins: list[str] = []
         self.looked_at: list[tuple[Value, str]] = []  # by Python, and where
         self.bound: list[int] = []  # the symbols that a run binds
+        self.true_positions: dict[tuple[object, int], Value] = {}  # by a mask's graph and id
         self.answers: list[Any] = []
         self.new_writes: list[Input] = []
         # Tensors by value id: those that cannot be computed again, and those that can.

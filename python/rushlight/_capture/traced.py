@@ -327,6 +327,8 @@ class Traced:
 
     @property
     def order(self) -> Order:
+        if not (self.steps or is_static(self.strides)):
+            return self.storage.order
         return layouts.order_of(self.shape, self.strides)
 
     def is_dense(self, order: Order, equal: Equality = known_equal) -> bool:

@@ -126,6 +126,7 @@ def apply(op: SizeOp, a: Int, b: Int = 0) -> Int:
 
 class _Arbiter(threading.local):
     answer: Callable[[Size, bool], bool] | None = None
+    presume: Callable[[Size, bool], bool] | None = None
 
 
 _arbiter = _Arbiter()
@@ -142,6 +143,22 @@ def decided_by(answer: Callable[[Size, bool], bool]) -> Iterator[None]:
         yield
     finally:
         _arbiter.answer = None
+
+
+@contextlib.contextmanager
+def presumed_by(presume: Callable[[Size, bool], bool]) -> Iterator[None]:
+    """Have a function give the answers of `may_presume` in this thread."""
+    _arbiter.presume = presume
+    try:
+        yield
+    finally:
+        _arbiter.presume = None
+
+
+def may_presume(condition: Int, answer: bool) -> bool:
+    """Whether to go on with this answer and no guard, for a caller whose code allows that."""
+    presume = _arbiter.presume
+    return isinstance(condition, Size) and presume is not None and presume(condition, answer)
 
 
 def decide(condition: Int, *, is_relied_on: bool = False) -> bool:
@@ -166,6 +183,15 @@ def known_equal(a: Int, b: Int) -> bool:
         return a == b
     condition = apply(SizeOp.EQ, a, b)
     return isinstance(condition, int) and condition == 1
+
+
+def is_less(a: Int, b: Int) -> Int:
+    """1 or 0, as a size, which needs no guard."""
+    return int(a < b) if isinstance(a, int) and isinstance(b, int) else apply(SizeOp.LT, a, b)
+
+
+def known_less(a: Int, b: Int) -> bool:
+    return known_equal(is_less(a, b), 1)
 
 
 def smaller(a: Int, b: Int) -> Int:

@@ -15,9 +15,13 @@ from rushlight._ir.sizes import (
     Int,
     Shape,
     Size,
+    SizeOp,
+    apply,
+    decide,
     from_dim,
     hint,
     known_equal,
+    known_less,
     to_dim,
 )
 
@@ -159,6 +163,9 @@ class Value:
     def select(self, axis: int, index: Int) -> Value:
         return self.slice(axis, index, 1).squeeze(axis)
 
+    def take(self, positions: Value, axis: int = 0) -> Value:
+        return self.emit("take", positions, at=(axis,))
+
     def squeeze(self, axis: int) -> Value:
         axis %= self.rank
         return self.reshape(self.shape[:axis] + self.shape[axis + 1 :])
@@ -174,7 +181,7 @@ class Value:
 
     def flip(self, axis: int) -> Value:
         size = self.shape[axis]
-        return self if size == 0 else self.slice(axis, size - 1, size, -1)
+        return self.slice(axis, size - 1, size, -1)
 
     def reduce(self, operator: str, axes: Sequence[int]) -> Value:
         """The axes stay, with size 1."""
@@ -249,27 +256,46 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     return first if len(parts) == 1 else first.emit("concat", *parts[1:], at=(axis % first.rank,))
 
 
+def _is_one_or_none(size: Int) -> bool:
+    """Such as the length of `x[:1]`."""
+    return isinstance(size, Size) and known_less(size, 2)
+
+
+def _gives_way(size: Int, other: Int) -> bool:
+    """Whether `size` is the one to stretch, when the two broadcast."""
+    if to_dim(size) == to_dim(other) or known_equal(other, 1):
+        return False
+    if known_equal(size, 1) or (hint(size) == 1 and hint(other) != 1):
+        return True
+    return hint(size) == hint(other) and _is_one_or_none(size)
+
+
 def broadcast_shape(shapes: Sequence[Sequence[Int]]) -> Shape:
     """The shape that these broadcast to. A shape rule finds sizes that do not fit."""
     result: list[Int] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
-            known = result[axis]
-            if known_equal(known, 1) or (hint(known) == 1 and hint(size) != 1):
+            if _gives_way(result[axis], size):
                 result[axis] = size
     return tuple(result)
 
 
 def _with_literal_ones(value: Value, target: Sequence[Int], matrix_axes: int = 0) -> Value:
-    """Pin each symbolic size that broadcasts: the graph stretches only the number 1."""
+    """Make each symbolic size that broadcasts the number 1, the only one that a graph stretches."""
     if value.static:
         return value
-    shape = list(value.shape)
-    for back in range(1 + matrix_axes, min(len(shape), len(target) + matrix_axes) + 1):
-        size = shape[-back]
-        if isinstance(size, Size) and hint(size) == 1 and hint(target[matrix_axes - back]) != 1:
-            shape[-back] = int(size)
-    return value.reshape(shape)
+    for back in range(1, min(value.rank - matrix_axes, len(target)) + 1):
+        axis = value.rank - matrix_axes - back
+        size, wanted = value.shape[axis], target[-back]
+        if not isinstance(size, Size) or known_equal(size, wanted) or not _gives_way(size, wanted):
+            continue
+        if not _is_one_or_none(size):
+            value = value.reshape((*value.shape[:axis], int(size), *value.shape[axis + 1 :]))
+        elif decide(apply(SizeOp.OR, size, apply(SizeOp.EQ, size, wanted)), is_relied_on=True):
+            amounts: list[Int] = [0] * 2 * value.rank
+            amounts[2 * axis + 1] = 1 - size
+            value = value.emit("pad", value.like(0), at=amounts)
+    return value
 
 
 def aligned(values: list[Value], matrix_axes: int = 0) -> list[Value]:

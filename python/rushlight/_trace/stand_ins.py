@@ -14,6 +14,7 @@ import torch
 from rushlight._capture.patches import Change, diverted, is_recording
 from rushlight._capture.symbolic import SYMBOLIC_TYPES
 from rushlight._capture.wrapper import Wrapper
+from rushlight._trace import numbers, unpinning
 
 if TYPE_CHECKING:
     from rushlight._trace.tracer import Tracer
@@ -64,6 +65,8 @@ def _print(tracer: Tracer, /, *values: Any, original: Any = print, **options: An
 
 
 def stand_ins() -> Iterator[Change]:
+    yield from numbers.stand_ins()
+    yield from unpinning.stand_ins()
     for name in ("is_compiling", "is_exporting"):
         yield torch.compiler, name, _admitting(getattr(torch.compiler, name))
     yield builtins, "len", _length

@@ -20,6 +20,7 @@ from rushlight._module import state_of
 from rushlight._trace import coverage
 from rushlight._trace.examples import Examples
 from rushlight._trace.forks import with_fewest_guards
+from rushlight._trace.presuming import Presuming
 from rushlight._trace.tracing import Subject, record_trace, weights_of
 
 
@@ -61,7 +62,7 @@ def trace_examples(
             raise ArgumentError(f"the lazy weight {name} has no shape yet; call the model once")
     subject = Subject(function, examples, owner, Lessons(dynamic=False))
     with lock:
-        recorded = with_fewest_guards(functools.partial(record_trace, subject))
+        recorded = with_fewest_guards(Presuming(functools.partial(record_trace, subject)))
     graph = recorded.blueprint.graph
     coverage.check_not_pinned(graph, recorded.symbols)
     for message in (*recorded.warnings, *coverage.gaps(graph, recorded.symbols)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -25,6 +26,7 @@ from rushlight._capture.trees import tensors_in
 from rushlight._capture.wrapper import Wrapper
 from rushlight._split.log import SiteLog
 from rushlight._trace.hooks import TracedHooks
+from rushlight._trace.numbers import read_number
 
 
 def _no_part(_leg: int) -> NoReturn:
@@ -42,6 +44,7 @@ class Tracer(Recorder):
     def __init__(self, lessons: Lessons, *, is_quiet: bool) -> None:
         tape = Tape(lessons, Journal(), is_closed=True)
         super().__init__(Checks((), {}), tape, None, Exclusion((), None), _no_part)
+        tape.read_number = functools.partial(read_number, self)
         self.hooks = TracedHooks(self)
         self.sites = SiteLog()
         self.is_quiet = is_quiet  # the function has printed in an earlier recording

@@ -12,6 +12,7 @@ void KERNEL(install_moments)(kernel_table *table);
 void KERNEL(install_move)(kernel_table *table);
 void KERNEL(install_normalize)(kernel_table *table);
 void KERNEL(install_normalize_grad)(kernel_table *table);
+void KERNEL(install_overlap)(kernel_table *table);
 void KERNEL(install_random)(kernel_table *table);
 
 #endif

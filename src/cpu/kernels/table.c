@@ -13,5 +13,6 @@ void KERNEL(install_kernels)(kernel_table *table) {
     KERNEL(install_move)(table);
     KERNEL(install_normalize)(table);
     KERNEL(install_normalize_grad)(table);
+    KERNEL(install_overlap)(table);
     KERNEL(install_random)(table);
 }

@@ -71,6 +71,18 @@ bool rule_argsort(rule *r) {
     return true;
 }
 
+bool rule_nms(rule *r) {
+    if (!need_dtype(r, 0, 0) || !need_rank(r, 0, 2, 2))
+        return false;
+    if (!same(r, r->shape[1], 4))
+        return reject(r, "a box has 4 coordinates, not %D", r->shape[1]);
+    r->dtype = RUSH_BOOL;
+    r->rank = 1;
+    const type groups = {RUSH_I64, 1, r->shape};
+    return r->is->operand_count == 1 || same_type(r, operand_type(r, 1), &groups) ||
+           reject(r, "the groups must be %T", &groups);
+}
+
 bool rule_random(rule *r) {
     if (r->is->attr_count < 2)
         return reject(r, "it needs a stream and a dtype");

@@ -54,6 +54,7 @@ static const shape_rule by_operator[OP_COUNT] = {
     [OP_NORM_GRAD] = {rule_norm_grad, 2, 1, 0},
     [OP_ATTENTION_GRAD] = {rule_attention_grad, 2, 1, 0},
     [OP_ARGSORT] = {rule_argsort, 2, 0, 0},
+    [OP_NMS] = {rule_nms, 0, 1, 0},
     [OP_GUARD] = {rule_guard, 1, 0, 0},
     [OP_BIND] = {rule_bind, 1, 0, 0},
     [OP_HOST] = {rule_made_elsewhere, 1, 0, 0},

@@ -106,6 +106,7 @@ bool rule_reduce(rule *r);
 bool rule_arg_reduce(rule *r);
 bool rule_scan(rule *r);
 bool rule_argsort(rule *r);
+bool rule_nms(rule *r);
 bool rule_random(rule *r);
 
 bool rule_reshape(rule *r);

@@ -43,6 +43,18 @@ bool size_hint(const sizes *s, dim d, int64_t *hint) {
     return true;
 }
 
+double size_typical(const sizes *s, dim d) {
+    if (dim_is_number(d) || !size_is_valid(s, d))
+        return (double)d;
+    const expression *e = expression_at(s, d);
+    switch (e->op) {
+    case SIZE_ADD: return size_typical(s, e->a) + size_typical(s, e->b);
+    case SIZE_SUB: return size_typical(s, e->a) - size_typical(s, e->b);
+    case SIZE_MUL: return size_typical(s, e->a) * size_typical(s, e->b);
+    default: return (e->has_hint ? (double)e->hint : 0) + 1000 * (double)(d - INT64_MIN + 1);
+    }
+}
+
 bool expression_evaluate_hint(const sizes *s, const expression *e, int64_t *hint) {
     int64_t a = 0;
     int64_t b = 0;

@@ -191,6 +191,11 @@ static bool prove_through_quotient(sizes *s, const polynomial *p, int index, dim
     return prove(s, &scaled, depth - 1);
 }
 
+/* A minimum that is added, or a maximum that is subtracted: a proof must hold for both operands. */
+static bool splits_into_cases(const sizes *s, term t) {
+    return expression_at(s, t.monomial)->op == (t.coefficient > 0 ? SIZE_MIN : SIZE_LARGER);
+}
+
 /* Replaces one term's atom by what bounds it. False in `tried` if it is of no kind that has any. */
 static bool prove_through(sizes *s, const polynomial *p, int index, int depth, bool *tried) {
     expression e = *expression_at(s, p->terms[index].monomial);
@@ -198,7 +203,7 @@ static bool prove_through(sizes *s, const polynomial *p, int index, int depth, b
     *tried = true;
     if (e.op == SIZE_MIN || e.op == SIZE_LARGER) {
         bool first = prove_with(s, p, index, e.a, 0, depth);
-        bool needs_both = added == (e.op == SIZE_MIN);
+        bool needs_both = splits_into_cases(s, p->terms[index]);
         return first == needs_both ? prove_with(s, p, index, e.b, 0, depth) : first;
     }
     if (e.op == SIZE_DIV && e.b > 0)
@@ -210,6 +215,14 @@ static bool prove_through(sizes *s, const polynomial *p, int index, int depth, b
     return false;
 }
 
+/* The order in which terms are looked into. Cases lose nothing, and a quotient may hide more of
+ * them, so the choice of one operand for all cases comes last. */
+static int urgency(const sizes *s, term t) {
+    if (splits_into_cases(s, t))
+        return 2;
+    return expression_at(s, t.monomial)->op == SIZE_DIV;
+}
+
 static bool prove(sizes *s, const polynomial *p, int depth) {
     if (p->lost || sizes_failed(s))
         return false;
@@ -219,11 +232,13 @@ static bool prove(sizes *s, const polynomial *p, int depth) {
     bool linear = expression_at(s, p->terms[0].monomial)->degree == 1;
     if (!linear && holds_after_shifting(s, p))
         return true;
-    for (int i = 0; i < p->count && depth > 0; i++) {
-        bool tried = false;
-        bool proved = prove_through(s, p, i, depth, &tried);
-        if (tried)
-            return proved;
+    for (int level = 2; level >= 0 && depth > 0; level--) {
+        for (int i = 0; i < p->count; i++) {
+            bool tried = false;
+            bool proved = urgency(s, p->terms[i]) == level && prove_through(s, p, i, depth, &tried);
+            if (tried)
+                return proved;
+        }
     }
     return false;
 }

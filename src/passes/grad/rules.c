@@ -107,6 +107,7 @@ static const gradient_rule rules[OP_COUNT] = {
     [OP_ATTENTION_GRAD] = {.apply = grad_attention_grad},
 
     [OP_ARGSORT] = {.apply = grad_none},
+    [OP_NMS] = {.apply = grad_none},
     [OP_UNIFORM] = {.apply = grad_none},
     [OP_NORMAL] = {.apply = grad_none},
 

@@ -1,0 +1,136 @@
+"""Numbers that a trace reads from tensors, which stay in the graph and so may change in each call.
+
+An integer becomes a size, and a float a scalar of the graph. Whatever needs a plain number pins it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from rushlight._capture.patches import Change, diverted
+from rushlight._capture.symbolic import ON_REALS, Node, Real, at_hints, from_torch, to_torch
+from rushlight._ir.values import Graph, Value
+
+if TYPE_CHECKING:
+    from rushlight._capture.recorder import Recorder
+
+# Integers beyond this, such as hashes, would overflow the arithmetic of sizes.
+_INTEGER_MAX = 1 << 40
+
+_COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
+    "eq": Value.equals,
+    "ne": lambda a, b: a.map("ne", b),
+    "lt": Value.__lt__,
+    "le": Value.__le__,
+    "gt": Value.__gt__,
+    "ge": Value.__ge__,
+}
+
+# The operands for which Python gives a float, where the graph would give one for any.
+_DOMAINS: dict[str, Callable[..., Value]] = {
+    "div": lambda _, b: b.map("ne", 0),
+    "sqrt": lambda a: ~(a < 0),
+    "pow": lambda a, b: ~((a < 0) & b.map("ne", b.map("floor")) | a.equals(0) & (b < 0)),
+}
+
+_OPERATORS = ON_REALS | {"abs": "abs"}
+_ROUNDINGS = ("floor", "ceil", "trunc", "round")
+
+
+def _unseen(recorder: Recorder, action: Callable[..., Any], *args: Any) -> Any:
+    with torch._C._DisableTorchDispatch():
+        return recorder.intercept(action, *args)
+
+
+def _look(recorder: Recorder, value: Value) -> Any:
+    return _unseen(recorder, lambda: recorder.tape.expect(value).item())
+
+
+class Measured(Real):
+    """A float that comes from a tensor's values."""
+
+    def __init__(self, recorder: Recorder, double: Value, hint: float) -> None:
+        self.is_ratio_of_sizes = False
+        self.hint = hint
+        self._recorder = recorder
+        self._double = double
+
+    def __float__(self) -> float:
+        return float(_look(self._recorder, self._double))
+
+    def value(self, _graph: Graph) -> Value:
+        return self._double
+
+    def combine(self, name: str, nodes: Sequence[Node]) -> Node | None:
+        recorder, tape = self._recorder, self._recorder.tape
+        if name not in _COMPARISONS and name not in _OPERATORS:
+            return None
+        operands = [node.as_double(tape) for node in nodes]
+        if name in _COMPARISONS:
+            return Node(_look(recorder, _COMPARISONS[name](*operands)), bool)
+        operator, hint = _OPERATORS[name], float(at_hints(name, nodes))
+        if operator in _DOMAINS and not _is_safe(operator, nodes[-1]):
+            _look(recorder, _DOMAINS[operator](*operands))
+        return Node(Measured(recorder, tape.emit(operator, operands), hint), float)
+
+
+def _is_safe(operator: str, last: Node) -> bool:
+    """Whether a divisor or an exponent is a plain number that suits any other operand."""
+    number = last.number
+    if not isinstance(number, int | float):
+        return False
+    return operator == "div" or (number >= 0 and float(number).is_integer())
+
+
+def _as_size(recorder: Recorder, integer: Value) -> Any:
+    tape = recorder.tape
+    if abs(int(tape.evaluate([integer])[0])) > _INTEGER_MAX:
+        return _look(recorder, integer)
+    wide = integer.cast(torch.int64)
+    if integer.dtype == torch.uint8:
+        return to_torch(tape.bind(wide))
+    # No symbol is negative.
+    return to_torch(tape.bind(wide.map("max", 0)) - tape.bind((-wide).map("max", 0)))
+
+
+def read_number(recorder: Recorder, scalar: Value) -> Any:
+    """What `item` gives."""
+    if scalar.dtype == torch.bool:
+        return _look(recorder, scalar)
+    if not scalar.dtype.is_floating_point:
+        return _unseen(recorder, _as_size, recorder, scalar)
+    double = scalar.detach().cast(torch.float64)
+    hint = _unseen(recorder, lambda: float(recorder.tape.evaluate([double])[0]))
+    return torch.SymFloat(Node(Measured(recorder, double, hint), float))
+
+
+def _rounding(name: str) -> Callable[..., Any]:
+    original = getattr(torch.SymFloat, f"__{name}__")
+
+    def to_size(recorder: Recorder, number: torch.SymFloat, *digits: int) -> Any:
+        real = from_torch(number)
+        if digits or not isinstance(real, Real) or not math.isfinite(real.hint):
+            return original(number, *digits)
+        if real.is_ratio_of_sizes and name in ("floor", "ceil"):
+            return original(number)
+        return read_number(recorder, real.value(recorder.tape).map(name).cast(torch.int64))
+
+    return diverted(original, to_size)
+
+
+def _to_int(recorder: Recorder, number: torch.SymFloat) -> int:
+    """Only the whole part of a measured float is pinned."""
+    real = from_torch(number)
+    if isinstance(real, Measured):
+        return int(_look(recorder, real.value(recorder.tape).map("trunc")))
+    return int(float(number))
+
+
+def stand_ins() -> Iterator[Change]:
+    for name in _ROUNDINGS:
+        yield torch.SymFloat, f"__{name}__", _rounding(name)
+    yield torch.SymFloat, "__int__", diverted(torch.SymFloat.__int__, _to_int)
