@@ -85,6 +85,17 @@ def test_a_source_that_is_one_short_of_its_mask_is_rejected():
         traced(torch.ones(3))
 
 
+def test_each_branch_counts_an_outer_mask_for_itself():
+    def function(x, i):
+        mask = x > 0
+        yes, no = lambda: x[mask].sum() + i.bincount()[0], lambda: x[mask].mean()
+        return torch.cond(i.min() >= 0, yes, no) + x[mask].amax()
+
+    traced = rushlight.trace(function, (torch.ones(5), torch.tensor([-1, 2])))
+    x = torch.tensor([1.0, -2, 3, 0, 5])
+    assert [traced(x, torch.tensor([i, 0])).item() for i in (0, -1)] == [16, 8]
+
+
 def assigned(x, n, _s):
     y = x.clone()
     y[n:] = 0

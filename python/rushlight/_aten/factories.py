@@ -227,7 +227,13 @@ rows.add("numel", lambda x: int(product(x.shape)), takes_tensors=True)
 
 @factory("_assert_async _assert_async.msg")
 def assert_true(tape: Tape, x: Value, _message: str = "") -> None:
-    require(is_nonzero(tape, x))
+    if not tape.is_closed:
+        require(is_nonzero(tape, x))
+        return
+    require(product(x.shape) == 1)
+    holds = x.cast(torch.bool)
+    require(tape.is_hypothetical() or tape.evaluate([holds])[0].item())
+    tape.guard(holds)
 
 
 rows.add("is_same_size", lambda x, y: x.rank == y.rank and x.shape == y.shape, has_gradient=False)

@@ -204,11 +204,10 @@ def index_fill(x: Value, dim: int, index: Value, value: Value | Scalar) -> Value
 
 def true_positions(tape: Tape, mask: Value) -> Value:
     """Row-major positions, whose count is a size that each call works out, once for each mask."""
-    key = mask.graph.native, mask.id
-    if key not in tape.true_positions:
+    if mask.id not in tape.true_positions:
         count = tape.bind(flat(mask).cast(torch.int64).reduce("sum", [0]).reshape(()))
-        tape.true_positions[key] = mask.emit("nonzero", at=(count,))
-    return tape.true_positions[key]
+        tape.true_positions[mask.id] = mask.emit("nonzero", at=(count,))
+    return tape.true_positions[mask.id]
 
 
 @rows("nonzero", takes_tape=True, order=lambda _result, _operands: (1, 0))

@@ -66,7 +66,7 @@ class Tape(Graph):
         self.guard_origins: list[str] = []
         self.looked_at: list[tuple[Value, str]] = []  # by Python, and where
         self.bound: list[int] = []  # the symbols that a run binds
-        self.true_positions: dict[tuple[object, int], Value] = {}  # by a mask's graph and id
+        self.true_positions: dict[int, Value] = {}  # by a mask's id
         self.answers: list[Any] = []
         self.new_writes: list[Input] = []
         # Tensors by value id: those that cannot be computed again, and those that can.
@@ -201,6 +201,7 @@ class Tape(Graph):
         self.variables = [value for value in self.variables if value.id < first]
         self._unmeasured = [value for value in self._unmeasured if value.id < first]
         self._computed = {key: tensor for key, tensor in self._computed.items() if key < first}
+        self.true_positions = {key: v for key, v in self.true_positions.items() if v.id < first}
         self.applications = [
             each for each in self.applications if all(v.id < first for v in each.outputs if v)
         ]
