@@ -36,12 +36,34 @@ void plan_argsort(planning *p);
 void plan_nms(planning *p);
 void plan_random(planning *p);
 
+void plan_segment_ids(planning *p);
+void plan_segment_reduce(planning *p);
+void plan_segment_scan(planning *p);
+void plan_segment_argsort(planning *p);
+
 /* Appends a phase that sets every element of `to` to one of its dtype. */
 void plan_fill(planning *p, const view *to, const void *element);
 
 /* Reduces the step's first operand, which is not empty, into its result, over the axes where the
  * result has size 1. A sum of floats is multiplied by `scale`. */
 void plan_fold(planning *p, opcode op, double scale);
+
+/* The bytes of the element of `t` that an empty reduction gives. */
+int64_t reduction_identity(opcode op, dtype t);
+
+/* The most columns that one unit of work walks down. */
+enum { STRIP_WIDTH = 256 };
+
+/* Cumsum or cumprod down a strip of columns, in a compute dtype. Floats accumulate in doubles. */
+typedef struct scan_job {
+    opcode op;
+    dtype dtype;
+    void *out;
+    const void *in;
+    int64_t length, stride, width;
+} scan_job;
+
+void scan_strip(const scan_job *job);
 
 void fail_index(const worker *w, int64_t index, int64_t size);
 

@@ -7,9 +7,6 @@
  * result does not depend on the count of threads. */
 enum { ROW_PIECE = 8192, COLUMN_PIECE = 512 };
 
-/* The columns that one unit of work walks down. */
-enum { STRIP_WIDTH = 256 };
-
 /* One of the strips of a dense [outer, length, inner]. */
 typedef struct strip {
     int64_t outer, column, width;
@@ -124,9 +121,7 @@ void plan_fold(planning *p, opcode op, double scale) {
 }
 
 /* The identity of a maximum is the dtype's least value, and that of a minimum its greatest. */
-static void plan_identity(planning *p, opcode op) {
-    const view *result = &p->step->result;
-    dtype t = result->layout.dtype;
+int64_t reduction_identity(opcode op, dtype t) {
     int64_t greatest =
         t == RUSH_BOOL ? 1 : (int64_t)(UINT64_MAX >> (64 - 8 * dtype_size(t) + (t != RUSH_U8)));
     int64_t least = t == RUSH_BOOL || t == RUSH_U8 ? 0 : -greatest - 1;
@@ -137,13 +132,14 @@ static void plan_identity(planning *p, opcode op) {
         element_from_double(&element, t, op == OP_AMAX ? -INFINITY : INFINITY);
     else
         element_from_int(&element, t, op == OP_AMAX ? least : greatest);
-    plan_fill(p, result, &element);
+    return element;
 }
 
 void plan_reduce(planning *p) {
     opcode op = p->step->node->is.op;
+    const int64_t identity = reduction_identity(op, p->step->result.layout.dtype);
     if (layout_count(&p->step->operands[0].layout) == 0)
-        plan_identity(p, op);
+        plan_fill(p, &p->step->result, &identity);
     else
         plan_fold(p, op, 1);
 }
@@ -207,51 +203,55 @@ void plan_arg_reduce(planning *p) {
     plan_walk(p, arg_reduce_task, RUSH_I64, 1);
 }
 
-/* Floats accumulate in doubles. */
-ALWAYS_INLINE void scan_strip(opcode op, dtype t, void *y, const void *x, axis_split split,
-                              int64_t width) {
+ALWAYS_INLINE void scan_columns(scan_job job, opcode op, dtype t, int64_t width) {
     double reals[STRIP_WIDTH];
     int64_t integers[STRIP_WIDTH];
     for (int64_t column = 0; column < width; column++) {
         reals[column] = op == OP_MUL;
         integers[column] = op == OP_MUL;
     }
-    for (int64_t row = 0; row < split.length; row++) {
+    for (int64_t row = 0; row < job.length; row++) {
         for (int64_t column = 0; column < width; column++) {
-            int64_t at = row * split.inner + column;
+            int64_t at = row * job.stride + column;
             if (t == RUSH_I64) {
-                integers[column] = integer_apply(op, integers[column], load_integer(x, t, at));
-                store_integer(y, t, at, integers[column]);
+                integers[column] = integer_apply(op, integers[column], load_integer(job.in, t, at));
+                store_integer(job.out, t, at, integers[column]);
             } else {
-                reals[column] = real_apply(op, reals[column], load_real(x, t, at));
-                store_real(y, t, at, reals[column]);
+                reals[column] = real_apply(op, reals[column], load_real(job.in, t, at));
+                store_real(job.out, t, at, reals[column]);
             }
         }
     }
 }
 
-ALWAYS_INLINE void scan_as(const walk_params *job, opcode op, item_range range, const worker *w) {
-    axis_split split = job->split;
-    dtype t = job->in.layout.dtype;
-    for (int64_t index = range.first; index < range.end; index++) {
-        strip s = strip_at(split, index);
-        int64_t first = s.outer * split.length * split.inner + s.column;
-        const void *x = view_element(w, &job->in, first);
-        void *y = view_element(w, &job->out, first);
-        /* With one column, the total stays in a register. */
-        if (s.width == 1)
-            scan_strip(op, t, y, x, split, 1);
-        else
-            scan_strip(op, t, y, x, split, s.width);
-    }
+/* With one column the total stays in a register, and with more a row of f32 is vectorised. */
+ALWAYS_INLINE void scan_as(const scan_job *job, opcode op) {
+    if (job->width == 1)
+        scan_columns(*job, op, job->dtype, 1);
+    else if (job->dtype == RUSH_F32)
+        scan_columns(*job, op, RUSH_F32, job->width);
+    else
+        scan_columns(*job, op, job->dtype, job->width);
+}
+
+void scan_strip(const scan_job *job) {
+    if (job->op == OP_CUMSUM)
+        scan_as(job, OP_ADD);
+    else
+        scan_as(job, OP_MUL);
 }
 
 static void scan_task(const void *params, int64_t task, const worker *w) {
     const walk_params *job = params;
-    if (job->op == OP_CUMSUM)
-        scan_as(job, OP_ADD, share_of(job->strips, task), w);
-    else
-        scan_as(job, OP_MUL, share_of(job->strips, task), w);
+    axis_split split = job->split;
+    item_range range = share_of(job->strips, task);
+    for (int64_t index = range.first; index < range.end; index++) {
+        strip s = strip_at(split, index);
+        int64_t first = s.outer * split.length * split.inner + s.column;
+        scan_strip(&(scan_job){job->op, job->in.layout.dtype, view_element(w, &job->out, first),
+                               view_element(w, &job->in, first), split.length, split.inner,
+                               s.width});
+    }
 }
 
 void plan_scan(planning *p) {

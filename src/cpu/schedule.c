@@ -38,6 +38,10 @@ static planner_fn *const operator_planners[OP_COUNT] = {
     [OP_ATTENTION_GRAD] = plan_attention_grad,
     [OP_CHANNEL_MOMENTS] = plan_channel_moments,
     [OP_NMS] = plan_nms,
+    [OP_SEGMENT_IDS] = plan_segment_ids,
+    [OP_SEGMENT_REDUCE] = plan_segment_reduce,
+    [OP_SEGMENT_SCAN] = plan_segment_scan,
+    [OP_SEGMENT_ARGSORT] = plan_segment_argsort,
     [OP_GUARD] = plan_guard,
     [OP_FUSED] = plan_elementwise,
 };

@@ -1,6 +1,6 @@
-/* Plans argsort: a merge sort of each row, or a selection when only its first few are wanted. */
+/* Plans argsort, of rows and of segments: a merge sort, or a selection if few are wanted. */
 #include "cpu/element.h"
-#include "cpu/planners.h"
+#include "cpu/segments.h"
 
 enum {
     INSERTION_RUN = 8,
@@ -123,5 +123,49 @@ void plan_argsort(planning *p) {
     size_t held = (size_t)job.held;
     size_t local_bytes = held > SIZE_MAX / 2 / sizeof(entry) ? SIZE_MAX : 2 * held * sizeof(entry);
     plan_phase(p, sort_task, &job, sizeof job, job.rows.tasks, local_bytes);
+    plan_finish(p, &job.out);
+}
+
+typedef struct segment_sort_params {
+    segments segments;
+    view in, out;
+    view entries; /* two for each row */
+    int64_t width;
+    uint64_t flip;
+    sharing places;
+} segment_sort_params;
+
+static void segment_sort_task(const void *params, int64_t task, const worker *w) {
+    const segment_sort_params *job = params;
+    const int64_t *offsets = view_data(w, &job->segments.offsets);
+    const item_range range = segments_of_task(w, &job->segments, job->places, task);
+    for (int64_t s = range.first; s < range.end; s++) {
+        const int64_t length = offsets[s + 1] - offsets[s];
+        const void *x = view_element(w, &job->in, offsets[s] * job->width);
+        int64_t *out = view_element(w, &job->out, offsets[s] * job->width);
+        entry *entries = (entry *)view_data(w, &job->entries) + 2 * offsets[s];
+        for (int64_t column = 0; length > 0 && column < job->width; column++) {
+            for (int64_t i = 0; i < length; i++) {
+                const uint64_t key = order_key(x, job->in.layout.dtype, i * job->width + column);
+                entries[i] = (entry){key ^ job->flip, i};
+            }
+            const entry *sorted = merge_sort(entries, entries + length, length);
+            for (int64_t i = 0; i < length; i++)
+                out[i * job->width + column] = sorted[i].position;
+        }
+    }
+}
+
+void plan_segment_argsort(planning *p) {
+    const view *x = &p->step->operands[0];
+    const int64_t words[] = {x->layout.shape[0], 2 * sizeof(entry) / sizeof(int64_t)};
+    segment_sort_params job = {.segments = plan_segments(p, 1, x->layout.shape[0]),
+                               .width = split_at_axis(&x->layout, NULL, 0).inner,
+                               .flip = p->step->attrs[0] ? UINT64_MAX : 0};
+    job.in = plan_dense(p, x, compute_dtype(x->layout.dtype), NULL);
+    job.out = plan_result(p, RUSH_I64, NULL);
+    job.entries = plan_scratch(p, RUSH_I64, 2, words, NULL);
+    job.places = plan_places(p, &job.segments, 60.0 * (double)job.width);
+    plan_phase(p, segment_sort_task, &job, sizeof job, job.places.tasks, 0);
     plan_finish(p, &job.out);
 }

@@ -84,6 +84,7 @@ bool need_rank(rule *r, int index, int least, int most);
 bool need_scalar(rule *r, int index, dtype t, const char *role);
 bool need_number(rule *r, int attr, int64_t least, int64_t most, const char *role);
 bool need_at_least(rule *r, dim d, int64_t least, const char *role);
+bool need_offsets(rule *r, int index);
 
 /* An attribute that names an axis of the first operand. */
 bool need_axis(rule *r, int attr);
@@ -141,6 +142,11 @@ bool rule_channel_moments(rule *r);
 bool rule_channel_affine(rule *r);
 bool rule_attention(rule *r);
 bool rule_attention_grad(rule *r);
+
+bool rule_segment_ids(rule *r);
+bool rule_segment_reduce(rule *r);
+bool rule_segment_scan(rule *r);
+bool rule_segment_argsort(rule *r);
 
 bool rule_guard(rule *r);
 bool rule_bind(rule *r);

@@ -128,7 +128,8 @@ const char *attribute_word(opcode op, int attr, int64_t number) {
         return NULL;
     if ((op == OP_CAST && attr == 0) || (op_table[op].family == FAMILY_RANDOM && attr == 1))
         return number < DTYPE_COUNT ? dtype_name((dtype)number) : NULL;
-    if (op == OP_SCATTER && attr == 1)
+    if ((op == OP_SCATTER && attr == 1) ||
+        ((op == OP_SEGMENT_REDUCE || op == OP_SEGMENT_SCAN) && attr == SEGMENT_MODE))
         return number <= SCATTER_MAX ? scatter_modes[number] : NULL;
     if (op == OP_RESIZE && attr == RESIZE_MODE)
         return number <= RESIZE_CUBIC ? resize_modes[number] : NULL;

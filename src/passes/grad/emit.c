@@ -204,6 +204,45 @@ value emit_scatter(graph *g, value x, value indices, value updates, int axis, sc
     return emit_node(g, OP_SCATTER, (value[]){x, indices, updates}, 3, attrs, 2);
 }
 
+value emit_segment_ids(graph *g, value offsets, dim rows) {
+    return emit_node(g, OP_SEGMENT_IDS, &offsets, 1, &rows, 1);
+}
+
+value emit_segment_reduce(graph *g, value x, value offsets, scatter_mode mode) {
+    return emit_node(g, OP_SEGMENT_REDUCE, (value[]){x, offsets}, 2, (dim[]){mode}, 1);
+}
+
+value emit_segment_scan(graph *g, value x, value offsets, scatter_mode mode, bool reverse) {
+    return emit_node(g, OP_SEGMENT_SCAN, (value[]){x, offsets}, 2, (dim[]){mode, reverse}, 2);
+}
+
+value emit_segment_argsort(graph *g, value x, value offsets, bool descending) {
+    return emit_node(g, OP_SEGMENT_ARGSORT, (value[]){x, offsets}, 2, (dim[]){descending}, 1);
+}
+
+value emit_segment_repeat(graph *g, value each, value offsets, dim rows) {
+    return emit_take(g, each, emit_segment_ids(g, offsets, rows), 0);
+}
+
+value emit_segment_arg_reduce(graph *g, opcode op, value x, value offsets) {
+    const dim rows = size_along(g, x, 0);
+    value extreme = emit_segment_reduce(g, x, offsets, op == OP_ARGMAX ? SCATTER_MAX : SCATTER_MIN);
+    value found = emit_binary(g, OP_EQ, x, emit_segment_repeat(g, extreme, offsets, rows));
+    if (dtype_is_float(x->type.dtype))
+        found = emit_binary(g, OP_OR, found, emit_binary(g, OP_NE, x, x));
+    value starts = emit_segment_repeat(g, offsets, offsets, rows);
+    value positions = emit_by_row(g, emit_sub(g, emit_iota(g, rows, 0, 1), starts), x);
+    value candidates = emit_where(g, found, positions, graph_integer(g, RUSH_I64, INT64_MAX));
+    return emit_segment_reduce(g, candidates, offsets, SCATTER_MIN);
+}
+
+value emit_by_row(graph *g, value vector, value like) {
+    dim shape[RANK_MAX] = {size_along(g, vector, 0)};
+    for (int axis = 1; axis < like->type.rank; axis++)
+        shape[axis] = 1;
+    return emit_reshape(g, vector, like->type.rank, shape);
+}
+
 value emit_result(graph *g, value tuple, int index) {
     return emit_node(g, OP_RESULT, &tuple, 1, (dim[]){index}, 1);
 }

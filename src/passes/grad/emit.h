@@ -125,6 +125,23 @@ value emit_take(graph *g, value x, value indices, int axis);
 value emit_gather(graph *g, value x, value indices, int axis);
 value emit_scatter(graph *g, value x, value indices, value updates, int axis, scatter_mode mode);
 
+/* Segments of the first axis, given by i64[B + 1] offsets. */
+
+value emit_segment_ids(graph *g, value offsets, dim rows);
+value emit_segment_reduce(graph *g, value x, value offsets, scatter_mode mode);
+value emit_segment_scan(graph *g, value x, value offsets, scatter_mode mode, bool reverse);
+value emit_segment_argsort(graph *g, value x, value offsets, bool descending);
+
+/* [B, ...] to [rows, ...]: each segment's entry, once for each of its rows. */
+value emit_segment_repeat(graph *g, value each, value offsets, dim rows);
+
+/* Argmax or argmin, as `op` says, in each segment: i64[B, ...], counted from its first row. An
+ * empty segment gives INT64_MAX. */
+value emit_segment_arg_reduce(graph *g, opcode op, value x, value offsets);
+
+/* A vector with an entry for each row of `like`, shaped to broadcast against it. */
+value emit_by_row(graph *g, value vector, value like);
+
 /* One result of a tuple. */
 value emit_result(graph *g, value tuple, int index);
 

@@ -51,7 +51,8 @@ gradient_fn grad_identity, grad_detach, grad_step, grad_neg, grad_relu, grad_abs
     grad_min, grad_max, grad_where;
 
 /* reduce.c */
-gradient_fn grad_sum, grad_prod, grad_extreme, grad_cumsum, grad_cumprod;
+gradient_fn grad_sum, grad_prod, grad_extreme, grad_cumsum, grad_cumprod, grad_segment_reduce,
+    grad_segment_scan;
 
 /* matmul.c, softmax.c, norms.c and attention.c */
 gradient_fn grad_matmul, grad_softmax, grad_log_softmax, grad_softmax_grad, grad_row_norm,

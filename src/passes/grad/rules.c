@@ -108,6 +108,12 @@ static const gradient_rule rules[OP_COUNT] = {
 
     [OP_ARGSORT] = {.apply = grad_none},
     [OP_NMS] = {.apply = grad_none},
+
+    [OP_SEGMENT_IDS] = {.apply = grad_none},
+    [OP_SEGMENT_REDUCE] = {.apply = grad_segment_reduce, .wide = true},
+    [OP_SEGMENT_SCAN] = {.apply = grad_segment_scan, .wide = true},
+    [OP_SEGMENT_ARGSORT] = {.apply = grad_none},
+
     [OP_UNIFORM] = {.apply = grad_none},
     [OP_NORMAL] = {.apply = grad_none},
 
