@@ -34,7 +34,7 @@ segments plan_segments(planning *p, int operand, int64_t rows) {
     return s;
 }
 
-view plan_rows(planning *p, const view *x, dtype t) {
+view plan_packed(planning *p, const view *x, dtype t) {
     if (layout_count(&x->layout) > 0)
         return plan_dense(p, x, t, NULL);
     return plan_scratch(p, t, x->layout.rank, x->layout.shape, NULL);
@@ -99,7 +99,7 @@ static segment_params plan_over_rows(planning *p, double element_cycles) {
     const view *x = &p->step->operands[0];
     const dtype t = compute_dtype(x->layout.dtype);
     segment_params job = {.segments = plan_segments(p, 1, x->layout.shape[0])};
-    job.in = plan_rows(p, x, t);
+    job.in = plan_packed(p, x, t);
     job.out = plan_result(p, t, NULL);
     job.width = split_at_axis(&x->layout, NULL, 0).inner;
     job.places = plan_places(p, &job.segments, 1 + element_cycles * (double)job.width);

@@ -14,7 +14,7 @@ typedef struct segments {
 segments plan_segments(planning *p, int operand, int64_t rows);
 
 /* A dense, row-major operand of that dtype. An empty one is never read, so it is not copied. */
-view plan_rows(planning *p, const view *x, dtype t);
+view plan_packed(planning *p, const view *x, dtype t);
 
 /* Work is counted in places. Row r of segment s has place r + s, which leaves one more at the end
  * of each segment for what even an empty one costs. */
