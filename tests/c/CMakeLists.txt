@@ -17,4 +17,5 @@ foreach(source ${tests})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT ASAN_OPTIONS=intercept_tls_get_addr=0)
 endforeach()
 
+target_compile_definitions(test_version1 PRIVATE DATA="${PROJECT_SOURCE_DIR}/tests/data")
 target_link_libraries(test_npy PRIVATE rush_command)
