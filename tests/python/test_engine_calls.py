@@ -290,6 +290,20 @@ def test_an_operator_left_to_pytorch_is_counted_once_a_call(make):
         assert count("runs") == 1
 
 
+@pytest.mark.usefixtures("gradients_on")
+def test_a_graph_that_cannot_be_differentiated_still_runs():
+    def function(x, m):
+        return torch.cond(m.sum() > 0, lambda x, m: x * m.det(), lambda x, m: x * 2, (x, m))
+
+    x = torch.ones(2, requires_grad=True)
+    traced = quietly(rushlight.trace, function, (x, torch.eye(2)))
+    for scale in (2, 3):
+        y = traced(x, torch.eye(2) * scale)
+        assert y.tolist() == [scale**2] * 2
+        with pytest.raises(rushlight.Error, match=r"no gradient.*inside an if"):
+            y.sum().backward()
+
+
 @pytest.mark.usefixtures("native_training")
 class TestGradients:
     def test_an_optimiser_trains_a_trace_as_it_does_the_model(self):
