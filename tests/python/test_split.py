@@ -405,6 +405,124 @@ def test_each_part_can_be_lowered_and_put_back(model):
     check_call(parts, before, torch.randn(2, 10))
 
 
+class Doubled(nn.Module):
+    def forward(self, x):
+        return 2 * torch.linalg.inv(x[:, :1, None]).flatten().reciprocal()
+
+
+@pytest.mark.parametrize("rows", [None, Dim("rows", min=1, max=9), 2 * Dim("pairs", max=4)])
+def test_lowering_a_split_respects_parts_that_were_replaced_or_hooked(model, rows):
+    parts = cut(model, torch.randn(4, 10), dynamic_shapes=[{0: rows}], exclude=[aten.linalg_norm])
+    inputs = [torch.randn(4, 10), *([torch.randn(8, 10)] if rows else [])]
+
+    def check_lowered():
+        engine = through_torch_save(lower_with_hosts(parts))
+        assert engine.input_specs == parts.input_specs
+        for x in inputs:
+            check_call(engine, parts, x=x)
+        with pytest.raises(rushlight.Error, match="'x'"):
+            engine(torch.randn(10, 10))
+
+    parts._run_on_cpu_1.register_forward_hook(lambda _, __, y: y - 1)
+    check_lowered()
+    parts._run_on_acc_0 = rushlight.lower(parts._run_on_acc_0)
+    model.linear.weight.zero_()
+    check_lowered()
+    parts._run_on_cpu_1 = Doubled()
+    model.linear.bias.zero_()
+    parts._run_on_acc_0.register_forward_hook(lambda _, __, y: y + 1)
+    check_lowered()
+
+
+def test_lowering_a_hooked_split_keeps_its_guards_sizes_writes_and_draws(logged):
+    log, seen = logged
+
+    def busy(x, n):
+        if x.sum() < 0:
+            found = log(x[x < 0])
+            return x.add_(n), found.sin()[1:].neg(), torch.rand(9) > 2, n + 1
+        return None
+
+    parts = cut(busy, -torch.ones(3), 2, dynamic_shapes=[None, Dim.DYNAMIC], exclude=[aten.sin])
+    parts._run_on_acc_2.register_forward_hook(lambda *_: None)
+    seen.clear()
+    engine = lower_with_hosts(parts)
+    assert seen == []
+    for each in (
+        engine,
+        rushlight.trace(parts, (-torch.ones(3), 2), dynamic_shapes=[None, Dim.DYNAMIC]),
+    ):
+        check_call(each, busy, torch.tensor([-3.0, 1, -2]), 5)
+        with pytest.raises(rushlight.Error, match="guard"):
+            each(torch.ones(3), 1)
+
+
+def test_a_hook_that_looks_at_values_needs_real_examples(parts):
+    parts._run_on_cpu_1.register_forward_hook(lambda _, __, y: y if y.max() > 0 else -y)
+    with pytest.raises(rushlight.Error, match=r"rushlight.trace\(split, example_inputs\)"):
+        rushlight.lower(parts)
+    check_call(
+        lower_with_hosts(rushlight.trace(parts, torch.randn(4, 10))), parts, torch.randn(4, 10)
+    )
+
+
+def test_a_region_stays_whole_in_a_native_part():
+    def branching(x):
+        y = torch.cond(x.sin().sum() > 0, lambda t: t.erfinv(), lambda t: t.neg(), (x.tanh(),))
+        return torch.while_loop(lambda t: t.abs().sum() < 9, lambda t: (t * 2,), (y,))[0]
+
+    parts = cut(branching, torch.ones(3), exclude=[aten.sin], min_block_size=20)
+    assert sides(parts) == [CPU, ACC]
+    assert "aten::erfinv" in parts.support_preview().partition("Unsupported")[2]
+    assert "aten::mul   float32      1" in parts.support_preview()
+    for x in (torch.full((3,), 0.5), -torch.ones(3)):
+        y = x.tanh().erfinv() if x.sin().sum() > 0 else -x.tanh()
+        while y.abs().sum() < 9:
+            y = y * 2
+        assert_same(parts(x), y)
+    with pytest.raises(rushlight.Error, match=r"aten::neg, in .* in a branch or a loop"):
+        cut(branching, torch.ones(3), exclude=[aten.neg])
+
+
+def test_what_a_called_trace_hides_is_warned_of(model):
+    inner = cut(model, torch.randn(4, 10), exclude=[aten.relu])
+    with pytest.warns(
+        rushlight.Warning, match="no operator can be excluded inside a traced module"
+    ):
+        parts = cut(lambda x: inner(x).sin(), torch.randn(4, 10), exclude=[aten.sin])
+    check_call(parts, lambda x: model(x).sin(), torch.randn(4, 10))
+    assert "aten::relu  float32      2" in parts.support_preview()
+
+
+@pytest.mark.usefixtures("gradients_on")
+def test_a_gradient_inside_the_function_stays_native_and_right():
+    weight = torch.randn(3, requires_grad=True)
+
+    def forces(x, step=F.silu):
+        energy = step(x * weight).logsumexp(0)
+        return torch.autograd.grad(energy, x, create_graph=True)[0]
+
+    x = torch.randn(3, requires_grad=True)
+    assert sides(cut(forces, x, min_block_size=9)) == [ACC]
+    with pytest.warns(rushlight.Warning, match=r"a gradient, in forces .* stays native"):
+        parts = cut(forces, x, exclude=[aten.silu, aten.logsumexp])
+    ours, theirs = parts(x), forces(x)
+    assert_same(ours, theirs)
+    assert_same(*(torch.autograd.grad(y.square().sum(), weight) for y in (ours, theirs)))
+    with pytest.raises(rushlight.Error, match="a gradient reads its random draws"):
+        cut(lambda x: forces(x, F.dropout), x, exclude=[aten.dropout])
+
+
+def test_a_split_runs_under_compile_autocast_and_on_arrays(model, parts):
+    x = torch.randn(4, 10)
+    assert_same(rushlight.compile(lambda x: parts(x * 2) + 1)(x), model(x * 2) + 1)
+    assert_same(torch.from_numpy(parts(x.numpy())), model(x))
+    with torch.inference_mode():
+        check_call(cut(model, x, exclude=[nn.Linear]), model, x)
+    with torch.autocast("cpu"):
+        check_call(cut(model, x, exclude=[nn.Linear]), model, x)
+
+
 def test_a_replacement_that_gives_the_wrong_things_is_named(parts):
     parts._run_on_cpu_1 = nn.LSTMCell(10, 1)
     with pytest.raises(rushlight.Error, match="_run_on_cpu_1 must give a tensor"):

@@ -192,7 +192,10 @@ class _Walk:
 
     def _gradients(self, targets: Sequence[Value]) -> list[Value | None]:
         ends, seeds = ([pair[side] for pair in self.seeded] for side in range(2))
-        return self._tape.gradients(ends, seeds, targets)
+        first = self._tape.native.node_count()
+        found = self._tape.gradients(ends, seeds, targets)
+        self._recorder.note_unseen(first, is_gradient=True)
+        return found
 
     def _check_barriers(self) -> None:
         tape = self._tape

@@ -123,6 +123,9 @@ class Recorder(TorchDispatchMode):
         self.note_refusal(reason)
         raise Refusal(reason)
 
+    def note_unseen(self, first: int, *, is_gradient: bool) -> None:
+        """The nodes from that id on come from no call of an operator. Only a trace minds."""
+
     def check_signals(self) -> None:
         """Raise what the function has swallowed."""
         if self.restart or self._had_numpy_random != ("numpy.random" in sys.modules):

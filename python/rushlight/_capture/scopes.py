@@ -47,6 +47,7 @@ class Scope:
         self.condition, self.wanted = condition, wanted
         self.is_taken: bool | None = None  # in this call, once that has been asked
         self.iteration: Value | None = None  # if each iteration is to draw new random numbers
+        self.is_discarded = False
         self.parameters: list[Value] = []
         self.outer_sizes: dict[int, Size] = {}  # by the dim of its own symbol for each
         self.written: dict[Storage, Held] = {}  # older storages, as it leaves them
@@ -135,6 +136,7 @@ class Scope:
     def discard(self) -> None:
         """Have it never run. It must be closed, and nothing recorded since."""
         tape = self._tape
+        self.is_discarded = True
         tape.native.withdraw(self.shared, self.passage(()))
         if tape.is_closed:
             del tape.hosts[self._hosts :], tape.guard_origins[self._guards :]

@@ -52,7 +52,8 @@ class Convention:
         given = [formal.given for formal in formals.values() if formal.given]
         leaves = [leaf for part in given for leaf in structure.leaves(part)]
         self.argument_count = len(leaves)
-        self._numbers = [leaf.index for leaf in leaves if isinstance(leaf, Number)]
+        # The places of the arguments that are ints.
+        self.numbers = [leaf.index for leaf in leaves if isinstance(leaf, Number)]
         self._routes: dict[tuple[Any, ...], _Route] = {}
 
     @staticmethod
@@ -77,7 +78,7 @@ class Convention:
         flat: list[Any] = [None] * self.argument_count
         for place, expected, name in route:
             expected.flatten(kwargs[place] if isinstance(place, str) else args[place], name, flat)
-        for index in self._numbers:
+        for index in self.numbers:
             flat[index] = _scalar(flat[index], flat)
         return flat
 

@@ -15,7 +15,7 @@ from rushlight._capture.hosts import Count, Operand
 from rushlight._capture.operators import COMPOSITE, look_up
 from rushlight._capture.trees import map_leaves
 from rushlight._errors import warn
-from rushlight._split.sites import ModuleRecord, Site, Sites, class_name
+from rushlight._split.sites import ModuleRecord, Site, Sites, Unseen, class_name
 
 
 class Choice:
@@ -69,7 +69,7 @@ class Choice:
             warn(f"exclude: {what} ran no operator in the trace, so none is left to PyTorch for it")
         self._modules |= numbers
 
-    def by_module(self, site: Site) -> str:
+    def by_module(self, site: Site | Unseen) -> str:
         """Why a module leaves the call to PyTorch, or nothing."""
         for number in site.modules:
             if number in self._modules:

@@ -14,6 +14,7 @@ from rushlight._capture.fallback import written_arguments
 from rushlight._capture.hosts import Count, Operand, Packing
 from rushlight._capture.modes import autocast_at_dispatch, records_gradients
 from rushlight._capture.operators import look_up
+from rushlight._capture.origins import within
 from rushlight._capture.strides import row_major
 from rushlight._capture.symbolic import SYMBOLIC_TYPES, Real, from_torch
 from rushlight._capture.traced import Storage, Traced
@@ -23,14 +24,17 @@ from rushlight._ir.values import Value
 from rushlight._split.sites import ModuleRecord, Site, Sites, Unseen, class_name, walk
 
 if TYPE_CHECKING:
+    from rushlight._capture.scopes import Scope
     from rushlight._trace.tracer import Tracer
 
 GIVES_A_VALUE = "Python looks at its result"
 
+_DETACH = torch.ops.aten.detach_.default  # which torch.tensor calls, and which computes nothing
+
 
 class SiteLog:
     def __init__(self) -> None:
-        self._calls: list[Site] = []
+        self._calls: list[tuple[Site, tuple[Scope, ...]]] = []  # with the scopes around each
         self._open: list[Site] = []
         self._modules: dict[int, tuple[int, Module]] = {}  # by id, with their numbers
         self._unseen: list[Unseen] = []
@@ -39,7 +43,7 @@ class SiteLog:
         self, tracer: Tracer, record: Callable[..., Any], func: Any, args: Any, kwargs: Any
     ) -> Any:
         """Have `record` record a call."""
-        if func.namespace == "profiler":
+        if func.namespace == "profiler" or func is _DETACH:
             return record(func, args, kwargs)
         modules = self._open[-1].modules if self._open else self._running(tracer)
         site = Site(func._schema.name, func._overloadname, tracer.tape.origin, modules)
@@ -50,11 +54,17 @@ class SiteLog:
         finally:
             self._open.pop()
         call.finish(result)
-        (self._open[-1].parts if self._open else self._calls).append(site)
+        if self._open:
+            self._open[-1].parts.append(site)
+        else:
+            self._calls.append((site, tuple(tracer.tape.scopes)))
         return result
 
-    def note_unseen(self, what: str, first: int, end: int, *, is_gradient: bool = False) -> None:
-        self._unseen.append(Unseen(what, first, end, is_gradient))
+    def note_unseen(self, tracer: Tracer, first: int, *, is_gradient: bool) -> None:
+        tape = tracer.tape
+        what = f"{'a gradient' if is_gradient else 'a traced module'}{within(tape.origin)}"
+        end = tape.native.node_count()
+        self._unseen.append(Unseen(what, self._running(tracer), first, end, is_gradient))
 
     def _running(self, tracer: Tracer) -> tuple[int, ...]:
         numbers = map(self._number, running_modules(tracer.origins.outermost))
@@ -67,7 +77,8 @@ class SiteLog:
         self, tracer: Tracer, inputs: tuple[int, ...], outputs: tuple[int, ...], root: Module | None
     ) -> Sites:
         """Move the calls to a graph with these inputs and outputs."""
-        tape, sites = tracer.tape, list(walk(self._calls))
+        calls = [site for site, scopes in self._calls if not any(s.is_discarded for s in scopes)]
+        tape, sites = tracer.tape, list(walk(calls))
         kept = dict.fromkeys(value for site in sites for value in site.operands + site.results)
         graph, places = tape.native.delegate(inputs, (*outputs, *kept), (), ())
         moved = dict(zip(kept, (node[0] for node in graph.outputs()[len(outputs) :]), strict=True))
@@ -77,7 +88,7 @@ class SiteLog:
             site.results = tuple(map(moved.__getitem__, site.results))
         unseen = [u._replace(first=places[u.first], end=places[u.end]) for u in self._unseen]
         barriers = [reason for _, reason in tape.barriers]
-        return Sites(graph, self._calls, self._describe_modules(root), barriers, unseen)
+        return Sites(graph, calls, self._describe_modules(root), barriers, unseen)
 
     def _describe_modules(self, root: Module | None) -> list[ModuleRecord]:
         run_count = len(self._modules)

@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from rushlight._capture.containers import HOOK_TABLES
 from rushlight._engine.blueprint import Blueprint
 from rushlight._engine.dot import Dot
 from rushlight._engine.executable import Executable
 from rushlight._engine.module import NativeModule
 from rushlight._engine.runner import Runner
-from rushlight._engine.weights import Tables
-from rushlight._errors import ArgumentError, Error, UnsupportedError
-from rushlight._split.interpreter import Entrance
-from rushlight._split.parts import Link, PartMaker, as_tensor
+from rushlight._errors import ArgumentError
+from rushlight._split.parts import Link, PartMaker
 from rushlight._split.plan import Plan
 from rushlight._split.preview import Preview
+from rushlight._split.retracing import retrace
+from rushlight._split.runner import SplitRunner, Wiring
 from rushlight._trace.objects import unique
 
 if TYPE_CHECKING:
     from rushlight._split.sites import Sites
-
-# In the place of a weight that only parts hold.
-_HELD_ELSEWHERE = torch.empty(0, device="cpu")
 
 
 def split(traced: object, /, *, min_block_size: int = 1, exclude: Iterable[object] = ()) -> Split:
@@ -58,14 +56,6 @@ def split(traced: object, /, *, min_block_size: int = 1, exclude: Iterable[objec
     return Split(blueprint, weights, plan)
 
 
-class Wiring(NamedTuple):
-    """Slots number the trace's inputs, and then the results of each part in turn."""
-
-    links: tuple[Link, ...]
-    results: dict[int, int]  # the slot of each output that Python reads, by its place
-    own_names: dict[str, str]  # the attributes that hold the weights which no part does
-
-
 class Split(NativeModule):
     """A trace as a chain of parts, which are its children."""
 
@@ -87,7 +77,7 @@ class Split(NativeModule):
             self.add_module(link.name, part)
         # To tell later whether a part is still the one that was made here.
         self._originals = {link.name: part._runner.executable for part, link in made}
-        self._preview = Preview.of(plan.calls)
+        self._preview = Preview.of(plan.rows())
         self._picture = plan.graph.to_dot(
             tuple(blueprint.outputs[place].name for place in plan.outputs),
             plan.homes,
@@ -97,7 +87,7 @@ class Split(NativeModule):
         )
 
     def _make_runner(self, executable: Executable) -> Runner:
-        return SplitRunner(executable, self)
+        return SplitRunner(executable, self, self._wiring)
 
     def support_preview(self) -> str:
         """Return a table of the operators that run natively and of those that do not and why.
@@ -124,17 +114,10 @@ class Split(NativeModule):
             if not isinstance(part, NativeModule) or part._runner.executable is not executable:
                 is_as_made = False
                 continue
-            is_as_made &= part.forward is part._runner and not _has_hooks(part)
+            is_as_made &= part.forward is part._runner and not any(map(vars(part).get, HOOK_TABLES))
             for key, weight in part._contents()[1].items():
                 is_as_made &= weights.setdefault(key, weight) is weight
-        if is_as_made:
-            return blueprint, weights
-        raise UnsupportedError("a split whose parts were replaced or hooked cannot be lowered")
-
-
-def _has_hooks(module: torch.nn.Module) -> bool:
-    tables = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    return any(getattr(module, table) for table in tables)
+        return (blueprint, weights) if is_as_made else retrace(self._runner, weights)
 
 
 def _with_lifetimes(links: list[Link], kept: Iterable[int]) -> tuple[Link, ...]:
@@ -143,72 +126,3 @@ def _with_lifetimes(links: list[Link], kept: Iterable[int]) -> tuple[Link, ...]:
     for slot in last_readers.keys() - set(kept):
         spent[last_readers[slot]].append(slot)
     return tuple(link._replace(spent=tuple(s)) for link, s in zip(links, spent, strict=True))
-
-
-class SplitRunner(Runner):
-    """It checks the arguments, draws the seed and makes the writes. The parts only compute."""
-
-    __slots__ = ("_entrance", "_parts", "_wiring")
-
-    def __init__(self, executable: Executable, module: Split) -> None:
-        super().__init__(executable, Tables(module))
-        blueprint = executable.blueprint
-        count = blueprint.convention.argument_count
-        self._parts, self._wiring = module._modules, module._wiring
-        self._entrance = Entrance(
-            blueprint.graph,
-            [node[1:] for node in blueprint.graph.inputs()[:count]],
-            [each.name for each in blueprint.inputs[:count]],
-        )
-
-    def own_weights(self) -> list[Tensor]:
-        return self._tables.find(list(self._wiring.own_names.values()))
-
-    def weights(self) -> list[Tensor]:
-        own = dict(zip(self._wiring.own_names, self.own_weights(), strict=True))
-        return [own.get(name, _HELD_ELSEWHERE) for name in self.executable.weight_names]
-
-    def _may_learn(self, _arguments: Sequence[Any]) -> bool:
-        return False
-
-    def _draw_seed(self) -> Any:
-        """If PyTorch makes all the draws, they are those that eager would make."""
-        (place,) = self.executable.seed_places
-        is_read = any(place in link.sources for link in self._wiring.links)
-        return super()._draw_seed() if is_read else _HELD_ELSEWHERE
-
-    def _execute(self, arguments: list[Any], *, may_differentiate: bool) -> list[Tensor]:
-        self._entrance(arguments, bytearray())
-        with self.turn, torch.set_grad_enabled(may_differentiate):
-            inputs = self._gather(arguments)
-            tensors = list(map(as_tensor, inputs))
-            for place, output in self.executable.writes.items():
-                self._check_write(inputs[place], output, is_tracked=may_differentiate)
-                if may_differentiate:  # a part may save the old value
-                    tensors[place] = tensors[place].clone()
-            outputs = self.run_parts(tensors)
-            self._commit(inputs, outputs)
-        return outputs
-
-    def run_parts(self, inputs: Sequence[Tensor]) -> list[Any]:
-        """The graph's outputs, with None for those that Python takes from elsewhere."""
-        values = dict(enumerate(inputs))
-        for name, sources, targets, spent in self._wiring.links:
-            part = self._parts.get(name)
-            if part is None:
-                raise Error(f"the part {name} is no longer a child module of the split")
-            results = part(*[values[slot] for slot in sources])
-            values.update(zip(targets, _as_results(name, results, len(targets)), strict=True))
-            for slot in spent:
-                del values[slot]
-        slots, count = self._wiring.results, len(self.executable.blueprint.outputs)
-        return [values[slots[place]] if place in slots else None for place in range(count)]
-
-
-def _as_results(name: str, given: object, count: int) -> Sequence[Tensor]:
-    results = given if isinstance(given, tuple | list) else () if given is None else (given,)
-    if len(results) != count or not all(isinstance(result, Tensor) for result in results):
-        kinds = ", ".join(type(result).__name__ for result in results)
-        wanted = "a tensor" if count == 1 else f"a tuple of {count} tensors"
-        raise Error(f"the part {name} must give {wanted}, and gave ({kinds})")
-    return results

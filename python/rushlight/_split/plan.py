@@ -10,14 +10,16 @@ from typing import NamedTuple
 import torch
 
 from rushlight import _native
-from rushlight._capture.hosts import Host
+from rushlight._capture.hosts import Host, Operand
+from rushlight._capture.origins import within
+from rushlight._capture.trees import leaves
 from rushlight._engine import structure
 from rushlight._engine.blueprint import Blueprint
 from rushlight._errors import Error, UnsupportedError, warn
 from rushlight._split.choice import Choice
 from rushlight._split.interpreter import PORTABLE
 from rushlight._split.log import GIVES_A_VALUE
-from rushlight._split.sites import Site, Sites
+from rushlight._split.sites import Site, Sites, walk
 
 # What says nothing about which side computes a call.
 _LIGHT = frozenset((*PORTABLE, "input", "constant", "result", "host"))
@@ -131,7 +133,11 @@ class Plan:
         self.slots = dict(zip(self.outputs, slots, strict=True))
 
     def _span(self, call: Call) -> range:
-        return range(self._places[call.site.first], self._places[call.site.end])
+        """Its native nodes. A call that had none may have put a host node just before them."""
+        first, end = self._places[call.site.first], self._places[call.site.end]
+        while first < end and self._new_operators[first] in ("host", "result"):
+            first += 1
+        return range(first, end)
 
     def _leaks(self, call: Call) -> set[str]:
         """What is still computed natively of a call that PyTorch makes.
@@ -192,14 +198,27 @@ class Plan:
                 raise _refusal(site, call.reason, "a gradient reads its random draws")
             later = [u for u in gradients if site.is_tracked and u.first >= site.end]
             if call.is_delegated and later:
-                gaps[f"{later[0].what} stays native, though {site.name} before it does not"] = None
+                gaps[f"{later[0].what}, stays native, though PyTorch runs {site.name}"] = None
             elif leaks:
-                gaps[f"{site.name}, in {site.origin}, is also computed natively"] = None
-        for unseen in self._sites.unseen if self._choice.has_operators else ():
-            if not unseen.is_gradient:
+                gaps[f"{site.name}{within(site.origin)}, is also computed natively"] = None
+        for unseen in self._sites.unseen:
+            if reason := self._choice.by_module(unseen):
+                gaps[f"{unseen.what}, stays native, though it is {reason}"] = None
+            elif self._choice.has_operators and not unseen.is_gradient:
                 gaps[f"no operator can be excluded inside {unseen.what}"] = None
         for gap in gaps:
             warn(f"exclude: {gap}")
+
+    def rows(self) -> list[tuple[str, tuple[torch.dtype, ...], str]]:
+        """Each call's operator, dtypes and reason. An inlined graph shows only its host nodes."""
+        rows = [(call.site.name, call.site.dtypes, call.reason) for call in self.calls]
+        claimed = {site.host for site in walk(self._sites.calls)}
+        for index, host in enumerate(self._blueprint.hosts):
+            if index not in claimed:
+                operands = [leaf for leaf in leaves(host.arguments) if isinstance(leaf, Operand)]
+                dtypes = dict.fromkeys(operand.packing.dtype for operand in operands)
+                rows.append((host.name, tuple(dtypes), host.reason))
+        return rows
 
     def no_gradient(self) -> str:
         """Why the parts give no gradient, though PyTorch differentiates the calls that it makes."""
@@ -250,5 +269,5 @@ def _is_pure(host: Host) -> bool:
 
 
 def _refusal(site: Site, reason: str, obstacle: str) -> UnsupportedError:
-    where = f", in {site.origin}," if site.origin else ""
-    return UnsupportedError(f"{site.name}{where} cannot be left to PyTorch ({reason}): {obstacle}")
+    call = f"{site.name}{within(site.origin)}"
+    return UnsupportedError(f"{call}, cannot be left to PyTorch ({reason}): {obstacle}")

@@ -6,7 +6,7 @@ import html
 from collections import Counter
 from collections.abc import Iterable
 
-from rushlight._split.plan import Call
+import torch
 
 _HEADINGS = ("operator", "dtypes", "calls", "reason")
 _Row = tuple[str, ...]
@@ -18,18 +18,18 @@ class Preview(str):
     _sections: list[tuple[str, list[_Row]]]
 
     @staticmethod
-    def of(calls: Iterable[Call]) -> Preview:
-        counts = Counter((call.site.name, _dtypes(call), call.reason) for call in calls)
-        rows = [(name, dtypes, str(n), why) for (name, dtypes, why), n in sorted(counts.items())]
-        sections = [
-            (
-                _title("Supported", "run natively", native := [r[:3] for r in rows if not r[3]]),
-                native,
-            ),
-            (_title("Unsupported", "left to PyTorch", left := [r for r in rows if r[3]]), left),
+    def of(calls: Iterable[tuple[str, tuple[torch.dtype, ...], str]]) -> Preview:
+        counts = Counter((name, _spell(dtypes), reason) for name, dtypes, reason in calls)
+        rows: list[_Row] = [
+            (name, dtypes, str(n), why) for (name, dtypes, why), n in sorted(counts.items())
+        ]
+        native, left = [row[:3] for row in rows if not row[3]], [row for row in rows if row[3]]
+        sections: list[tuple[str, list[_Row]]] = [
+            (_title("Supported", "run natively", native), native),
+            (_title("Unsupported", "left to PyTorch", left), left),
         ]
         preview = Preview("\n\n".join(_as_text(title, rows) for title, rows in sections))
-        preview._sections = list(sections)
+        preview._sections = sections
         return preview
 
     def __repr__(self) -> str:
@@ -39,8 +39,8 @@ class Preview(str):
         return "".join(_as_html(title, rows) for title, rows in self._sections)
 
 
-def _dtypes(call: Call) -> str:
-    return ", ".join(str(dtype).removeprefix("torch.") for dtype in call.site.dtypes)
+def _spell(dtypes: tuple[torch.dtype, ...]) -> str:
+    return ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
 
 
 def _title(kind: str, fate: str, rows: list[_Row]) -> str:

@@ -82,7 +82,8 @@ class ModuleRecord:
 class Unseen(NamedTuple):
     """Nodes that were added all at once, with no call of an operator."""
 
-    what: str  # such as "the gradient in f (model.py:3)"
+    what: str  # such as "a gradient, in f (model.py:3)"
+    modules: tuple[int, ...]
     first: int
     end: int
     is_gradient: bool

@@ -20,6 +20,7 @@ from rushlight._capture.wrapper import Wrapper
 from rushlight._engine import structure
 from rushlight._engine.blueprint import Role
 from rushlight._errors import ArgumentError, Error
+from rushlight._ir.dtypes import DTYPES
 from rushlight._ir.values import Value
 from rushlight._trace.objects import unique
 
@@ -43,14 +44,29 @@ def inline(
     names = [each.name for each in blueprint.inputs if each.role is not Role.SEED]
     given = dict(zip(names, [*arguments, *weights], strict=True))
     outputs = tracer.aside(lambda: _Call(tracer, executable, given).record())
+    inputs = [given.get(each.name) for each in blueprint.inputs]
+    return conclude(tracer, executable, inputs, outputs)
+
+
+def conclude(tracer: Tracer, executable: Executable, inputs: list[Any], outputs: list[Any]) -> Any:
+    """Make a call's writes, and build its result."""
+    blueprint = executable.blueprint
     for place, output in executable.writes.items():
-        target, new = given[blueprint.inputs[place].name], outputs[output]
+        target, new = inputs[place], outputs[output]
         (target if new.requires_grad else target.detach()).copy_(new)
     for leaf in structure.leaves(blueprint.convention.result):
         if isinstance(leaf, structure.Number) and outputs[leaf.index].dtype == torch.int64:
             number = functools.partial(tracer.aside, regions.int_of, outputs[leaf.index]._traced)
             outputs[leaf.index] = types.SimpleNamespace(item=number, dtype=None)
-    return blueprint.convention.build(outputs, arguments)
+    return blueprint.convention.build(outputs, inputs)
+
+
+def made_up(graph: _native.Graph, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """A tensor of the hinted sizes, with values that few operators reject."""
+    tensor = torch.zeros(list(map(graph.hint, shape)), dtype=dtype, device="cpu")
+    if dtype.is_floating_point:
+        tensor.uniform_(0.25, 0.75, generator=torch.Generator().manual_seed(0))
+    return tensor
 
 
 def _prefix(tracer: Tracer, executable: Executable) -> str:
@@ -98,7 +114,9 @@ class _Call:
         self._check_writes()
         values = [traced.value for traced in self._operands]
         hints, found = self._rehearse(values)
+        first = tape.native.node_count()
         results = tape.inline(blueprint.graph, values, blueprint.hosts, hints, self._prefix)
+        self._tracer.note_unseen(first, is_gradient=False)
         tape.given.update(zip((value.id for value in results), found, strict=False))
 
         needs_grad = [records_gradients() and traced.needs_grad for traced in self._operands]
@@ -130,6 +148,9 @@ class _Call:
         tape, blueprint = self._tape, self._blueprint
         if _BINDERS.isdisjoint(node[0] for node in blueprint.graph.nodes()):
             return blueprint.graph.hints(), []
+        if not self._tracer.has_real_examples:
+            graph = blueprint.graph
+            return graph.hints(), [made_up(graph, DTYPES[t], s) for _, t, s in graph.outputs()]
         symbols, host = bytearray(), functools.partial(call_host, blueprint.hosts)
         try:
             operands, threads = tape.evaluate(values), torch.get_num_threads()

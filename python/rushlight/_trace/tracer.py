@@ -47,6 +47,8 @@ class Tracer(Recorder):
         tape.read_number = functools.partial(read_number, self)
         self.hooks = TracedHooks(self)
         self.sites = SiteLog()
+        # If not, their sizes are those that each callee was traced with, and callees are not run.
+        self.has_real_examples = True
         self.is_quiet = is_quiet  # the function has printed in an earlier recording
         self.grad_mode = torch.is_grad_enabled()
         self.differentiable = records_gradients()
@@ -56,6 +58,9 @@ class Tracer(Recorder):
 
     def warn(self, message: str) -> None:
         self.warnings[message] = None
+
+    def note_unseen(self, first: int, *, is_gradient: bool) -> None:
+        self.sites.note_unseen(self, first, is_gradient=is_gradient)
 
     def check_signals(self) -> None:
         if self.watcher.tests_for_int and self.tape.has_symbols:
