@@ -38,7 +38,10 @@ def to_text(blueprint: Blueprint) -> str:
 
 def to_bare_text(blueprint: Blueprint) -> str:
     """One that any graph can be saved with: it says nothing of what the tensors are for."""
-    inputs = [{"name": f"input_{n}", "role": Role.ARGUMENT} for n in range(len(blueprint.inputs))]
+    names = [each.name for each in blueprint.inputs]  # which the loaded graph's messages use
+    if len(set(names)) < len(names):
+        names = [f"input_{n}" for n in range(len(names))]
+    inputs = [{"name": name, "role": Role.ARGUMENT} for name in names]
     outputs = [{"name": f"output_{n}"} for n in range(len(blueprint.outputs))]
     hosts = [{"name": host.name} for host in blueprint.hosts]
     return _dump({"inputs": inputs, "outputs": outputs, "hosts": hosts})
