@@ -114,6 +114,16 @@ class Alias:
             view = _take_step(view, name, [_evaluate(n, outputs, arguments) for n in numbers])
         return view
 
+    def outputs_read(self) -> set[int]:
+        """Its base, if that is an output, and those whose sizes it reads."""
+        found = set() if self.is_argument else {self.index}
+        pending = list(self.steps)
+        while pending:
+            kind, *rest = pending.pop()
+            found.update(rest[:1] if kind == "output" else ())
+            pending += [number for number in rest if isinstance(number, list)]
+        return found
+
     def to_json(self) -> dict[str, Any]:
         return {"argument" if self.is_argument else "output": self.index, "steps": self.steps}
 

@@ -256,8 +256,9 @@ def lacking_gradient(hosts: Sequence[Host], tracked: Collection[int]) -> str:
 
 def _outputs_in_use(blueprint: Blueprint) -> list[int]:
     """Python takes a result that aliases an argument or another result from that."""
-    leaves = structure.leaves(blueprint.convention.result)
-    read = {leaf.index for leaf in leaves if not getattr(leaf, "is_argument", False)}
+    read: set[int] = set()
+    for leaf in structure.leaves(blueprint.convention.result):
+        read |= leaf.outputs_read() if isinstance(leaf, structure.Alias) else {leaf.index}
     return [i for i, out in enumerate(blueprint.outputs) if i in read or out.writes is not None]
 
 
