@@ -214,6 +214,11 @@ static PyObject *program_object_size_to_text(program_object *self, PyObject *arg
     return string_from_text(RUSH_OK, &out);
 }
 
+static PyObject *program_object_to_text(program_object *self, PyObject *Py_UNUSED(args)) {
+    text out = {0};
+    return string_from_text(graph_print(program_graph(self->program), false, &out), &out);
+}
+
 static PyObject *program_object_size_guards(program_object *self, PyObject *Py_UNUSED(args)) {
     const sizes *s = program_graph(self->program)->sizes;
     PyObject *list = PyList_New(sizes_guard_count(s));
@@ -238,6 +243,7 @@ static PyMethodDef methods[] = {
     {"runs", program_object_run_count, METH_NOARGS, NULL},
     {"size", (PyCFunction)program_object_size, METH_VARARGS, NULL},
     {"size_to_text", (PyCFunction)program_object_size_to_text, METH_VARARGS, NULL},
+    {"to_text", (PyCFunction)program_object_to_text, METH_NOARGS, NULL},
     {"size_guards", (PyCFunction)program_object_size_guards, METH_NOARGS, NULL},
     {"plan_count", (PyCFunction)program_object_plan_count, METH_NOARGS, NULL},
     {0},

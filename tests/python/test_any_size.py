@@ -78,3 +78,30 @@ def test_a_size_of_one_that_really_broadcasts_is_still_traced():
     a, b = torch.randn(1, 4), torch.randn(6, 4)
     assert_same(traced(a, b), function(a, b))
     assert not left_to_pytorch()
+
+
+def expanded_if_need_be(x):
+    positions = torch.arange(4)[None]
+    if len(x) != len(positions):
+        positions = positions.expand(len(x), -1)
+    torch._assert(x.dim() == 2, f"{x.shape} has {len(x):d} rows, and should be a matrix")
+    return x * positions.cumsum(1)
+
+
+@pytest.mark.parametrize("recorded", [1, 3])
+def test_a_branch_for_one_size_that_the_other_covers_leaves_no_guard(recorded):
+    traced = rushlight.trace(expanded_if_need_be, torch.randn(recorded, 4), dynamic_shapes=ROWS)
+    for x in (torch.randn(count, 4) for count in COUNTS):
+        assert_same(traced(x), expanded_if_need_be(x))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x * (x if len(x) > 1 else x.detach()), lambda x: x * int(f"{len(x)}")]
+)
+@torch.enable_grad()
+def test_a_size_that_does_make_a_difference_stays_guarded(function):
+    traced = rushlight.trace(
+        function, torch.randn(3, 4, requires_grad=True), dynamic_shapes=({0: Dim.AUTO},)
+    )
+    with pytest.raises(rushlight.Error, match="break the condition"):
+        traced(torch.randn(1, 4))

@@ -88,7 +88,7 @@ def test_a_source_that_is_one_short_of_its_mask_is_rejected():
 def test_each_branch_counts_an_outer_mask_for_itself():
     def function(x, i):
         mask = x > 0
-        yes, no = lambda: x[mask].sum() + i.bincount()[0], lambda: x[mask].mean()
+        yes, no = lambda: x[mask].sum() + i.bincount()[0], lambda: x[mask].mean(0)
         return torch.cond(i.min() >= 0, yes, no) + x[mask].amax()
 
     traced = rushlight.trace(function, (torch.ones(5), torch.tensor([-1, 2])))

@@ -27,15 +27,31 @@ def _complete(x: Traced, shape: Sequence[Int]) -> Shape:
     known = [size for size in shape if isinstance(size, Size) or size != -1]
     if len(known) == len(shape):
         return tuple(shape)
-    require(len(known) == len(shape) - 1 and product(known) > 0)
-    rest = product(x.shape) // product(known)
+    require(len(known) == len(shape) - 1 and all(size > 0 for size in known))
+    factors, divisors = list(x.shape), []
+    for size in known:  # cancelling leaves the quotient in the form that the strides have
+        place = next((at for at, own in enumerate(factors) if known_equal(own, size)), None)
+        if place is None:
+            divisors.append(size)
+        else:
+            del factors[place]
+    rest = product(factors) // product(divisors)
     return tuple(size if isinstance(size, Size) or size != -1 else rest for size in shape)
+
+
+def _equal_but_for_ones(a: Int, b: Int) -> bool:
+    """Guards what is likely to be true at all sizes, though it cannot be proved."""
+    if isinstance(b, int) and b == 1:
+        return known_equal(a, b)
+    return sizes.hint(a) == sizes.hint(b) and a == b
 
 
 @view("view _unsafe_view")
 def view_as_shape(x: Traced, shape: Sequence[Int]) -> Traced:
     new = _complete(x, shape)
-    result = x.view(new, known_equal) or x.view(new, exactly_equal)
+    result = (
+        x.view(new, known_equal) or x.view(new, _equal_but_for_ones) or x.view(new, exactly_equal)
+    )
     require(result is not None)
     assert result is not None
     return result

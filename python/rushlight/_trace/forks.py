@@ -1,26 +1,25 @@
 """Dropping the size guards that make no difference.
 
 Code often tests a size and then does the same either way, as in `length > 1 and is_causal`. Such a
-test is answered both ways, with no guard. If every mix of answers gives the very same graph, that
-graph holds whatever the true answers are.
+test is answered both ways, with no guard. If one graph serves for every mix of answers, it holds
+whatever the true answers are.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import re
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from rushlight._capture.patches import active_recorder
-from rushlight._errors import Error
 from rushlight._ir import sizes
 from rushlight._ir.sizes import Size
+from rushlight._trace.likeness import serves_for
 from rushlight._trace.tracing import Recorded
 
 # Each test that is dropped doubles the recordings that the next one takes.
 _RECORDINGS_MAX = 64
-
-_ORIGINS = re.compile(r' at "(?:[^"\\]|\\.)*"')
 
 
 class _Answers:
@@ -28,6 +27,7 @@ class _Answers:
         self._free = free
         self._reversed = reversed_
         self.guarded: dict[str, None] = {}  # in order
+        self.assumed: dict[str, None] = {}  # the conditions under which these answers are true
 
     def __call__(self, condition: Size, is_relied_on: bool) -> bool:
         if recorder := active_recorder():
@@ -36,53 +36,53 @@ class _Answers:
             return condition.table.decide(condition.dim)
         text = condition.table.size_to_text(condition.dim)
         if text in self._free:
-            return bool(sizes.hint(condition)) != (text in self._reversed)
+            answer = bool(sizes.hint(condition)) != (text in self._reversed)
+            self.assumed[text if answer else f"!({text})"] = None
+            return answer
         self.guarded[text] = None
         return condition.table.decide(condition.dim)
 
 
-def _outline(recorded: Recorded) -> tuple[object, ...]:
-    blueprint = recorded.blueprint
-    return (
-        _ORIGINS.sub("", blueprint.graph.to_text(False)),
-        blueprint.inputs,
-        blueprint.outputs,
-        [(host.operator, repr(host.arguments), host.results) for host in blueprint.hosts],
-        repr(blueprint.convention.result.to_json()),
-        blueprint.no_gradient,
-    )
+class _Attempt(NamedTuple):
+    reversed: frozenset[str]
+    recorded: Recorded
+    answers: _Answers
+
+    def serves_for(self, other: _Attempt) -> bool:
+        return serves_for(self.recorded.blueprint, other.recorded.blueprint, other.answers.assumed)
 
 
 def with_fewest_guards(record: Callable[[bool], Recorded]) -> Recorded:
     """`record` is told whether it is a repeat."""
+    budget = _RECORDINGS_MAX
 
-    def attempt(answers: _Answers, *, is_repeat: bool = True) -> Recorded:
-        with sizes.decided_by(answers):
-            return record(is_repeat)
+    def attempt(free: list[str], reversed_: frozenset[str], *, is_repeat: bool = True) -> _Attempt:
+        nonlocal budget
+        budget -= is_repeat
+        with sizes.decided_by(answers := _Answers(free, reversed_)):
+            return _Attempt(reversed_, record(is_repeat), answers)
 
-    answers = _Answers()
-    best = attempt(answers, is_repeat=False)
+    def general_one(free: list[str], test: str, known: frozenset[str]) -> _Attempt | None:
+        """`known` is the mix whose graph served for all before this test was free."""
+        pair = [attempt(free, known | {test}), attempt(free, known)]
+        candidates = [a for a, b in (pair[::-1], pair) if a.serves_for(b)]
+        mixes = (itertools.combinations(free, count) for count in range(len(free) + 1))
+        for mix in map(frozenset, itertools.chain.from_iterable(mixes)):
+            if candidates and mix - {test} != known:
+                other = attempt(free, mix)
+                candidates = [each for each in candidates if each.serves_for(other)]
+        return candidates[0] if candidates else None
+
+    best = attempt([], frozenset(), is_repeat=False)
     free: list[str] = []
     tried: set[str] = set()
-    budget = _RECORDINGS_MAX
-    while (test := next((t for t in answers.guarded if t not in tried), None)) is not None:
+    while (test := next((t for t in best.answers.guarded if t not in tried), None)) is not None:
         tried.add(test)
-        wider = [test, *free]
-        if budget < 2 ** len(wider):
+        if budget < 2 ** (len(free) + 1):
             break
-        mixes = [mix for n in range(1, len(wider) + 1) for mix in itertools.combinations(wider, n)]
-        try:
-            budget -= 1
-            wanted = _outline(attempt(_Answers(wider, mixes[0])))
-            for mix in (*mixes[1:], ())[::-1]:
-                budget -= 1
-                other = _Answers(wider, mix)
-                found = attempt(other)
-                if _outline(found) != wanted:
-                    raise Error("the answers differ")
-                if not mix:
-                    natural = found, other
-        except Exception:  # noqa: BLE001 - a false answer may lead to any error
-            continue
-        free, (best, answers) = wider, natural
-    return best
+        with contextlib.suppress(Exception):  # a false answer may lead to any error
+            if found := general_one([test, *free], test, best.reversed):
+                free, best = [test, *free], found
+                if " == " in test:  # a size that it pinned may have ruled out earlier answers
+                    tried.clear()
+    return best.recorded
