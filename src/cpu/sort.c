@@ -1,11 +1,15 @@
-/* Plans argsort: a merge sort of each row, or a selection when only its first few are wanted. */
+/* Plans argsort: a merge or radix sort of each row, or a selection of its first few. */
 #include "cpu/element.h"
 #include "cpu/planners.h"
 
 enum {
     INSERTION_RUN = 8,
     /* Selection wins when a row is this many times longer than what is kept of it. */
-    SELECTION_RATIO = 8
+    SELECTION_RATIO = 8,
+    /* From this length on, a pass for each digit of the keys beats merging. */
+    RADIX_LENGTH = 256,
+    DIGIT_BITS = 8,
+    DIGITS = 1 << DIGIT_BITS
 };
 
 typedef struct entry {
@@ -62,6 +66,36 @@ static const entry *merge_sort(entry *entries, entry *spare, int64_t count) {
     return entries;
 }
 
+static void sort_by_digit(entry *out, const entry *entries, int64_t count, uint64_t least,
+                          int shift) {
+    int64_t places[DIGITS + 1] = {0};
+    for (int64_t i = 0; i < count; i++)
+        places[((entries[i].key - least) >> shift) % DIGITS + 1]++;
+    for (int digit = 0; digit < DIGITS; digit++)
+        places[digit + 1] += places[digit];
+    for (int64_t i = 0; i < count; i++)
+        out[places[((entries[i].key - least) >> shift) % DIGITS]++] = entries[i];
+}
+
+/* As merge_sort, for entries in the order of their positions. Bits that never vary cost nothing. */
+static const entry *radix_sort(entry *entries, entry *spare, int64_t count) {
+    uint64_t least = UINT64_MAX;
+    uint64_t varying = 0;
+    for (int64_t i = 0; i < count; i++)
+        least = entries[i].key < least ? entries[i].key : least;
+    for (int64_t i = 0; i < count; i++)
+        varying |= entries[i].key - least;
+    while (varying) {
+        int shift = __builtin_ctzll(varying);
+        sort_by_digit(spare, entries, count, least, shift);
+        varying &= ~((uint64_t)(DIGITS - 1) << shift);
+        entry *sorted = spare;
+        spare = entries;
+        entries = sorted;
+    }
+    return entries;
+}
+
 /* Puts `moved` at or below `place`, in a heap whose root is the entry that sorts last. */
 static void sift_down(entry *heap, int64_t count, int64_t place, entry moved) {
     for (int64_t child = 2 * place + 1; child < count; child = 2 * place + 1) {
@@ -102,7 +136,9 @@ static void sort_task(const void *params, int64_t task, const worker *w) {
             collect(job, x, RUSH_F32, entries);
         else
             collect(job, x, job->in.layout.dtype, entries);
-        const entry *sorted = merge_sort(entries, entries + job->held, job->held);
+        bool by_digits = job->held == job->length && job->length >= RADIX_LENGTH;
+        const entry *sorted =
+            (by_digits ? radix_sort : merge_sort)(entries, entries + job->held, job->held);
         int64_t *out = view_element(w, &job->out, row * job->kept);
         for (int64_t i = 0; i < job->kept; i++)
             out[i] = sorted[i].position;

@@ -228,7 +228,7 @@ static void sorting_is_stable_and_puts_nan_last(void **state) {
     for (int trial = 0; trial < edge_length_count + DTYPE_COUNT; trial++) {
         bool edge = trial < edge_length_count;
         dtype t = edge ? RUSH_F32 : (dtype)(trial - edge_length_count);
-        int64_t length = edge ? edge_lengths[trial] : 150;
+        int64_t length = edge ? edge_lengths[trial] : 260;
         sample x = sample_whole(&r, t, SHAPE(6, length), any_placement(&r), 20);
         sprinkle_specials(&r, &x);
         const int64_t kept[] = {1, length / 8, length / 8 + 1, length};
