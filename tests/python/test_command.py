@@ -359,8 +359,9 @@ def test_a_named_pipe_is_written_to_and_not_replaced(shell, expected):
 
 def test_a_write_that_fails_leaves_the_old_file_and_no_other(shell):
     def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))  # LLVM's OpenMP needs a small file
 
+    save_file({"tokens": torch.ones(8, 99).long(), "scale": torch.ones(8, 99)}, "in.safetensors")
     Path("out").write_text("old")
     before = set(Path().iterdir())
     line = "run tagger.rush --input in.safetensors --output out"
