@@ -37,6 +37,7 @@ def _call(rows):
     return (torch.randn(rows, 3), {"u": torch.randn(rows + 1)}, 3), {"mask": torch.rand(5)}
 
 
+@pytest.mark.filterwarnings("ignore:the trace does not cover x_0=1")  # nor does the program
 @pytest.mark.parametrize("form", ["plain", "decomposed", "without examples"])
 def test_a_program_lowers_with_its_sizes_structures_and_state(form):
     model = Mixed()
@@ -47,10 +48,10 @@ def test_a_program_lowers_with_its_sizes_structures_and_state(form):
     elif form == "without examples":
         program.example_inputs = None
     engine = saved_and_loaded(rushlight.lower(program, fullgraph=True))
-    for rows in (1, 2, 3, 5, 8):
+    for rows in (2, 3, 5, 8):
         args, kwargs = _call(rows)
         check_call(engine, model, *args, **kwargs)
-    assert (count("runs"), left_to_pytorch()) == (5, {})
+    assert (count("runs"), left_to_pytorch()) == (4, {})
     assert engine.input_specs[0].shape[0].max == 8
     with pytest.raises(rushlight.Error, match=r"'x'.*9"):
         engine(*_call(9)[0], mask=torch.rand(5))
@@ -63,7 +64,9 @@ def test_the_guards_of_a_program_are_kept():
         def forward(self, x):
             return x * 2 if x.size(0) % 2 == 0 else x
 
-    engine = rushlight.lower(export(Branch(), (torch.ones(4),), dynamic_shapes=[{0: Dim.AUTO}]))
+    program = export(Branch(), (torch.ones(4),), dynamic_shapes=[{0: Dim.AUTO}])
+    with pytest.warns(rushlight.Warning, match="x_0 % 2 == 0, in the guards"):
+        engine = rushlight.lower(program)
     check_call(engine, Branch(), torch.randn(6))
     with pytest.raises(rushlight.Error, match="'x'"):
         engine(torch.ones(5))

@@ -41,7 +41,7 @@ def order_for(memory_format: torch.memory_format | None, model: Traced | None, r
     return model.order
 
 
-@rows("clone _to_copy prims::clone", takes_tensors=True)
+@rows("clone lift_fresh_copy _to_copy prims::clone", takes_tensors=True)
 def copy_as(
     x: Traced,
     *,

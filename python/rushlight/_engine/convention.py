@@ -13,7 +13,7 @@ from rushlight._engine.classes import Class
 from rushlight._engine.structure import Container, Number, Structure, Tensor
 from rushlight._errors import ArgumentError
 
-_KINDS = {kind.name.lower(): kind for kind in type(Parameter.KEYWORD_ONLY)}
+_KINDS = {kind.name.lower(): kind for kind in inspect._ParameterKind}
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 # Ways of mixing positions and keywords that are remembered.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +28,7 @@ class TensorSpec:
 
     __module__ = "rushlight"
 
-    shape: tuple[Any, ...]
+    shape: Sequence[Any]  # kept as a tuple
     dtype: Any
     name: str | None = field(default=None, kw_only=True)
 

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from rushlight._backend.interpreter import Interpreter
 from rushlight._backend.nodes import higher_order_name, operations, placeholders, places, result_of
+from rushlight._capture.inputs import obstacle
 from rushlight._engine.spec import TensorSpec
 from rushlight._engine.traced import Traced
 from rushlight._errors import UnsupportedError
@@ -51,10 +52,8 @@ _HIGHER_ORDER: dict[str | None, Callable[..., Any]] = {
 
 
 def trace_exported(program: torch.export.ExportedProgram) -> Traced:
-    module: Any = program.module()
+    module = _module_of(program)
     _check_operators(module)
-    if guards := getattr(module, "_guards_fn", None):
-        guards.forward = _plain(guards.forward)
     signature, tree = inspect.signature(module.forward), program.call_spec.in_spec
     inputs = placeholders(module)
     body = Interpreter(inputs, operations(module), result_of(module), _HIGHER_ORDER)
@@ -68,11 +67,17 @@ def trace_exported(program: torch.export.ExportedProgram) -> Traced:
     return trace_examples(forward, Examples(forward, args, kwargs, None), module)
 
 
-def _plain(guards: Any) -> Callable[..., None]:
-    """The function that checks a program's sizes, without the wrappers that switch Dynamo on."""
-    inner = inspect.unwrap(guards)
-    code = inner.__code__.replace(co_qualname="the guards", co_filename="ExportedProgram")
-    return types.FunctionType(code, inner.__globals__, closure=inner.__closure__)
+def _module_of(program: torch.export.ExportedProgram) -> Any:
+    """The program as a module that checks its guards with plain Python."""
+    module: Any = program.module()
+    if guards := getattr(module, "_guards_fn", None):
+        inner = guards.forward
+        while inner.__closure__:  # these wrappers would switch Dynamo on
+            held = [cell.cell_contents for cell in inner.__closure__]
+            inner = next(each for each in held if isinstance(each, types.FunctionType))
+        code = inner.__code__.replace(co_qualname="the guards", co_filename="ExportedProgram")
+        guards.forward = types.FunctionType(code, inner.__globals__)
+    return module
 
 
 def _check_operators(module: fx.GraphModule) -> None:
@@ -87,7 +92,9 @@ def _check_operators(module: fx.GraphModule) -> None:
 def _examples(program: torch.export.ExportedProgram, inputs: list[fx.Node]) -> list[Any]:
     dims = _Dims(program.range_constraints)
     given = program.example_inputs
-    values = program.call_spec.in_spec.flatten_up_to(given) if given else [None] * len(inputs)
+    values: list[Any] = (
+        program.call_spec.in_spec.flatten_up_to(given) if given else [None] * len(inputs)
+    )
     examples: list[Any] = []
     for node, value in zip(inputs, values, strict=True):
         fake = node.meta.get("val")
@@ -96,8 +103,8 @@ def _examples(program: torch.export.ExportedProgram, inputs: list[fx.Node]) -> l
             number = value if type(value) is int else likely_size(size)
             examples.append(size if isinstance(size, int) else Varying(number, size))
         elif isinstance(fake, torch.Tensor):
-            shape = [dims.of(n, f"{node.target}_{axis}") for axis, n in enumerate(fake.shape)]
-            is_real = type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_meta
+            shape = tuple(dims.of(n, f"{node.target}_{axis}") for axis, n in enumerate(fake.shape))
+            is_real = isinstance(value, torch.Tensor) and obstacle(value) is None
             examples.append(Varying(value, shape) if is_real else TensorSpec(shape, fake.dtype))
         else:
             examples.append(fake)

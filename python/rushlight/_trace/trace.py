@@ -79,4 +79,4 @@ def _original(model: Any) -> Callable[..., Any]:
         raise ArgumentError(f"trace takes a module, a method or a function, not {model!r}")
     if state := state_of(model):
         return state.original
-    return model.__wrapped__ if isinstance(model, CompiledFunction) else model  # type: ignore[no-any-return]
+    return model.__wrapped__ if isinstance(model, CompiledFunction) else model
