@@ -22,13 +22,17 @@ static const bool use_pages = false;
 static const bool use_pages = true;
 #endif
 
-enum { HUGE_PAGE = 2 << 20, FIRST_CHUNK = 4 << 10, LARGEST_CHUNK = 256 << 10 };
+enum { FIRST_CHUNK = 4 << 10, LARGEST_CHUNK = 256 << 10 };
+
+/* A smaller block would waste too much on its header's page. A step stays in the cache. */
+enum { STOCK_BLOCK_MIN = 128 << 10, STOCK_STEP = 4 * HUGE_PAGE };
 
 /* No request above this can succeed, and none below it overflows when it is rounded up. */
 #define REQUEST_MAX (SIZE_MAX / 4)
 
 static atomic_int_fast64_t failure_countdown = -1;
 static atomic_size_t bytes_in_use;
+static _Thread_local data_stock *open_stock;
 
 void memory_fail_after(int64_t countdown) {
     atomic_store(&failure_countdown, countdown);
@@ -95,10 +99,14 @@ typedef struct data_header {
     size_t bytes;
 } data_header;
 
+static size_t page_size(void) {
+    return (size_t)sysconf(_SC_PAGESIZE);
+}
+
 /* Maps one page for the header, then the data from a huge page's boundary. The tail that does not
  * fill a huge page stays on small ones, so nothing is wasted. */
 static char *map_pages(data_header *header) {
-    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    size_t page = page_size();
     size_t length = round_up(header->bytes, page);
     size_t reserved = length + HUGE_PAGE;
     char *start = mmap(NULL, reserved, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -119,6 +127,41 @@ static char *map_pages(data_header *header) {
     return data;
 }
 
+void data_stock_open(data_stock *s, size_t bytes) {
+    data_header whole = {.bytes = round_up(bytes, STOCK_STEP)};
+    bool is_worth_it = use_pages && bytes >= STOCK_STEP && bytes <= REQUEST_MAX;
+    char *start = is_worth_it ? map_pages(&whole) : NULL;
+    if (!start)
+        return;
+    munmap(whole.start, page_size());
+    s->next = s->touched = start;
+    s->end = start + whole.bytes;
+    open_stock = s;
+}
+
+void data_stock_close(data_stock *s) {
+    if (s->next != s->end)
+        munmap(s->next, (size_t)(s->end - s->next));
+    open_stock = NULL;
+}
+
+/* NULL if the block is not for the stock. Its pages are its own, so it is freed as any mapping. */
+static char *take_from_stock(data_header *header) {
+    data_stock *s = header->bytes >= STOCK_BLOCK_MIN ? open_stock : NULL;
+    size_t mapped = s ? page_size() + round_up(header->bytes, page_size()) : 0;
+    if (!s || mapped > (size_t)(s->end - s->next))
+        return NULL;
+    header->start = s->next;
+    header->mapped = mapped;
+    s->next += mapped;
+    if (s->next > s->touched) {
+        size_t more = round_up((size_t)(s->next - s->touched), STOCK_STEP);
+        s->touch(s->touched, more);
+        s->touched += more;
+    }
+    return (char *)header->start + page_size();
+}
+
 static char *take_from_heap(data_header *header) {
     if (posix_memalign(&header->start, MEMORY_ALIGNMENT, MEMORY_ALIGNMENT + header->bytes) != 0)
         return NULL;
@@ -129,7 +172,9 @@ void *data_new(size_t bytes) {
     if (!may_allocate(bytes))
         return out_of_memory(bytes);
     data_header header = {.bytes = bytes};
-    char *data = use_pages && bytes >= HUGE_PAGE ? map_pages(&header) : take_from_heap(&header);
+    char *data = take_from_stock(&header);
+    if (!data)
+        data = use_pages && bytes >= HUGE_PAGE ? map_pages(&header) : take_from_heap(&header);
     if (!data)
         return out_of_memory(bytes);
     memcpy(data - sizeof header, &header, sizeof header);

@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { MEMORY_ALIGNMENT = 64 };
+enum { MEMORY_ALIGNMENT = 64, HUGE_PAGE = 2 << 20 };
 
 /* Each allocator returns NULL when memory runs out, after setting the thread's message, so the
  * caller only returns RUSH_NO_MEMORY. A request for zero bytes gives a valid block. */
@@ -27,6 +27,19 @@ void data_free(void *block);
 /* Asks for huge pages under another allocator's block, all of which is about to be written. The
  * faults of small pages can cost several times as much as the writing. */
 void data_advise(void *block, size_t bytes);
+
+/* Huge pages for many blocks that are about to be made and filled. The blocks lie end to end, so
+ * that none has a tail of small pages, and threads can share the faults evenly. */
+typedef struct data_stock {
+    /* Writes to each page of the range, whose start and size are multiples of HUGE_PAGE. */
+    void (*touch)(char *start, size_t bytes);
+    char *next, *touched, *end;
+} data_stock;
+
+/* Between these, the calling thread's data_new takes large blocks from the stock while that lasts.
+ * They are freed one by one as ever. `s` is zeroed but for `touch`. Neither can fail. */
+void data_stock_open(data_stock *s, size_t bytes);
+void data_stock_close(data_stock *s);
 
 /* The bytes that data_new has handed out and not got back, over the whole process. */
 size_t data_bytes_in_use(void);

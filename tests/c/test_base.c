@@ -215,6 +215,36 @@ static void settling_ends_a_borrow(void **state) {
     fail_each_allocation(outlive_borrowed_bytes, (void *)&lossy);
 }
 
+static size_t bytes_touched;
+
+static void count_touches(char *start, size_t bytes) {
+    assert_true((uintptr_t)start % HUGE_PAGE == 0 && bytes % HUGE_PAGE == 0);
+    memset(start, 0, bytes);
+    bytes_touched += bytes;
+}
+
+static void blocks_from_a_stock_outlive_it_and_each_other(void **state) {
+    (void)state;
+    enum { BLOCKS = 9, BLOCK_BYTES = HUGE_PAGE + 12345, STOCK_BYTES = 8 * HUGE_PAGE };
+    const size_t before = data_bytes_in_use();
+    unsigned char *blocks[BLOCKS];
+    data_stock stock = {.touch = count_touches};
+    data_stock_open(&stock, STOCK_BYTES);
+    for (int i = 0; i < BLOCKS; i++) {
+        blocks[i] = data_new(BLOCK_BYTES);
+        assert_true(blocks[i] && (uintptr_t)blocks[i] % MEMORY_ALIGNMENT == 0);
+        memset(blocks[i], i + 1, BLOCK_BYTES);
+    }
+    data_stock_close(&stock);
+    assert_int_equal(bytes_touched, stock.end ? STOCK_BYTES : 0);
+    for (int turn = 0; turn < BLOCKS; turn++) {
+        int i = turn * 2 % BLOCKS;
+        assert_true(blocks[i][0] == i + 1 && blocks[i][BLOCK_BYTES - 1] == i + 1);
+        data_free(blocks[i]);
+    }
+    assert_int_equal(data_bytes_in_use(), before);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(data_is_aligned_and_counted_at_every_size),
@@ -228,6 +258,7 @@ int main(void) {
         cmocka_unit_test(elements_convert_as_casts_do),
         cmocka_unit_test(a_settled_blob_holds_its_weight_once),
         cmocka_unit_test(settling_ends_a_borrow),
+        cmocka_unit_test(blocks_from_a_stock_outlive_it_and_each_other),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
