@@ -218,6 +218,28 @@ RUSH_API rush_status rush_graph_symbol_at(const rush_graph *g, size_t index, rus
 RUSH_API rush_status rush_size_evaluate(const rush_graph *g, rush_size size, const int64_t *values,
                                         size_t value_count, int64_t *result);
 
+/* ---- Splitting ---- */
+
+typedef struct rush_split rush_split;
+
+/* Slots number the inputs of the whole graph, and then the outputs of each part in turn. */
+typedef struct rush_part {
+    const rush_graph *graph; /* belongs to the split */
+    const int32_t *sources;  /* the slot of each of its inputs */
+    int32_t is_host;         /* 1 if it holds host nodes and computes nothing else */
+} rush_part;
+
+/* Divides a graph at its host nodes into the fewest native parts that keep the order of effects.
+ * Each part can be compiled alone. One that needs a size takes an input that shows it. */
+RUSH_API rush_status rush_graph_split(const rush_graph *g, rush_split **result);
+
+/* In the order in which they run; NULL past the last. */
+RUSH_API const rush_part *rush_split_part(const rush_split *s, size_t index);
+
+/* The slot of each output of the whole graph. */
+RUSH_API const int32_t *rush_split_outputs(const rush_split *s);
+RUSH_API void rush_split_destroy(rush_split *s);
+
 /* ---- Compiling ----
  *
  * A struct of options may gain fields at its end, whose default is always zero. Start one as

@@ -286,6 +286,28 @@ static void sizes_and_their_conditions_survive_the_cuts(void **state) {
     graph_destroy(g);
 }
 
+static void the_public_interface_gives_parts_that_compile_alone(void **state) {
+    (void)state;
+    graph *g = parse_graph(CHAIN "%y = add(%b, %a)\noutput %y, %a");
+    rush_split *s = NULL;
+    assert_ok(rush_graph_split((rush_graph *)g, &s));
+    graph_destroy(g);
+    const int32_t sources[][2] = {{0}, {1}, {1, 2}};
+    size_t count = 0;
+    for (const rush_part *part; (part = rush_split_part(s, count)) != NULL; count++) {
+        assert_int_equal(part->is_host, count == 1);
+        assert_int_equal(rush_graph_input_count(part->graph), 1 + count / 2);
+        assert_memory_equal(part->sources, sources[count], (1 + count / 2) * sizeof(int32_t));
+        rush_program *compiled = NULL;
+        assert_ok(rush_compile(part->graph, NULL, &compiled));
+        rush_program_destroy(compiled);
+    }
+    assert_int_equal(count, 3);
+    assert_memory_equal(rush_split_outputs(s), ((const int32_t[]){3, 1}), 2 * sizeof(int32_t));
+    rush_split_destroy(s);
+    assert_fails(rush_graph_split(NULL, &s), RUSH_INVALID, "is NULL");
+}
+
 static void a_long_chain_is_cut_at_each_link(void **state) {
     (void)state;
     enum { LINKS = 5000 };
@@ -346,9 +368,9 @@ static void a_delegated_call_takes_the_place_of_its_nodes_and_effects(void **sta
 }
 
 static status attempt_partition(void *context) {
-    partition p;
-    TRY(graph_partition(context, &(partition_rules){0}, &p));
-    partition_free(&p);
+    rush_split *s = NULL;
+    TRY(rush_graph_split(context, &s));
+    rush_split_destroy(s);
     return RUSH_OK;
 }
 
@@ -377,6 +399,7 @@ int main(void) {
         cmocka_unit_test(a_view_joins_a_native_part_if_one_is_beside_it),
         cmocka_unit_test(what_may_fail_stays_below_a_guard),
         cmocka_unit_test(sizes_and_their_conditions_survive_the_cuts),
+        cmocka_unit_test(the_public_interface_gives_parts_that_compile_alone),
         cmocka_unit_test(a_long_chain_is_cut_at_each_link),
         cmocka_unit_test(a_delegated_call_takes_the_place_of_its_nodes_and_effects),
         cmocka_unit_test(running_out_of_memory_is_reported),

@@ -2,11 +2,13 @@
 #include "passes/partition/delegate.h"
 
 #include "ir/builder.h"
+#include "passes/partition/mentions.h"
 
 typedef struct delegator {
     const graph *from;
     graph *to;
     delegations what;
+    mentions read;  /* the symbols of the nodes that are needed so far */
     value *map;     /* by node */
     bool *needed;   /* by node */
     bool *replaced; /* by node: it is a result of the call in whose span it lies */
@@ -42,17 +44,35 @@ static void need_all(delegator *d, value_list list) {
         d->needed[list.values[i]->id] = true;
 }
 
-/* Walks back through the nodes, and tells whether any has an effect. */
-static bool mark_span(delegator *d, span s, bool keep_effects) {
+static bool shows_size(value_list tensors, dim size) {
+    for (int i = 0; i < tensors.count; i++)
+        for (int axis = 0; axis < tensors.values[i]->type.rank; axis++)
+            if (tensors.values[i]->type.shape[axis] == size)
+                return true;
+    return false;
+}
+
+/* Whether a node of a call's span binds a size that is read later, and that the host cannot. */
+static bool binds_for_others(const delegator *d, const delegation *call, value n) {
+    dim size = node_bound_size(d->from->sizes, n);
+    int index = size_symbol_index(d->from->sizes, size);
+    return index >= 0 && d->read.has[index] && !shows_size(call->results, size);
+}
+
+/* Walks back through the nodes, which are those of `call` unless that is NULL, and tells whether
+ * any has an effect. */
+static bool mark_span(delegator *d, span s, const delegation *call) {
     bool has_effect = false;
     for (int id = s.end - 1; id >= s.first; id--) {
         value n = d->from->nodes[id];
         if (node_has_effect(d->from, n)) {
             has_effect = true;
-            d->needed[id] |= keep_effects;
+            d->needed[id] |= !call || binds_for_others(d, call, n);
         }
-        if (d->needed[id] && !d->replaced[id])
+        if (d->needed[id] && !d->replaced[id]) {
             need_all(d, (value_list){n->is.operands, n->is.operand_count});
+            mention_node(&d->read, n);
+        }
     }
     return has_effect;
 }
@@ -61,7 +81,7 @@ static bool mark_call(delegator *d, const delegation *call) {
     value_list results = call->results;
     for (int i = 0; i < results.count; i++)
         d->replaced[results.values[i]->id] |= results.values[i]->id >= call->span.first;
-    bool is_made = mark_span(d, call->span, false);
+    bool is_made = mark_span(d, call->span, call);
     for (int i = 0; i < results.count; i++) {
         is_made |= d->needed[results.values[i]->id];
         d->needed[results.values[i]->id] = false;
@@ -75,11 +95,11 @@ static void mark_needed(delegator *d) {
     need_all(d, d->what.outputs);
     int end = d->from->node_count;
     for (int i = d->what.call_count - 1; i >= 0; i--) {
-        mark_span(d, (span){d->what.calls[i].span.end, end}, true);
+        mark_span(d, (span){d->what.calls[i].span.end, end}, NULL);
         d->is_made[i] = mark_call(d, &d->what.calls[i]);
         end = d->what.calls[i].span.first;
     }
-    mark_span(d, (span){0, end}, true);
+    mark_span(d, (span){0, end}, NULL);
 }
 
 static void emit_call(delegator *d, const delegation *call) {
@@ -160,7 +180,8 @@ status graph_delegate(const graph *g, const delegations *what, int *places, grap
     d.is_made = arena_new(&scratch, (size_t)what->call_count, sizeof(bool));
 
     status code = RUSH_NO_MEMORY;
-    if (d.to && d.map && d.needed && d.replaced && d.bypassed && d.is_made)
+    if (d.to && d.map && d.needed && d.replaced && d.bypassed && d.is_made &&
+        mentions_start(&d.read, d.to->sizes, &scratch) == RUSH_OK)
         code = delegate(&d, places);
     arena_free(&scratch);
     if (code == RUSH_OK)

@@ -30,7 +30,7 @@ typedef struct delegations {
 
 /* As graph_extract with its effects kept, but with a host node for each call whose results are
  * needed or whose span has an effect. Those effects become the host's affair. Other nodes of a span
- * stay if something still reads them. The spans ascend and do not overlap.
+ * stay if something still reads them or a size that they bind. The spans ascend and do not overlap.
  *
  * `places` gets, for each node and for the end, how many nodes the new graph had at that point. The
  * inputs come before all those. */
