@@ -241,6 +241,29 @@ def test_a_call_that_pytorch_cannot_take_over_is_an_error():
         cut(lambda x: x.exp().t_(), torch.randn(2, 3), exclude=[aten.t_])
 
 
+def test_an_operator_inside_a_fused_layer_takes_the_layer_with_it():
+    layer, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 3, 8)
+    check(layer, x, exclude=[aten.sin], expected=[ACC])
+    check(layer, x, exclude=[aten.layer_norm], expected=[CPU])
+
+
+def test_a_count_that_a_later_call_shares_outlives_an_exclusion():
+    def masked(x):
+        mask = x[:, 0] > 0
+        x[mask] = torch.ones(2)
+        return x[mask].exp()
+
+    with pytest.warns(rushlight.Warning, match="some of aten::index_put_.* also computed natively"):
+        check(masked, torch.randn(9, 2), exclude=[aten.index_put_], expected=[ACC, CPU, ACC])
+
+
+def test_hooks_on_the_trace_itself_are_warned_of(model):
+    traced = rushlight.trace(model, torch.randn(4, 10))
+    traced.register_forward_hook(lambda *_: None)
+    with pytest.warns(rushlight.Warning, match="left out of the split"):
+        rushlight.split(traced)
+
+
 def test_the_function_is_not_run_again(model):
     x = torch.randn(4, 10)
     traced, expected = rushlight.trace(model, x), model(x)

@@ -92,12 +92,18 @@ def test_random_splits_of_random_programs_match_eager(dynamic, differentiate):
     assert compared > SEEDS / 2
 
 
-def small_bert():
+@pytest.fixture(scope="module")
+@torch.no_grad()
+def bert():
+    """A small model, and its trace."""
+    torch.manual_seed(0)
     config = transformers.BertConfig(
         vocab_size=VOCABULARY, hidden_size=32, num_hidden_layers=2, num_attention_heads=4,
         intermediate_size=64,
     )  # fmt: skip
-    return transformers.BertModel(config).eval()
+    model, example = transformers.BertModel(config).eval(), tokens()
+    axes = {0: Dim("batch", min=1, max=8), 1: Dim("length", min=1, max=64)}
+    return model, rushlight.trace(model, example, dynamic_shapes=dict.fromkeys(example, axes))
 
 
 @pytest.mark.parametrize(
@@ -112,10 +118,8 @@ def small_bert():
         ),
     ],
 )
-def test_a_transformer_splits_for_any_batch_and_length(exclude, part_count, left):
-    model, example = small_bert(), tokens()
-    axes = {0: Dim("batch", min=1, max=8), 1: Dim("length", min=1, max=64)}
-    traced = rushlight.trace(model, example, dynamic_shapes=dict.fromkeys(example, axes))
+def test_a_transformer_splits_for_any_batch_and_length(bert, exclude, part_count, left):
+    model, traced = bert
     parts = rushlight.split(traced, exclude=exclude)
     check_call(parts, model, **tokens(2, 7, padded=True))
     assert (len(list(parts.children())), left_to_pytorch()) == (part_count, left)
@@ -129,11 +133,11 @@ def test_a_transformer_splits_for_any_batch_and_length(exclude, part_count, left
 
 @pytest.mark.usefixtures("gradients_on")
 def test_a_resnet_trains_across_its_parts():
-    torch.manual_seed(0)
-    ours, theirs = (torchvision.models.resnet18(num_classes=3).double() for _ in range(2))
+    ours, theirs = (torchvision.models.resnet18() for _ in range(2))
     for model in (ours, theirs):
         model.layer3 = model.layer4 = nn.Identity()
-        model.fc = nn.Linear(128, 3).double()
+        model.fc = nn.Linear(128, 3)
+        model.double()
     theirs.load_state_dict(ours.state_dict())
     x = images(2, 16, 16)["x"].double()
     parts = rushlight.split(rushlight.trace(ours, x), exclude=[nn.MaxPool2d, "layer2.0"])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from rushlight._engine.blueprint import Blueprint
-from rushlight._engine.dot import Dot
 
 
 class Graph:
@@ -18,6 +17,8 @@ class Graph:
 
     def to_dot(self) -> str:
         """Return a picture in Graphviz's language. A notebook shows it inline."""
+        from rushlight._engine.dot import Dot
+
         blueprint = self._blueprint
         return Dot(blueprint.graph.to_dot(tuple(output.name for output in blueprint.outputs)))
 

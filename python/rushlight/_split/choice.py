@@ -17,6 +17,9 @@ from rushlight._capture.trees import map_leaves
 from rushlight._errors import warn
 from rushlight._split.sites import ModuleRecord, Site, Sites, Unseen, class_name
 
+# Whole layers, whose kernels call other operators as a composite does.
+_FUSED = ("aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention")
+
 
 class Choice:
     """The entries of `exclude`, matched with what the trace recorded."""
@@ -81,7 +84,8 @@ class Choice:
             return ""
         if self._exclusion.has_operator(site.operator):
             return "excluded"
-        if site.parts or site.host is not None or not look_up(site.operator).is_composite:
+        is_made_of_others = look_up(site.operator).is_composite or site.name in _FUSED
+        if site.parts or site.host is not None or not is_made_of_others:
             return ""
         part = self._hidden_part(site)
         return f"calls the excluded {part}" if part else ""
@@ -124,7 +128,10 @@ class _Probe(TorchDispatchMode):
         if self._exclusion.has_operator(func):
             self._found = func._schema.name
             raise LookupError
-        if not look_up(func).is_composite:
+        is_fused = func._schema.name in _FUSED
+        if not (is_fused or look_up(func).is_composite):
             return func(*args, **(kwargs or {}))
         with self:
-            return func._op_dk(COMPOSITE, *args, **(kwargs or {}))
+            return func._op_dk(
+                torch._C.DispatchKey.CPU if is_fused else COMPOSITE, *args, **(kwargs or {})
+            )

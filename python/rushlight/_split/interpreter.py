@@ -37,7 +37,7 @@ class _Reroute(torch.autograd.Function):
 def _detach(x: Tensor, model: Tensor | None = None) -> Tensor:
     if model is None or not model.requires_grad:
         return x.detach()
-    return x if model is x else _Reroute.apply(x.detach(), model)  # type: ignore[no-untyped-call,no-any-return]
+    return x if model is x else _Reroute.apply(x.detach(), model)  # type: ignore[no-untyped-call]
 
 
 def _permute(x: Tensor, *axes: int) -> Tensor:

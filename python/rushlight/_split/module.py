@@ -11,6 +11,7 @@ from torch import Tensor
 from rushlight._capture.containers import HOOK_TABLES
 from rushlight._engine.blueprint import Blueprint
 from rushlight._engine.dot import Dot
+from rushlight._engine.engine import warn_of_hooks
 from rushlight._engine.executable import Executable
 from rushlight._engine.module import NativeModule
 from rushlight._engine.runner import Runner
@@ -53,6 +54,7 @@ def split(traced: object, /, *, min_block_size: int = 1, exclude: Iterable[objec
     is_single = isinstance(exclude, str | torch.nn.Module) or not isinstance(exclude, Iterable)
     blueprint, weights = traced._contents()
     plan = Plan(blueprint, sites, [exclude] if is_single else exclude, min_block_size)
+    warn_of_hooks(traced, "the split")
     return Split(blueprint, weights, plan)
 
 

@@ -19,7 +19,7 @@ from rushlight._errors import Error, UnsupportedError, warn
 from rushlight._split.choice import Choice
 from rushlight._split.interpreter import PORTABLE
 from rushlight._split.log import GIVES_A_VALUE
-from rushlight._split.sites import Site, Sites, walk
+from rushlight._split.sites import Site, Sites, Unseen, walk
 
 # What says nothing about which side computes a call.
 _LIGHT = frozenset((*PORTABLE, "input", "constant", "result", "host"))
@@ -59,6 +59,8 @@ class Plan:
         self._blueprint, self._sites = blueprint, sites
         self._choice = Choice(exclude, sites)
         self._operators = [node[0] for node in sites.graph.nodes()]
+        gradients = [each for each in sites.unseen if each.is_gradient and each.first < each.end]
+        self._last_gradient = gradients[-1] if gradients else None
         self.outputs = _outputs_in_use(blueprint)
         self.calls = [call for site in sites.calls for call in self._choose(site, "")]
         self._divide()
@@ -161,6 +163,8 @@ class Plan:
         return is_changed
 
     def _leave_small_pieces(self, least: int) -> bool:
+        if least == 1:
+            return False
         members: dict[int, list[Call]] = defaultdict(list)
         is_claimed = [operator in _LIGHT for operator in self._new_operators]
         for call in self._native:
@@ -174,33 +178,31 @@ class Plan:
         for home, calls in members.items():
             if home not in stuck and sum(not call.site.is_view for call in calls) < least:
                 leaving.update(id(call) for call in calls if self._can_leave(call.site))
-        if least <= 1 or not leaving:
-            return False
         reason = f"in a block of fewer than {least} operators"
         for call in self.calls:
             if id(call) in leaving:
                 call.reason, call.is_asked = reason, False
-        return True
+        return bool(leaving)
 
     def _can_leave(self, site: Site) -> bool:
         """A gradient may read what a call computed on the way, so those before one stay."""
-        gradients = (u.first for u in self._sites.unseen if u.is_gradient)
-        return not site.obstacle and not (
-            site.is_tracked and site.end <= max(gradients, default=-1)
-        )
+        return not site.obstacle and not self._gradient_after(site)
+
+    def _gradient_after(self, site: Site) -> Unseen | None:
+        last = self._last_gradient
+        return last if last and site.is_tracked and site.end <= last.first else None
 
     def _warn_of_gaps(self) -> None:
         gaps: dict[str, None] = {}
-        gradients = [u for u in self._sites.unseen if u.is_gradient and u.first < u.end]
         for call in self.calls:
             site, leaks = call.site, self._leaks(call) if call.is_delegated else set()
             if leaks & _RANDOM:
                 raise _refusal(site, call.reason, "a gradient reads its random draws")
-            later = [u for u in gradients if site.is_tracked and u.first >= site.end]
-            if call.is_delegated and later:
-                gaps[f"{later[0].what}, stays native, though PyTorch runs {site.name}"] = None
-            elif leaks:
-                gaps[f"{site.name}{within(site.origin)}, is also computed natively"] = None
+            if call.is_delegated and (gradient := self._gradient_after(site)):
+                gaps[f"{gradient.what}, stays native, though PyTorch runs {site.name}"] = None
+            elif leaks and call.is_asked:
+                what = f"{site.name}{within(site.origin)}"
+                gaps[f"some of {what}, is also computed natively, for a later call"] = None
         for unseen in self._sites.unseen:
             if reason := self._choice.by_module(unseen):
                 gaps[f"{unseen.what}, stays native, though it is {reason}"] = None
