@@ -10,14 +10,16 @@ from typing import NamedTuple
 import torch
 
 from rushlight import _native
-from rushlight._capture.hosts import Host
+from rushlight._capture.hosts import Host, Operand
+from rushlight._capture.origins import within
+from rushlight._capture.trees import leaves
 from rushlight._engine import structure
 from rushlight._engine.blueprint import Blueprint
 from rushlight._errors import Error, UnsupportedError, warn
 from rushlight._split.choice import Choice
 from rushlight._split.interpreter import PORTABLE
 from rushlight._split.log import GIVES_A_VALUE
-from rushlight._split.sites import Site, Sites
+from rushlight._split.sites import Site, Sites, Unseen, walk
 
 # What says nothing about which side computes a call.
 _LIGHT = frozenset((*PORTABLE, "input", "constant", "result", "host"))
@@ -57,6 +59,8 @@ class Plan:
         self._blueprint, self._sites = blueprint, sites
         self._choice = Choice(exclude, sites)
         self._operators = [node[0] for node in sites.graph.nodes()]
+        gradients = [each for each in sites.unseen if each.is_gradient and each.first < each.end]
+        self._last_gradient = gradients[-1] if gradients else None
         self.outputs = _outputs_in_use(blueprint)
         self.calls = [call for site in sites.calls for call in self._choose(site, "")]
         self._divide()
@@ -131,7 +135,11 @@ class Plan:
         self.slots = dict(zip(self.outputs, slots, strict=True))
 
     def _span(self, call: Call) -> range:
-        return range(self._places[call.site.first], self._places[call.site.end])
+        """Its native nodes. A call that had none may have put a host node just before them."""
+        first, end = self._places[call.site.first], self._places[call.site.end]
+        while first < end and self._new_operators[first] in ("host", "result"):
+            first += 1
+        return range(first, end)
 
     def _leaks(self, call: Call) -> set[str]:
         """What is still computed natively of a call that PyTorch makes.
@@ -155,6 +163,8 @@ class Plan:
         return is_changed
 
     def _leave_small_pieces(self, least: int) -> bool:
+        if least == 1:
+            return False
         members: dict[int, list[Call]] = defaultdict(list)
         is_claimed = [operator in _LIGHT for operator in self._new_operators]
         for call in self._native:
@@ -168,38 +178,49 @@ class Plan:
         for home, calls in members.items():
             if home not in stuck and sum(not call.site.is_view for call in calls) < least:
                 leaving.update(id(call) for call in calls if self._can_leave(call.site))
-        if least <= 1 or not leaving:
-            return False
         reason = f"in a block of fewer than {least} operators"
         for call in self.calls:
             if id(call) in leaving:
                 call.reason, call.is_asked = reason, False
-        return True
+        return bool(leaving)
 
     def _can_leave(self, site: Site) -> bool:
         """A gradient may read what a call computed on the way, so those before one stay."""
-        gradients = (u.first for u in self._sites.unseen if u.is_gradient)
-        return not site.obstacle and not (
-            site.is_tracked and site.end <= max(gradients, default=-1)
-        )
+        return not site.obstacle and not self._gradient_after(site)
+
+    def _gradient_after(self, site: Site) -> Unseen | None:
+        last = self._last_gradient
+        return last if last and site.is_tracked and site.end <= last.first else None
 
     def _warn_of_gaps(self) -> None:
         gaps: dict[str, None] = {}
-        gradients = [u for u in self._sites.unseen if u.is_gradient and u.first < u.end]
         for call in self.calls:
             site, leaks = call.site, self._leaks(call) if call.is_delegated else set()
             if leaks & _RANDOM:
                 raise _refusal(site, call.reason, "a gradient reads its random draws")
-            later = [u for u in gradients if site.is_tracked and u.first >= site.end]
-            if call.is_delegated and later:
-                gaps[f"{later[0].what} stays native, though {site.name} before it does not"] = None
-            elif leaks:
-                gaps[f"{site.name}, in {site.origin}, is also computed natively"] = None
-        for unseen in self._sites.unseen if self._choice.has_operators else ():
-            if not unseen.is_gradient:
+            if call.is_delegated and (gradient := self._gradient_after(site)):
+                gaps[f"{gradient.what}, stays native, though PyTorch runs {site.name}"] = None
+            elif leaks and call.is_asked:
+                what = f"{site.name}{within(site.origin)}"
+                gaps[f"some of {what}, is also computed natively, for a later call"] = None
+        for unseen in self._sites.unseen:
+            if reason := self._choice.by_module(unseen):
+                gaps[f"{unseen.what}, stays native, though it is {reason}"] = None
+            elif self._choice.has_operators and not unseen.is_gradient:
                 gaps[f"no operator can be excluded inside {unseen.what}"] = None
         for gap in gaps:
             warn(f"exclude: {gap}")
+
+    def rows(self) -> list[tuple[str, tuple[torch.dtype, ...], str]]:
+        """Each call's operator, dtypes and reason. An inlined graph shows only its host nodes."""
+        rows = [(call.site.name, call.site.dtypes, call.reason) for call in self.calls]
+        claimed = {site.host for site in walk(self._sites.calls)}
+        for index, host in enumerate(self._blueprint.hosts):
+            if index not in claimed:
+                operands = [leaf for leaf in leaves(host.arguments) if isinstance(leaf, Operand)]
+                dtypes = dict.fromkeys(operand.packing.dtype for operand in operands)
+                rows.append((host.name, tuple(dtypes), host.reason))
+        return rows
 
     def no_gradient(self) -> str:
         """Why the parts give no gradient, though PyTorch differentiates the calls that it makes."""
@@ -237,8 +258,9 @@ def lacking_gradient(hosts: Sequence[Host], tracked: Collection[int]) -> str:
 
 def _outputs_in_use(blueprint: Blueprint) -> list[int]:
     """Python takes a result that aliases an argument or another result from that."""
-    leaves = structure.leaves(blueprint.convention.result)
-    read = {leaf.index for leaf in leaves if not getattr(leaf, "is_argument", False)}
+    read: set[int] = set()
+    for leaf in structure.leaves(blueprint.convention.result):
+        read |= leaf.outputs_read() if isinstance(leaf, structure.Alias) else {leaf.index}
     return [i for i, out in enumerate(blueprint.outputs) if i in read or out.writes is not None]
 
 
@@ -250,5 +272,5 @@ def _is_pure(host: Host) -> bool:
 
 
 def _refusal(site: Site, reason: str, obstacle: str) -> UnsupportedError:
-    where = f", in {site.origin}," if site.origin else ""
-    return UnsupportedError(f"{site.name}{where} cannot be left to PyTorch ({reason}): {obstacle}")
+    call = f"{site.name}{within(site.origin)}"
+    return UnsupportedError(f"{call}, cannot be left to PyTorch ({reason}): {obstacle}")
