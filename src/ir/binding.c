@@ -50,9 +50,28 @@ static void offer(scope *sc, dim d) {
 
 static status follow_graph(scope *sc, const graph *g);
 
+/* Each iteration binds the sizes of the carried values that vary. Several may share one. */
+static status follow_iteration(scope *sc, const graph *g, value loop) {
+    const operation *is = &loop->is;
+    for (int round = 0; round < 2; round++) {
+        for (int at = WHILE_VARYING; at < is->attr_count; at += VARYING_ATTRS) {
+            if (is->attrs[at + VARYING_RESULT] >= is->attrs[WHILE_CARRIED])
+                continue;
+            int index = size_symbol_index(sc->sizes, is->attrs[at + VARYING_INSIDE]);
+            if (round == 1)
+                offer(sc, is->attrs[at + VARYING_INSIDE]);
+            else if (sc->visible[index])
+                return reject_symbol(g, loop, index, "is bound a second time by");
+        }
+    }
+    return RUSH_OK;
+}
+
 /* What a region binds has no value outside it, so the region's gradient may bind it again. */
-static status follow_region(scope *sc, const graph *region) {
+static status follow_region(scope *sc, const graph *g, value holder, const graph *region) {
     int outer_count = sc->bound_count;
+    if (holder->is.op == OP_WHILE)
+        TRY(follow_iteration(sc, g, holder));
     TRY(follow_graph(sc, region));
     while (sc->bound_count > outer_count)
         sc->visible[sc->bound[--sc->bound_count]] = false;
@@ -69,6 +88,8 @@ static status follow_bindings(scope *sc, const graph *g, value n) {
     if (n->is.op == OP_WHILE) {
         TRY(read_size(sc, g, n, n->is.attrs[WHILE_LIMIT]));
         offer(sc, n->is.attrs[WHILE_TRIPS]);
+        for (int at = WHILE_VARYING; at < n->is.attr_count; at += VARYING_ATTRS)
+            offer(sc, n->is.attrs[at + VARYING_OUTSIDE]);
     }
     for (int at = 0; n->is.op == OP_IF && at < n->is.attr_count; at += IF_ATTRS)
         offer(sc, n->is.attrs[at + IF_SIZE]);
@@ -83,9 +104,11 @@ static status follow_graph(scope *sc, const graph *g) {
     for (int id = 0; id < g->node_count; id++) {
         value n = g->nodes[id];
         for (int i = 0; i < REGIONS_MAX && n->is.regions[i]; i++)
-            TRY(follow_region(sc, n->is.regions[i]));
+            TRY(follow_region(sc, g, n, n->is.regions[i]));
         TRY(follow_bindings(sc, g, n));
-        TRY(read_sizes(sc, g, n, n->is.attrs, n->is.attr_count));
+        /* A loop's later attributes are read by its region and by its results. */
+        int read_count = n->is.op == OP_WHILE ? WHILE_VARYING : n->is.attr_count;
+        TRY(read_sizes(sc, g, n, n->is.attrs, read_count));
         TRY(read_sizes(sc, g, n, n->type.shape, n->type.rank));
         for (int i = 0; i < n->result_count; i++)
             TRY(read_sizes(sc, g, n, n->results[i].shape, n->results[i].rank));

@@ -148,8 +148,12 @@ bool value_is_tensor(value v);
 /* The run-time symbol that a bind or while node may bind, or else 0. */
 dim node_bound_size(const sizes *s, value v);
 
-/* The run-time symbol that an if node may bind with this attribute, or else 0. */
-dim branch_bound_size(const sizes *s, value v, int attr);
+/* The run-time symbol that an if or a while may bind to a size of a result with this attribute, or
+ * else 0. */
+dim result_bound_size(const sizes *s, value v, int attr);
+
+/* The attributes, from VARYING_RESULT on, that make a result of a while vary; or else NULL. */
+const dim *loop_varying(const operation *loop, int result);
 
 /* Whether `v` is an effect, holds one in a region, or may bind a symbol. */
 bool node_has_effect(const graph *g, value v);

@@ -63,15 +63,26 @@ dim node_bound_size(const sizes *s, value v) {
     return if_run_time_symbol(s, d);
 }
 
-dim branch_bound_size(const sizes *s, value v, int attr) {
-    return v->is.op == OP_IF ? if_run_time_symbol(s, v->is.attrs[attr]) : 0;
+dim result_bound_size(const sizes *s, value v, int attr) {
+    const dim *attrs = v->is.attrs;
+    bool of_loop = v->is.op == OP_WHILE && attr >= WHILE_VARYING &&
+                   (attr - WHILE_VARYING) % VARYING_ATTRS == VARYING_OUTSIDE &&
+                   attrs[attr] != attrs[WHILE_LIMIT];
+    return v->is.op == OP_IF || of_loop ? if_run_time_symbol(s, attrs[attr]) : 0;
+}
+
+const dim *loop_varying(const operation *loop, int result) {
+    for (int at = WHILE_VARYING; at < loop->attr_count; at += VARYING_ATTRS)
+        if (loop->attrs[at + VARYING_RESULT] == result)
+            return &loop->attrs[at];
+    return NULL;
 }
 
 bool node_has_effect(const graph *g, value v) {
     if (v->withdrawn)
         return false;
-    for (int i = 0; v->is.op == OP_IF && i < v->is.attr_count; i++)
-        if (branch_bound_size(g->sizes, v, i) != 0)
+    for (int i = 0; i < v->is.attr_count; i++)
+        if (result_bound_size(g->sizes, v, i) != 0)
             return true;
     return op_has(v->is.op, OP_EFFECT) || node_bound_size(g->sizes, v) != 0 || holds_effect(v);
 }

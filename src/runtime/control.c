@@ -3,9 +3,6 @@
 
 #include <string.h>
 
-/* How many iterations a stack holds at first when the count of trips is not known. */
-enum { FIRST_STACK_CAPACITY = 16 };
-
 static void *data_of(const execution *e, const routine *r, value v) {
     return v->constant ? constant_data(v->constant) : e->slots[r->slots[v->id]].tensor.data;
 }
@@ -125,56 +122,87 @@ static status run_if(execution *e, const stage *s, value n) {
 }
 
 /* A running while node. Between iterations, its result slots hold the carried values and the
- * stacks, whose first axis is their capacity. */
+ * stacks so far, whose blocks have room for more. */
 typedef struct loop {
     value node;
     const routine *outside, *body;
     held *results;
     int carried;
-    int64_t limit, trips, capacity;
+    int64_t limit, trips;
 } loop;
 
-/* Gives a stack room for `capacity` iterations, keeping those that it has. */
-static status resize_stack(execution *e, const loop *l, int result) {
+/* Gives a stack `length` rows, of which it keeps those that it has. */
+static status resize_stack(execution *e, held *stack, int64_t length) {
+    layout *l = &stack->tensor.layout;
+    size_t used = (size_t)layout_count(l) * dtype_size(l->dtype);
+    size_t bytes = 0;
+    l->shape[0] = length;
+    TRY(layout_bytes(l, &bytes));
+    if (stack->owner && bytes <= stack->owner->capacity)
+        return RUSH_OK;
+    block *grown = block_take(e->workspace, bytes / 2 < used ? 2 * used : bytes);
+    if (!grown)
+        return RUSH_NO_MEMORY;
+    if (used > 0)
+        memcpy(grown->data, stack->tensor.data, used);
+    slot_release(e, stack);
+    stack->owner = grown;
+    stack->tensor.data = grown->data;
+    return RUSH_OK;
+}
+
+/* Makes an empty stack, with room for all its rows if their count is known. */
+static status open_stack(execution *e, const loop *l, int result) {
     const type *stacked = &l->node->results[result];
     dim shape[RANK_MAX];
     memcpy(shape, stacked->shape, (size_t)stacked->rank * sizeof(dim));
-    shape[0] = l->capacity;
-    type grown_type = {stacked->dtype, stacked->rank, shape};
-    held grown = {0};
-    TRY(evaluate_type(e->sizes, &grown_type, NULL, e->call->symbols, &grown.tensor.layout));
-    TRY(slot_allocate(e, &grown));
-
+    if (!size_evaluate(e->sizes, stacked->shape[0], e->call->symbols, &shape[0]) || shape[0] < 0)
+        shape[0] = 0;
     held *stack = &l->results[result];
-    if (l->trips > 0)
-        memcpy(grown.tensor.data, stack->tensor.data,
-               (size_t)layout_count(&stack->tensor.layout) * dtype_size(stacked->dtype));
-    slot_release(e, stack);
-    *stack = grown;
+    type whole = {stacked->dtype, stacked->rank, shape};
+    TRY(evaluate_type(e->sizes, &whole, NULL, e->call->symbols, &stack->tensor.layout));
+    TRY(slot_allocate(e, stack));
+    stack->tensor.layout.shape[0] = 0;
     return RUSH_OK;
 }
 
-static status resize_stacks(execution *e, loop *l, int64_t capacity) {
-    l->capacity = capacity;
-    for (int i = l->carried; i < l->node->result_count; i++)
-        TRY(resize_stack(e, l, i));
-    return RUSH_OK;
-}
-
-static void push(const execution *e, const loop *l, int result) {
+static status push(execution *e, const loop *l, int result) {
     value v = l->body->graph->outputs[1 + result];
-    const tensor *stack = &l->results[result].tensor;
+    held *stack = &l->results[result];
     const layout *from = layout_of(e, l->body, v);
+    const layout *stacked = &stack->tensor.layout;
+    size_t used = (size_t)layout_count(stacked) * dtype_size(from->dtype);
+    int64_t length = 0;
+    if (__builtin_add_overflow(stacked->shape[0], from->rank == stacked->rank ? from->shape[0] : 1,
+                               &length))
+        return fail_at(e->program->graph, l->node, RUSH_INVALID, "a stack's length overflows");
+    TRY(resize_stack(e, stack, length));
+
     size_t bytes = (size_t)layout_count(from) * dtype_size(from->dtype);
-    char *row = (char *)stack->data + (size_t)l->trips * bytes;
-    if (bytes == 0)
-        return;
-    if (layout_is_dense(from, NULL)) {
-        memcpy(row, data_of(e, l->body, v), bytes);
-    } else {
-        tensor to = {row, layout_dense(from->dtype, from->rank, from->shape, NULL)};
+    char *end = (char *)stack->tensor.data + used;
+    if (bytes > 0 && layout_is_dense(from, NULL)) {
+        memcpy(end, data_of(e, l->body, v), bytes);
+    } else if (bytes > 0) {
+        tensor to = {end, layout_dense(from->dtype, from->rank, from->shape, NULL)};
         tensor_copy(&to, &(tensor){data_of(e, l->body, v), *from});
     }
+    return RUSH_OK;
+}
+
+/* Binds or checks the first sizes of the first `count` results that vary: `which` of the two. One
+ * may be an expression of a symbol that a later one binds. */
+static status settle_varying(execution *e, const loop *l, int count, int which) {
+    const operation *is = &l->node->is;
+    for (int round = 0; round < 2; round++) {
+        for (int at = WHILE_VARYING; at < is->attr_count; at += VARYING_ATTRS) {
+            int64_t result = is->attrs[at + VARYING_RESULT];
+            if (result >= count)
+                break;
+            TRY((round == 0 ? symbols_bind : symbols_expect)(
+                e, l->node, is->attrs[at + which], l->results[result].tensor.layout.shape[0]));
+        }
+    }
+    return RUSH_OK;
 }
 
 static status enter_iteration(execution *e, loop *l) {
@@ -193,8 +221,7 @@ static status enter_iteration(execution *e, loop *l) {
 }
 
 static status iterate(execution *e, loop *l, bool *go) {
-    if (l->trips == l->capacity)
-        TRY(resize_stacks(e, l, l->capacity ? 2 * l->capacity : FIRST_STACK_CAPACITY));
+    TRY(settle_varying(e, l, l->carried, VARYING_INSIDE));
     TRY(enter_iteration(e, l));
     TRY(run_routine(e, l->body));
 
@@ -203,7 +230,7 @@ static status iterate(execution *e, loop *l, bool *go) {
     for (int i = 0; i < l->carried; i++)
         share(e, l->body, outputs[1 + i], &l->results[i]);
     for (int i = l->carried; i < l->node->result_count; i++)
-        push(e, l, i);
+        TRY(push(e, l, i));
     release_outputs(e, l->body);
     l->trips++;
     return RUSH_OK;
@@ -217,11 +244,8 @@ static status run_while(execution *e, const stage *s, value n) {
               .results = result_slots(e, s),
               .carried = (int)n->is.attrs[WHILE_CARRIED]};
     TRY(evaluate_size(e->sizes, n->is.attrs[WHILE_LIMIT], symbols, &l.limit));
-    dim trips = n->is.attrs[WHILE_TRIPS];
-    int64_t expected = trips;
-    if (!dim_is_number(trips) && !size_evaluate(e->sizes, trips, symbols, &expected))
-        expected = 0;
-    TRY(resize_stacks(e, &l, expected > 0 ? expected : 0));
+    for (int i = l.carried; i < n->result_count; i++)
+        TRY(open_stack(e, &l, i));
     for (int i = 0; i < l.carried; i++)
         share(e, l.outside, n->is.operands[1 + i], &l.results[i]);
 
@@ -231,9 +255,9 @@ static status run_while(execution *e, const stage *s, value n) {
         TRY(iterate(e, &l, &go));
         unbind_down_to(e, bound_outside);
     }
-    for (int i = l.carried; i < n->result_count; i++)
-        l.results[i].tensor.layout.shape[0] = l.trips;
-    return settle_size(e, n, trips, l.trips);
+    TRY(symbols_bind(e, n, n->is.attrs[WHILE_TRIPS], l.trips));
+    TRY(settle_varying(e, &l, n->result_count, VARYING_OUTSIDE));
+    return symbols_expect(e, n, n->is.attrs[WHILE_TRIPS], l.trips);
 }
 
 status run_control(execution *e, const stage *s) {

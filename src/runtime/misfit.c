@@ -107,6 +107,8 @@ static input_axis find_source(const graph *g, int index, const bool *allowed) {
 
 static bool may_bind(const sizes *table, value n, int index) {
     bool found = size_symbol_index(table, node_bound_size(table, n)) == index;
+    for (int i = 0; i < n->is.attr_count; i++)
+        found = found || size_symbol_index(table, result_bound_size(table, n, i)) == index;
     for (int i = 0; n->is.op == OP_HOST && i < n->result_count; i++)
         for (int axis = 0; axis < n->results[i].rank; axis++)
             found = found || size_symbol_index(table, n->results[i].shape[axis]) == index;

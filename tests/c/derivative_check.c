@@ -6,7 +6,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { VALUES_MAX = 64, SYMBOLS_IN_A_CHECK = 8 };
+enum { VALUES_MAX = 64, SYMBOLS_IN_A_CHECK = 512 };
 
 graph *gradient_graph(graph *g, bool *reached) {
     int input_count = g->input_count;

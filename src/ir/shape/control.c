@@ -20,6 +20,10 @@ static bool keep_if_binding(rule *r, int attr) {
     return true;
 }
 
+static bool need_bound_or_size(rule *r, int attr, const char *role) {
+    return keep_if_binding(r, attr) || need_at_least(r, r->attrs[attr], 0, role);
+}
+
 bool rule_guard(rule *r) {
     return need_exact_dtype(r, 0, RUSH_BOOL, "the condition") &&
            need_number(r, 0, 0, INT64_MAX, "the id") && no_tensor(r);
@@ -36,13 +40,13 @@ static bool need_type(rule *r, const char *role, int index, value v, const type 
            reject(r, "%s %d is %T, and must be %T", role, index, &v->type, expected);
 }
 
-/* The region's inputs stand for the node's operands, from the given places on. */
-static bool need_inputs(rule *r, const graph *region, int first_input, int first_operand) {
-    int expected = first_input + r->is->operand_count - first_operand;
+/* The region's inputs stand for the node's operands, from the given one on. */
+static bool need_inputs(rule *r, const graph *region, int first_operand) {
+    int expected = r->is->operand_count - first_operand;
     if (region->input_count != expected)
         return reject(r, "a region has %d inputs, and must have %d", region->input_count, expected);
-    for (int i = first_input; i < expected; i++) {
-        const type *operand = operand_type(r, i - first_input + first_operand);
+    for (int i = 0; i < expected; i++) {
+        const type *operand = operand_type(r, first_operand + i);
         if (!need_type(r, "the region's input", i, region->inputs[i], operand))
             return false;
     }
@@ -63,8 +67,7 @@ static bool need_free_axes(rule *r, const graph *region) {
             return false;
         int rank = region->outputs[r->attrs[at + IF_RESULT]]->type.rank;
         if (!need_number(r, at + IF_AXIS, 0, rank - 1, "the axis") ||
-            (!keep_if_binding(r, at + IF_SIZE) &&
-             !need_at_least(r, r->attrs[at + IF_SIZE], 0, "the size")))
+            !need_bound_or_size(r, at + IF_SIZE, "the size"))
             return false;
     }
     return true;
@@ -94,8 +97,8 @@ static bool join_outputs(rule *r, int index, value first, value second) {
 bool rule_if(rule *r) {
     const graph *first = r->is->regions[0];
     const graph *second = r->is->regions[1];
-    if (!need_scalar(r, 0, RUSH_BOOL, "the condition") || !need_inputs(r, first, 0, 1) ||
-        !need_inputs(r, second, 0, 1) || !make_results(r, first->output_count))
+    if (!need_scalar(r, 0, RUSH_BOOL, "the condition") || !need_inputs(r, first, 1) ||
+        !need_inputs(r, second, 1) || !make_results(r, first->output_count))
         return false;
     if (first->output_count != second->output_count)
         return reject(r, "the regions give %d and %d outputs", first->output_count,
@@ -119,31 +122,90 @@ static bool stack_result(rule *r, type *result) {
     return result->shape != NULL;
 }
 
+static bool need_varying_results(rule *r, const graph *body) {
+    const operation *is = r->is;
+    for (int at = WHILE_VARYING; at < is->attr_count; at += VARYING_ATTRS) {
+        int64_t least = at == WHILE_VARYING ? 0 : r->attrs[at - VARYING_ATTRS + VARYING_RESULT] + 1;
+        if (!need_number(r, at + VARYING_RESULT, least, body->output_count - 2, "the result") ||
+            !need_bound_or_size(r, at + VARYING_OUTSIDE, "the size"))
+            return false;
+        int result = (int)r->attrs[at + VARYING_RESULT];
+        bool carried = result < r->attrs[WHILE_CARRIED];
+        const type *t = carried ? operand_type(r, 1 + result) : &body->outputs[1 + result]->type;
+        if (t->rank == 0)
+            return reject(r, "result %d has no axis to vary", result);
+        if (carried && !keep_if_binding(r, at + VARYING_INSIDE))
+            return reject(r, "%D is not a run-time symbol", is->attrs[at + VARYING_INSIDE]);
+    }
+    return true;
+}
+
+/* `t` with another size on its first axis, over `shape`. */
+static type with_first_size(const type *t, dim size, dim *shape) {
+    for (int axis = 0; axis < t->rank; axis++)
+        shape[axis] = axis == 0 ? size : t->shape[axis];
+    return (type){t->dtype, t->rank, shape};
+}
+
+static bool need_loop_inputs(rule *r, const operation *loop, const graph *body) {
+    if (body->input_count != loop->operand_count)
+        return reject(r, "a region has %d inputs, and must have %d", body->input_count,
+                      loop->operand_count);
+    for (int i = 0; i < body->input_count; i++) {
+        const dim *varying = i <= loop->attrs[WHILE_CARRIED] ? loop_varying(loop, i - 1) : NULL;
+        dim shape[RANK_MAX];
+        type expected = i == 0 ? i64_scalar : *operand_type(r, i);
+        if (varying)
+            expected = with_first_size(&expected, varying[VARYING_INSIDE], shape);
+        if (!need_type(r, "the region's input", i, body->inputs[i], &expected))
+            return false;
+    }
+    return true;
+}
+
+static bool type_loop_result(rule *r, const operation *loop, int index) {
+    value output = loop->regions[0]->outputs[1 + index];
+    const dim *varying = loop_varying(loop, index);
+    bool carried = index < loop->attrs[WHILE_CARRIED];
+    type *result = &r->results[index];
+    *result = output->type;
+    if (!varying)
+        return carried ? need_type(r, "the region's output", 1 + index, output,
+                                   operand_type(r, 1 + index))
+                       : stack_result(r, result);
+
+    dim shape[RANK_MAX];
+    dim first = carried && result->rank > 0 ? result->shape[0] : varying[VARYING_INSIDE];
+    type expected = with_first_size(carried ? operand_type(r, 1 + index) : result, first, shape);
+    if (!need_type(r, "the region's output", 1 + index, output, &expected))
+        return false;
+    shape[0] = varying[VARYING_OUTSIDE];
+    result->shape = graph_keep(r->graph, shape, (size_t)result->rank, sizeof *shape);
+    return result->shape != NULL;
+}
+
 bool rule_while(rule *r) {
     const graph *body = r->is->regions[0];
+    if (r->is->attr_count < WHILE_VARYING || r->is->attr_count % VARYING_ATTRS != 0)
+        return reject(r, "it takes 3 attributes, and 3 more for each result that varies, not %d",
+                      r->is->attr_count);
     if (!need_scalar(r, 0, RUSH_BOOL, "the condition") ||
         !need_number(r, WHILE_CARRIED, 0, r->is->operand_count - 1, "the carried count") ||
         !need_at_least(r, r->attrs[WHILE_LIMIT], -1, "the limit") ||
-        (!keep_if_binding(r, WHILE_TRIPS) &&
-         !need_at_least(r, r->attrs[WHILE_TRIPS], 0, "the count of trips")) ||
-        !need_inputs(r, body, 1, 1) ||
-        !need_type(r, "the region's input", 0, body->inputs[0], &i64_scalar))
+        !need_bound_or_size(r, WHILE_TRIPS, "the count of trips"))
         return false;
     int carried = (int)r->attrs[WHILE_CARRIED];
     if (body->output_count <= carried)
         return reject(r, "the region must give a condition and %d carried values", carried);
-    if (!need_type(r, "the region's output", 0, body->outputs[0], &bool_scalar) ||
+    operation loop = *r->is;
+    loop.attrs = r->attrs;
+    if (!need_varying_results(r, body) || !need_loop_inputs(r, &loop, body) ||
+        !need_type(r, "the region's output", 0, body->outputs[0], &bool_scalar) ||
         !make_results(r, body->output_count - 1))
         return false;
-    for (int i = 1; i < body->output_count; i++) {
-        value output = body->outputs[i];
-        r->results[i - 1] = output->type;
-        bool fits = i <= carried
-                        ? need_type(r, "the region's output", i, output, operand_type(r, i))
-                        : stack_result(r, &r->results[i - 1]);
-        if (!fits)
+    for (int i = 0; i < r->result_count; i++)
+        if (!type_loop_result(r, &loop, i))
             return false;
-    }
     return no_tensor(r);
 }
 
@@ -179,7 +241,7 @@ static bool need_fused_output(rule *r, value output, int index) {
 
 bool rule_fused(rule *r) {
     const graph *region = r->is->regions[0];
-    if (!need_inputs(r, region, 0, 0))
+    if (!need_inputs(r, region, 0))
         return false;
     if (region->output_count == 0)
         return reject(r, "the region must compute one output or more");

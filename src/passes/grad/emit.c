@@ -247,29 +247,81 @@ value emit_result(graph *g, value tuple, int index) {
     return emit_node(g, OP_RESULT, &tuple, 1, (dim[]){index}, 1);
 }
 
-counted_loop loop_begin(graph *g, dim trips, int capacity) {
-    counted_loop loop = {.outside = g, .body = graph_region(g), .trips = trips};
+dim size_found_later(graph *g) {
+    symbol any = {.max = INT64_MAX, .hint = NO_HINT, .at_run_time = true};
+    dim size = size_symbol(g->sizes, any);
+    status outcome = sizes_take_error(g->sizes);
+    if (outcome != RUSH_OK)
+        graph_fail(g, outcome, "%s", status_message());
+    return size;
+}
+
+loop_builder loop_begin_while(graph *g, value go, dim limit, dim trips, int capacity) {
+    loop_builder loop = {.outside = g, .body = graph_region(g)};
     loop.iteration = graph_input(loop.body, (type){RUSH_I64, 0, NULL}, NULL);
-    graph_output(loop.body, graph_integer(loop.body, RUSH_BOOL, 1));
     loop.operands = (value *)graph_alloc(g, 1 + (size_t)capacity, sizeof(value));
-    if (loop.operands)
-        loop.operands[loop.operand_count++] = graph_integer(g, RUSH_BOOL, 1);
+    loop.attrs = graph_alloc(g, WHILE_VARYING + VARYING_ATTRS * (size_t)capacity, sizeof(dim));
+    if (graph_failed(g))
+        return loop;
+    loop.operands[loop.operand_count++] = go;
+    loop.attrs[WHILE_LIMIT] = limit;
+    loop.attrs[WHILE_TRIPS] = trips;
+    loop.attr_count = WHILE_VARYING;
     return loop;
 }
 
-value loop_carry(counted_loop *loop, value first) {
+loop_builder loop_begin(graph *g, dim trips, int capacity) {
+    loop_builder loop = loop_begin_while(g, graph_integer(g, RUSH_BOOL, 1), trips, trips, capacity);
+    graph_output(loop.body, graph_integer(loop.body, RUSH_BOOL, 1));
+    return loop;
+}
+
+static value add_operand(loop_builder *loop, value operand, type inside) {
+    if (!graph_failed(loop->outside))
+        loop->operands[loop->operand_count++] = operand;
+    return graph_input(loop->body, inside, NULL);
+}
+
+static void add_varying(loop_builder *loop, int result, dim inside, dim outside) {
+    if (graph_failed(loop->outside))
+        return;
+    dim *varying = &loop->attrs[loop->attr_count];
+    varying[VARYING_RESULT] = result;
+    varying[VARYING_INSIDE] = inside;
+    varying[VARYING_OUTSIDE] = outside;
+    loop->attr_count += VARYING_ATTRS;
+}
+
+value loop_carry(loop_builder *loop, value first) {
     loop->carried_count++;
     return loop_pass(loop, first);
 }
 
-value loop_pass(counted_loop *loop, value fixed) {
-    if (loop->operands)
-        loop->operands[loop->operand_count++] = fixed;
-    return graph_input(loop->body, fixed->type, NULL);
+value loop_carry_varying(loop_builder *loop, value first, dim inside, dim outside) {
+    dim shape[RANK_MAX] = {inside};
+    for (int axis = 1; axis < first->type.rank; axis++)
+        shape[axis] = first->type.shape[axis];
+    add_varying(loop, loop->carried_count++, inside, outside);
+    return add_operand(loop, first, (type){first->type.dtype, first->type.rank, shape});
 }
 
-value loop_end(const counted_loop *loop) {
-    const dim attrs[] = {loop->carried_count, loop->trips, loop->trips};
-    operation what = {OP_WHILE, loop->operand_count, 3, loop->operands, attrs, {0}, {loop->body}};
+value loop_pass(loop_builder *loop, value fixed) {
+    return add_operand(loop, fixed, fixed->type);
+}
+
+void loop_join(loop_builder *loop, value rows, dim total) {
+    add_varying(loop, loop->body->output_count - 1, size_along(loop->body, rows, 0), total);
+    graph_output(loop->body, rows);
+}
+
+value loop_end(const loop_builder *loop) {
+    if (!graph_failed(loop->outside))
+        loop->attrs[WHILE_CARRIED] = loop->carried_count;
+    operation what = {.op = OP_WHILE,
+                      .operand_count = loop->operand_count,
+                      .attr_count = loop->attr_count,
+                      .operands = loop->operands,
+                      .attrs = loop->attrs,
+                      .regions = {loop->body}};
     return graph_emit(loop->outside, &what);
 }

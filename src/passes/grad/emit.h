@@ -145,23 +145,32 @@ value emit_by_row(graph *g, value vector, value like);
 /* One result of a tuple. */
 value emit_result(graph *g, value tuple, int index);
 
-/* A `while` of a known count of trips, under construction. Its maker adds the body's outputs: the
- * next carried values, then any to stack. */
-typedef struct counted_loop {
+/* A new run-time symbol, of any size. */
+dim size_found_later(graph *g);
+
+/* A `while` under construction. Its maker adds the body's outputs in their order. */
+typedef struct loop_builder {
     graph *outside, *body;
     value iteration;
-    dim trips;
     value *operands;
-    int operand_count, carried_count;
-} counted_loop;
+    dim *attrs;
+    int operand_count, attr_count, carried_count;
+} loop_builder;
 
-/* `capacity` is the most values that will be carried or passed. */
-counted_loop loop_begin(graph *g, dim trips, int capacity);
+/* `capacity` is the most values that will be carried or passed, and the most that will vary. */
+loop_builder loop_begin_while(graph *g, value go, dim limit, dim trips, int capacity);
+
+/* A loop of a known count of trips, whose body already gives its condition. */
+loop_builder loop_begin(graph *g, dim trips, int capacity);
 
 /* Each gives the body's input for a value from outside. The carried ones come first. */
-value loop_carry(counted_loop *loop, value first);
-value loop_pass(counted_loop *loop, value fixed);
+value loop_carry(loop_builder *loop, value first);
+value loop_carry_varying(loop_builder *loop, value first, dim inside, dim outside);
+value loop_pass(loop_builder *loop, value fixed);
 
-value loop_end(const counted_loop *loop);
+/* Adds an output whose values are laid end to end, to make `total` rows. */
+void loop_join(loop_builder *loop, value rows, dim total);
+
+value loop_end(const loop_builder *loop);
 
 #endif

@@ -5,7 +5,7 @@ static bool is_transpose(value n) {
     return n->is.op == OP_PERMUTE && n->type.rank == 2 && n->is.attrs[0] == 1;
 }
 
-/* A size that the body binds may change between iterations, and so cannot be stacked. */
+/* A size that the body binds may change between iterations. */
 static bool is_known_outside(const pullback *loop, dim size) {
     bool known = dim_is_number(size);
     for (int i = 0; i < loop->is->operand_count; i++)
@@ -14,24 +14,43 @@ static bool is_known_outside(const pullback *loop, dim size) {
     return known;
 }
 
-/* Whether it is a product of matrices whose left operand and result hold less than its right one.
- */
-static bool is_thin_product(graph *g, const pullback *loop, value n) {
-    if (n->is.op != OP_MATMUL || n->type.rank != 2 || !is_known_outside(loop, n->type.shape[0]))
-        return false;
+/* The axes of a use's partner that count its rows. */
+static int row_axes(value use) {
+    return partner_of(use)->type.rank - (use->is.op == OP_MATMUL);
+}
+
+static dim row_count(graph *g, value use) {
+    return size_product(g, partner_of(use)->type.shape, row_axes(use));
+}
+
+static bool has_steady_rows(const pullback *loop, value use) {
+    for (int axis = 0; axis < row_axes(use); axis++)
+        if (!is_known_outside(loop, partner_of(use)->type.shape[axis]))
+            return false;
+    return true;
+}
+
+/* Whether what an iteration would stack is less than the operand. Rows whose count varies are taken
+ * to be few: the work of an iteration must follow them. */
+static bool has_few_rows(graph *g, const pullback *loop, value use) {
     int64_t rows = 0;
+    if (!has_steady_rows(loop, use) || !size_hint(g->sizes, row_count(g, use), &rows) || rows <= 1)
+        return true;
     int64_t inner = 0;
     int64_t columns = 0;
-    return size_hint(g->sizes, n->type.shape[0], &rows) &&
-           size_hint(g->sizes, n->is.operands[1]->type.shape[0], &inner) &&
-           size_hint(g->sizes, n->type.shape[1], &columns) &&
+    if (use->is.op == OP_TAKE)
+        return !size_hint(g->sizes, size_along(g, use->is.operands[0], (int)use->is.attrs[0]),
+                          &inner) ||
+               rows < inner;
+    const dim *matrix = use->is.operands[1]->type.shape;
+    return size_hint(g->sizes, matrix[0], &inner) && size_hint(g->sizes, matrix[1], &columns) &&
            (double)rows * ((double)inner + (double)columns) < (double)inner * (double)columns;
 }
 
 static bool can_hoist(graph *g, const pullback *loop, value n, int operand) {
-    if (n->is.op == OP_TAKE)
-        return n->is.operands[0]->is.op == OP_INPUT && n->is.operands[1]->type.rank == 0;
-    return operand == 1 && is_thin_product(g, loop, n);
+    bool takes_rows = n->is.op == OP_TAKE && n->is.operands[0]->is.op == OP_INPUT;
+    bool multiplies = n->is.op == OP_MATMUL && operand == 1 && n->is.operands[1]->type.rank == 2;
+    return (takes_rows || multiplies) && has_few_rows(g, loop, n);
 }
 
 void find_hoisted_uses(graph *g, const pullback *loop, bool *hoisted, int *sources) {
@@ -64,6 +83,36 @@ void find_hoisted_uses(graph *g, const pullback *loop, bool *hoisted, int *sourc
         sources[id] = hoisted[sources[id]] ? sources[id] : 0;
 }
 
+/* The gradient of a take, with one axis for its indices, which comes first. */
+static value taken_rows_first(graph *g, value use, value gradient) {
+    type whole = use->is.operands[0]->type;
+    int axis = (int)use->is.attrs[0];
+    dim shape[RANK_MAX];
+    dim axes[RANK_MAX];
+    for (int i = 0; i < whole.rank; i++) {
+        shape[i] = i == axis ? row_count(g, use) : whole.shape[i];
+        axes[i] = i == 0 ? axis : i - (i <= axis);
+    }
+    value rows = emit_reshape(g, gradient, whole.rank, shape);
+    return axis == 0 ? rows : emit_permute(g, rows, axes);
+}
+
+void stack_hoisted_use(loop_builder *reverse, const pullback *loop, value use, value gradient,
+                       value partner) {
+    graph *g = reverse->body;
+    dim rows = row_count(g, use);
+    dim total = has_steady_rows(loop, use) ? size_mul(g, loop->is->attrs[WHILE_TRIPS], rows)
+                                           : size_found_later(g);
+    if (use->is.op == OP_TAKE) {
+        loop_join(reverse, taken_rows_first(g, use, gradient), total);
+        loop_join(reverse, emit_reshape(g, partner, 1, &rows), total);
+        return;
+    }
+    const dim *matrix = use->is.operands[1]->type.shape;
+    loop_join(reverse, emit_reshape(g, gradient, 2, (dim[]){rows, matrix[1]}), total);
+    loop_join(reverse, emit_reshape(g, partner, 2, (dim[]){rows, matrix[0]}), total);
+}
+
 static value place_rows(graph *g, const pullback *loop, value use, value gradients, value indices) {
     type whole = use->is.operands[0]->type;
     int axis = (int)use->is.attrs[0];
@@ -77,18 +126,11 @@ static value place_rows(graph *g, const pullback *loop, value use, value gradien
     return emit_take_gradient(g, whole, indices, axis, rows);
 }
 
-static value as_one_matrix(graph *g, value stack) {
-    const dim shape[] = {size_product(g, stack->type.shape, 2), size_along(g, stack, -1)};
-    return emit_reshape(g, stack, 2, shape);
-}
-
 value emit_hoisted_gradient(graph *g, const pullback *loop, value use, value gradients,
                             value partners) {
     if (use->is.op == OP_TAKE)
         return place_rows(g, loop, use, gradients, partners);
-    value a = as_one_matrix(g, partners);
-    value dy = as_one_matrix(g, gradients);
     if (is_transpose(use->is.operands[1]))
-        return emit_matmul(g, emit_transpose(g, dy, 0, 1), a);
-    return emit_matmul(g, emit_transpose(g, a, 0, 1), dy);
+        return emit_matmul(g, emit_transpose(g, gradients, 0, 1), partners);
+    return emit_matmul(g, emit_transpose(g, partners, 0, 1), gradients);
 }

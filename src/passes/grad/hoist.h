@@ -1,6 +1,6 @@
 /* Gradients of a loop's fixed operands that are better worked out once, after the reverse loop.
  *
- * Adding to the whole gradient in each iteration is wasteful if the body takes one row of the
+ * Adding to the whole gradient in each iteration is wasteful if the body takes a few rows of the
  * operand, or multiplies a few rows by it. For such a use the reverse loop only stacks the use's
  * own gradient and its *partner*, the other operand. */
 #ifndef RUSH_PASSES_GRAD_HOIST_H
@@ -16,7 +16,11 @@ static inline value partner_of(value use) {
     return use->is.operands[use->is.op == OP_TAKE ? 1 : 0];
 }
 
-/* What one use adds to its operand's gradient. The stacks run from the last iteration. */
+/* Adds two outputs to the reverse loop: the rows of the use's gradient, and of its partner. */
+void stack_hoisted_use(loop_builder *reverse, const pullback *loop, value use, value gradient,
+                       value partner);
+
+/* What one use adds to its operand's gradient, given those two stacks. */
 value emit_hoisted_gradient(graph *g, const pullback *loop, value use, value gradients,
                             value partners);
 

@@ -89,7 +89,7 @@ static value cumprod_gradient_by_scans(graph *g, const pullback *p, course c) {
 }
 
 /* In the loop's body, the element of `x` that lies as far from the course's end as the loop is. */
-static value emit_step_back(counted_loop *loop, value x, course c) {
+static value emit_step_back(loop_builder *loop, value x, course c) {
     value steps = emit_transpose(loop->outside, x, 0, c.axis);
     steps = loop_pass(loop, emit_flip_if(loop->outside, steps, 0, !c.reverse));
     return emit_take(loop->body, steps, loop->iteration, 0);
@@ -102,7 +102,7 @@ static value cumprod_gradient_by_loop(graph *g, const pullback *p, course c) {
         return x;
     type row = {x->type.dtype, x->type.rank - 1, x->type.shape + 1};
 
-    counted_loop loop = loop_begin(g, x->type.shape[0], 4);
+    loop_builder loop = loop_begin(g, x->type.shape[0], 4);
     graph *body = loop.body;
     value later = loop_carry(&loop, emit_zeros(g, row));
     value s = emit_add(body, emit_step_back(&loop, p->dy, c), later);

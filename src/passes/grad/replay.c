@@ -6,7 +6,7 @@
 replay replay_of(graph *g, const graph *from) {
     size_t count = (size_t)from->node_count;
     return (replay){from, graph_alloc(g, count, sizeof(bool)), graph_alloc(g, count, sizeof(bool)),
-                    (value *)graph_alloc(g, count, sizeof(value))};
+                    (value *)graph_alloc(g, count, sizeof(value)), 0};
 }
 
 void replay_want(replay *r, value v) {
@@ -33,8 +33,8 @@ static bool is_read(const sizes *s, dim d, const bool *read) {
 }
 
 static bool binds_what_is_read(const sizes *s, value n, const bool *read) {
-    for (int i = 0; n->is.op == OP_IF && i < n->is.attr_count; i++)
-        if (is_read(s, branch_bound_size(s, n, i), read))
+    for (int i = 0; i < n->is.attr_count; i++)
+        if (is_read(s, result_bound_size(s, n, i), read))
             return true;
     if (n->is.op != OP_HOST)
         return is_read(s, node_bound_size(s, n), read);
@@ -93,10 +93,14 @@ static value replay_node(graph *to, const replay *r, value n) {
     return graph_copy_node(to, n, operands, regions);
 }
 
-void replay_into(graph *to, replay *r) {
-    for (int id = 0; id < r->from->node_count && !graph_failed(to); id++) {
-        value n = r->from->nodes[id];
-        if (r->needed[id] && !r->promised[id] && n->is.op != OP_INPUT)
-            r->map[id] = replay_node(to, r, n);
+void replay_until(graph *to, replay *r, int end) {
+    for (; r->done < end && !graph_failed(to); r->done++) {
+        value n = r->from->nodes[r->done];
+        if (r->needed[n->id] && !r->promised[n->id] && n->is.op != OP_INPUT)
+            r->map[n->id] = replay_node(to, r, n);
     }
+}
+
+void replay_into(graph *to, replay *r) {
+    replay_until(to, r, r->from->node_count);
 }

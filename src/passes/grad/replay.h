@@ -10,6 +10,7 @@ typedef struct replay {
     bool *needed;
     bool *promised; /* no input, but it will be given like one if it is needed */
     value *map;
+    int done; /* the nodes before this id have been copied */
 } replay;
 
 /* Needs nothing yet. Its memory belongs to `g`, and is missing if `g` has failed. */
@@ -44,6 +45,9 @@ static inline void replay_give(replay *r, value v, value given) {
 
 /* Copies the needed nodes, once those that are owed are given. Needing a host node is an error. */
 void replay_into(graph *to, replay *r);
+
+/* The same for the nodes before id `end`. A later call goes on from there. */
+void replay_until(graph *to, replay *r, int end);
 
 /* The copy of a wanted value; NULL for NULL. */
 static inline value replayed(const replay *r, value v) {

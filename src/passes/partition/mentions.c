@@ -60,8 +60,8 @@ void find_binders(const graph *g, value *binders) {
     for (int id = 0; id < g->node_count; id++) {
         value n = g->nodes[id];
         offer(g, n, node_bound_size(g->sizes, n), binders);
-        for (int i = IF_SIZE; n->is.op == OP_IF && i < n->is.attr_count; i += IF_ATTRS)
-            offer(g, n, branch_bound_size(g->sizes, n, i), binders);
+        for (int i = 0; i < n->is.attr_count; i++)
+            offer(g, n, result_bound_size(g->sizes, n, i), binders);
         for (int i = 0; n->is.op == OP_HOST && i < n->result_count; i++)
             for (int axis = 0; axis < n->results[i].rank; axis++)
                 offer(g, n, n->results[i].shape[axis], binders);
