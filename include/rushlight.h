@@ -193,6 +193,20 @@ RUSH_API rush_status rush_graph_gradients(rush_graph *g, const rush_value *outpu
                                           const rush_value *inputs, size_t input_count,
                                           rush_value *results);
 
+/* For rush_graph_batch: an input that all the examples share. */
+#define RUSH_SHARED (-1)
+
+/* A new graph that does for each example of a batch what `g` does for one, with no padding.
+ * inputs[i] is RUSH_SHARED, or has a bit for each ragged axis of that input: one whose size differs
+ * between examples. `outputs`, unless it is NULL, gets such bits for each output of `g`.
+ *
+ * Each input that is not shared, and every output, becomes its packed values and then an
+ * i64[examples + 1] of offsets for each ragged axis: the running sum of its sizes, from 0. Packed
+ * values are [rows, other axes...], where the rows are the ragged axes flattened, with the examples
+ * end to end. An example with no ragged axis has one row. */
+RUSH_API rush_status rush_graph_batch(const rush_graph *g, const int32_t *inputs,
+                                      size_t input_count, int32_t *outputs, rush_graph **result);
+
 /* ---- Describing ---- */
 
 RUSH_API rush_status rush_value_spec(rush_value v, rush_spec *result);

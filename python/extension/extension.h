@@ -72,6 +72,9 @@ PyObject *graph_object_to_dot(graph_object *self, PyObject *args);
 PyObject *graph_object_delegate(graph_object *self, PyObject *args);
 PyObject *graph_object_partition(graph_object *self, PyObject *args);
 
+/* Graph.batch. */
+PyObject *graph_object_batch(graph_object *self, PyObject *tuple);
+
 /* The module's `parse`. */
 PyObject *graph_from_text(PyObject *module, PyObject *args);
 

@@ -390,6 +390,7 @@ static PyMethodDef methods[] = {
     {"partition", (PyCFunction)graph_object_partition, METH_VARARGS, NULL},
     {"compile", (PyCFunction)graph_object_compile, METH_VARARGS, NULL},
     {"gradients", (PyCFunction)graph_object_gradients, METH_VARARGS, NULL},
+    {"batch", (PyCFunction)graph_object_batch, METH_O, NULL},
     {"gradient_targets", (PyCFunction)graph_object_gradient_targets, METH_O, NULL},
     {"gradient_sources", (PyCFunction)graph_object_gradient_sources, METH_VARARGS, NULL},
     {"node_count", (PyCFunction)graph_object_node_count, METH_NOARGS, NULL},

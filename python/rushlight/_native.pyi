@@ -101,6 +101,14 @@ class Graph:
     def set_origin(self, origin: str | None, /) -> None: ...
     def extract(self, inputs: _Ints, outputs: _Ints, keep_effects: bool, /) -> Graph:
         """Copy the part of the graph that lies between any inputs and outputs."""
+    def batch(
+        self, inputs: tuple[int | None, ...], /
+    ) -> tuple[Graph, _Ints, list[tuple[str, str | None, str]]]:
+        """Make the graph for a batch, given each input's ragged bits, or None if it is shared.
+
+        Also gives each output's ragged bits, and (operator, origin, why) for each node that runs
+        once for each example.
+        """
     def inputs(self) -> tuple[_Node, ...]: ...
     def outputs(self) -> tuple[_Node, ...]: ...
     def to_text(self, brief: bool, /) -> str: ...

@@ -21,6 +21,7 @@ void plan_nonzero(planning *p);
 void plan_guard(planning *p);
 
 void plan_wrap_index(planning *p);
+void plan_check_index(planning *p);
 void plan_take(planning *p);
 void plan_gather(planning *p);
 void plan_scatter(planning *p);

@@ -1,4 +1,4 @@
-/* Plans the operators that make or check positions: iota, wrap_index, nonzero and guard. */
+/* Plans the operators that make or check positions: iota, checks of indices, nonzero and guard. */
 #include "cpu/planners.h"
 
 #include <inttypes.h>
@@ -58,6 +58,44 @@ void plan_wrap_index(planning *p) {
     job.out = plan_result(p, RUSH_I64, NULL);
     job.elements = plan_sharing(p, layout_count(&job.out.layout), 2);
     plan_phase(p, wrap_task, &job, sizeof job, job.elements.tasks, 0);
+    plan_finish(p, &job.out);
+}
+
+typedef struct check_params {
+    view in, sizes, out;
+    int64_t width; /* of a row */
+    bool wraps;
+    sharing rows;
+} check_params;
+
+static void check_task(const void *params, int64_t task, const worker *w) {
+    const check_params job = *(const check_params *)params;
+    const int64_t *in = view_data(w, &job.in);
+    const int64_t *bounds = view_data(w, &job.sizes);
+    int64_t *out = view_data(w, &job.out);
+    item_range range = share_of(job.rows, task);
+    for (int64_t row = range.first; row < range.end; row++) {
+        int64_t size = bounds[row * job.sizes.layout.strides[0]];
+        for (int64_t i = row * job.width; i < (row + 1) * job.width; i++) {
+            int64_t index = job.wraps && in[i] < 0 && size > 0 ? in[i] + size : in[i];
+            if (index < 0 || index >= size) {
+                fail_index(w, in[i], size);
+                return;
+            }
+            out[i] = index;
+        }
+    }
+}
+
+void plan_check_index(planning *p) {
+    const step *s = p->step;
+    int64_t rows = s->result.layout.shape[0];
+    check_params job = {.sizes = s->operands[1], .wraps = s->attrs[0] != 0};
+    job.in = plan_dense(p, &s->operands[0], RUSH_I64, NULL);
+    job.out = plan_result(p, RUSH_I64, NULL);
+    job.width = rows > 0 ? layout_count(&job.out.layout) / rows : 0;
+    job.rows = plan_sharing(p, rows, 2 + 2 * (double)job.width);
+    plan_phase(p, check_task, &job, sizeof job, job.rows.tasks, 0);
     plan_finish(p, &job.out);
 }
 

@@ -26,6 +26,7 @@ static planner_fn *const operator_planners[OP_COUNT] = {
     [OP_PAD] = plan_pad,
     [OP_UPDATE] = plan_update,
     [OP_WRAP_INDEX] = plan_wrap_index,
+    [OP_CHECK_INDEX] = plan_check_index,
     [OP_TAKE] = plan_take,
     [OP_GATHER] = plan_gather,
     [OP_SCATTER] = plan_scatter,

@@ -80,6 +80,15 @@ typedef enum size_op {
     SIZE_OP_COUNT
 } size_op;
 
+/* An expression is one operator over two sizes. */
+typedef struct size_parts {
+    size_op op;
+    dim a, b;
+} size_parts;
+
+/* False for a number or a lone symbol. */
+bool size_split(const sizes *s, dim d, size_parts *parts);
+
 /* Simplifies by algebra, by the symbols' ranges and by the guards so far: a condition that these
  * settle comes back as the number 0 or 1. */
 dim size_apply(sizes *s, size_op op, dim a, dim b);
@@ -114,6 +123,10 @@ const char *sizes_guard_origin(const sizes *s, int index);
  * once they have been checked elsewhere. What they imply stays known. */
 void sizes_keep_guards_within(sizes *s, const bool *allowed);
 
+/* If the guards have replaced this symbol by a size that reads one for which allowed[i] is false,
+ * turns that round, and replaces the other. False if the size cannot be solved for it. */
+bool sizes_untie_symbol(sizes *s, int index, const bool *allowed);
+
 enum { UNBOUND = -1 };
 
 /* Evaluates with one value for each symbol, without changing the table. False if a symbol that
@@ -129,6 +142,8 @@ int size_unknown(const sizes *s, dim d, const int64_t *symbols);
 
 /* The value of that symbol at which `d` comes to `size`. False if no integer does. */
 bool size_solve(const sizes *s, dim d, const int64_t *symbols, int64_t size, int64_t *solution);
+
+bool size_reads_symbol(const sizes *s, dim d, int index);
 
 /* Sets used[i] for each symbol that `d` reads. */
 void size_mark_symbols(const sizes *s, dim d, bool *used);

@@ -18,6 +18,7 @@ static const char operands[] = "symbol n min 1 hint 8\n"
                                "%ints = input i32[n, 6]\n"
                                "%mask = input bool[n, 6]\n"
                                "%index = input i64[n, 1]\n"
+                               "%bounds = input i64[n]\n"
                                "%one = constant f32[] 1\n"
                                "%count = input i64[]\n"
                                "%yes = input bool[]\n"
@@ -56,6 +57,7 @@ static const char *const accepted[] = {
     "pad(%x, %one; 1, n, 0, 2) : f32[2*n + 1, 8]",
     "update(%x, %column; 1, 5, 1) : f32[n, 6]",
     "wrap_index(%index; z) : i64[n, 1]",
+    "check_index(%index, %bounds; 1) : i64[n, 1]",
     "take(%image, %index; 1) : f32[n, n, 1, h, 9]",
     "take(%x, %count; 0) : f32[6]",
     "gather(%x, %index; 1) : f32[n, 1]",

@@ -127,6 +127,14 @@ bool rule_wrap_index(rule *r) {
            need_at_least(r, r->attrs[0], 0, "the size");
 }
 
+bool rule_check_index(rule *r) {
+    if (!need_exact_dtype(r, 0, RUSH_I64, "the indices") || !need_rank(r, 0, 1, RANK_MAX) ||
+        !need_number(r, 0, 0, 1, "the wrapping flag"))
+        return false;
+    const type bounds = {RUSH_I64, 1, r->shape};
+    return same_type(r, operand_type(r, 1), &bounds) || reject(r, "the sizes must be %T", &bounds);
+}
+
 bool rule_take(rule *r) {
     if (!need_axis(r, 0) || !need_exact_dtype(r, 1, RUSH_I64, "the indices"))
         return false;

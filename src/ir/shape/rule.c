@@ -29,6 +29,7 @@ static const shape_rule by_operator[OP_COUNT] = {
     [OP_PAD] = {rule_pad, ANY_COUNT, 0, 0},
     [OP_UPDATE] = {rule_update, 3, 0, 0},
     [OP_WRAP_INDEX] = {rule_wrap_index, 1, 0, 0},
+    [OP_CHECK_INDEX] = {rule_check_index, 1, 0, 0},
     [OP_TAKE] = {rule_take, 1, 0, 0},
     [OP_GATHER] = {rule_gather, 1, 0, 0},
     [OP_SCATTER] = {rule_scatter, 2, 0, 0},

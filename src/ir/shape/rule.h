@@ -118,6 +118,7 @@ bool rule_concat(rule *r);
 bool rule_pad(rule *r);
 bool rule_update(rule *r);
 bool rule_wrap_index(rule *r);
+bool rule_check_index(rule *r);
 bool rule_take(rule *r);
 bool rule_gather(rule *r);
 bool rule_scatter(rule *r);

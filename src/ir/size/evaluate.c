@@ -129,6 +129,21 @@ bool size_solve(const sizes *s, dim d, const int64_t *symbols, int64_t size, int
     return true;
 }
 
+bool size_split(const sizes *s, dim d, size_parts *parts) {
+    if (dim_is_number(d) || expression_at(s, d)->op == SIZE_SYMBOL)
+        return false;
+    const expression *e = expression_at(s, d);
+    *parts = (size_parts){e->op, e->a, e->b};
+    return true;
+}
+
+bool size_reads_symbol(const sizes *s, dim d, int index) {
+    size_parts parts;
+    if (!size_split(s, d, &parts))
+        return size_symbol_index(s, d) == index;
+    return size_reads_symbol(s, parts.a, index) || size_reads_symbol(s, parts.b, index);
+}
+
 void size_mark_symbols(const sizes *s, dim d, bool *used) {
     if (dim_is_number(d))
         return;

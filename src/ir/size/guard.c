@@ -104,6 +104,30 @@ static void tie_symbol(sizes *s, const polynomial *p, int stage) {
     }
 }
 
+bool sizes_untie_symbol(sizes *s, int index, const bool *allowed) {
+    dim self = s->symbols[index].self;
+    dim tied = size_simplify(s, self);
+    int other = size_find_symbol_outside(s, tied, allowed);
+    if (other < 0)
+        return true;
+    polynomial p = polynomial_of(s, tied);
+    for (int i = 0; i < p.count && !p.lost; i++) {
+        if (p.terms[i].monomial != s->symbols[other].self)
+            continue;
+        polynomial others = polynomial_replace(s, &p, i, 0);
+        dim rest = polynomial_pack(s, &others);
+        if (size_reads_symbol(s, rest, other))
+            break;
+        s->symbols[index].replacement = self;
+        s->epoch++;
+        dim multiple = size_apply(s, SIZE_SUB, self, rest);
+        s->symbols[other].replacement = size_apply(s, SIZE_DIV, multiple, p.terms[i].coefficient);
+        s->epoch++;
+        return true;
+    }
+    return false;
+}
+
 /* A value that is ruled out at the end of a range moves that end. */
 static void exclude_zero(sizes *s, const polynomial *p, int stage) {
     polynomial negated = polynomial_scaled(s, p, -1, 0);

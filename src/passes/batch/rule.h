@@ -62,7 +62,7 @@ value batch_sizes(batcher *b, dim size);
 
 /* Makes a symbol ragged, with these i64[B] values in `b`. It checks nothing: after each node the
  * driver checks the ranges and the requirements of the symbols that the node binds. */
-void batch_set_symbol(batcher *b, int index, value sizes);
+void batch_set_symbol(batcher *b, int index, value each);
 
 /* The values of a ragged symbol, or NULL if it has none in `b`. */
 value batch_symbol(batcher *b, int index);
@@ -70,8 +70,8 @@ value batch_symbol(batcher *b, int index);
 /* A new run-time symbol, bound now to an i64 tensor of one element. It cuts a segment. */
 dim batch_bind_count(batcher *b, value count);
 
-/* Row spaces (rows.c). Each example has `size` rows, ragged or not, and the examples lie end to
- * end. All of these are cached. */
+/* Row spaces (rows.c, totals.c). Each example has `size` rows, ragged or not, and the examples lie
+ * end to end. All of these are cached. */
 
 /* How many rows one example of this type has: the product of its ragged sizes. */
 dim batch_row_size(const batcher *b, type t);
@@ -92,6 +92,9 @@ value batch_positions(batcher *b, dim size);
 
 /* [B, ...] to [total, ...]: each example's entry, once for each of its rows. */
 value batch_repeat(batcher *b, value each, dim size);
+
+/* A size's value in the example of each row of another: i64[total], or a scalar if it is shared. */
+value batch_size_by_row(batcher *b, dim size, dim rows);
 
 /* For the rows of a row-major `shape`, i64[total]: each one's coordinate along `axis`. */
 value batch_coordinate(batcher *b, int rank, const dim *shape, int axis);
@@ -144,9 +147,9 @@ void batch_node(batcher *b, value n, const batched *in, batched *out);
 /* Whether `n` or one of its regions reads a ragged size or draws random numbers. */
 bool batch_node_varies(const batcher *b, value n);
 
-/* A batcher of `count` examples for `to`, a new region of outer->to. Regions are closed, so it knows
- * no ragged symbol and no total until batch_set_symbol and batch_set_total tell it. After a failure
- * this gives `outer`, as batch_subset does. */
+/* A batcher of `count` examples for `to`, a new region of outer->to. Regions are closed, so it
+ * knows no ragged symbol and no total until batch_set_symbol and batch_set_total tell it. After a
+ * failure this gives `outer`, as batch_subset does. */
 batcher *batch_enter(batcher *outer, graph *to, dim count);
 
 /* The numbers, ascending, of the ragged symbols that have values in `b` and that batching the

@@ -74,6 +74,7 @@ static const gradient_rule rules[OP_COUNT] = {
     [OP_PAD] = {.apply = grad_pad},
     [OP_UPDATE] = {.apply = grad_update},
     [OP_WRAP_INDEX] = {.apply = grad_none},
+    [OP_CHECK_INDEX] = {.apply = grad_none},
     [OP_TAKE] = {.apply = grad_take},
     [OP_GATHER] = {.apply = grad_gather},
     [OP_SCATTER] = {.apply = grad_scatter},

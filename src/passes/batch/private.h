@@ -1,0 +1,66 @@
+/* The state of the batching pass, which the rules reach only through rule.h. */
+#ifndef RUSH_PASSES_BATCH_PRIVATE_H
+#define RUSH_PASSES_BATCH_PRIVATE_H
+
+#include "passes/batch/rule.h"
+
+typedef struct batch_pass {
+    arena memory;
+    int symbol_count, guard_count; /* of the original graph */
+    bool shared[SYMBOLS_MAX];      /* by symbol: it is not ragged */
+    bool bound_once[SYMBOLS_MAX]; /* by symbol: a node of the new graph binds it for all examples */
+    const char *why;              /* the latest rule declined */
+    int64_t next_check;
+    batch_note *notes;
+    batch_check *checks;
+    size_t note_count, note_capacity, check_count, check_capacity;
+} batch_pass;
+
+/* What has been made so far for one size. A missing value is NULL. */
+typedef struct row_space {
+    struct row_space *next;
+    dim size, total;
+    bool has_total;
+    value sizes, offsets, starts, examples, positions;
+} row_space;
+
+typedef struct batch_scope {
+    value *symbols; /* by original symbol: its i64[B] values, if it is ragged */
+    bool *known;    /* by original symbol: it has a value at this point, ragged or not */
+    row_space *spaces;
+    row_space spare; /* stands in once memory has run out */
+    batcher *whole;  /* of a subset, with the indices of its examples there */
+    value indices;
+} batch_scope;
+
+/* NULL, with the error remembered, if memory ran out. */
+batcher *batcher_create(batch_pass *pass, graph *to, dim count);
+
+/* Finds or adds the entry. */
+row_space *batch_space(batcher *b, dim size);
+
+/* Whether `size`, as it is written, reads a ragged symbol. */
+bool batch_reads_ragged(const batcher *b, dim size);
+
+/* The i64 values of `size` as it is written, with no help from the guards: a scalar if it reads no
+ * ragged symbol, and else [B]. */
+value batch_evaluate(batcher *b, dim size);
+
+/* The total, if it needs no new symbol. */
+bool batch_find_total(batcher *b, dim size, dim *total);
+
+/* Notes that a symbol has just got its value, and checks what can now be checked. */
+void batch_check_symbol(batcher *b, int index);
+
+/* Checks the ranges and requirements that read no run-time symbol. */
+void batch_check_given_symbols(batcher *b);
+
+/* Whether a requirement reads both this symbol and a ragged one. */
+bool batch_symbol_meets_ragged(const batcher *b, int index);
+
+/* Adds the new graph's inputs, checks them, and fills `values` with one for each old input. Gives
+ * the batcher of all the examples, or NULL with the error remembered. */
+batcher *batch_begin(batch_pass *pass, graph *to, const graph *from, const batch_input *inputs,
+                     batched *values);
+
+#endif

@@ -1,0 +1,62 @@
+/* Which batching rule each operator has. */
+#include "passes/batch/rules.h"
+
+/* The walk gives inputs and results their values, constants are shared, and nothing is fused yet.
+ */
+static bool batch_never(batcher *b, value n, const batched *in, batched *out) {
+    (void)in;
+    (void)out;
+    graph_fail(b->to, RUSH_INVALID, "batch: %s is not batched by a rule", op_table[n->is.op].name);
+    return true;
+}
+
+static batch_rule *const by_family[FAMILY_COUNT] = {
+    [FAMILY_ELEMENTWISE] = batch_elementwise,
+};
+
+static batch_rule *const by_operator[OP_COUNT] = {
+    [OP_INPUT] = batch_never,
+    [OP_CONSTANT] = batch_never,
+    [OP_IOTA] = batch_iota,
+    [OP_DETACH] = batch_detach,
+
+    [OP_SUM] = batch_reduce,
+    [OP_PROD] = batch_reduce,
+    [OP_AMAX] = batch_reduce,
+    [OP_AMIN] = batch_reduce,
+    [OP_ARGMAX] = batch_arg_reduce,
+    [OP_ARGMIN] = batch_arg_reduce,
+    [OP_CUMSUM] = batch_scan,
+    [OP_CUMPROD] = batch_scan,
+
+    [OP_RESHAPE] = batch_reshape,
+    [OP_PERMUTE] = batch_permute,
+    [OP_EXPAND] = batch_expand,
+    [OP_SLICE] = batch_slice,
+
+    [OP_CONCAT] = batch_concat,
+    [OP_PAD] = batch_pad,
+    [OP_UPDATE] = batch_update,
+    [OP_WRAP_INDEX] = batch_wrap_index,
+    [OP_CHECK_INDEX] = batch_check_index,
+    [OP_TAKE] = batch_take,
+    [OP_GATHER] = batch_gather,
+    [OP_SCATTER] = batch_scatter,
+    [OP_NONZERO] = batch_nonzero,
+
+    [OP_ARGSORT] = batch_argsort,
+    [OP_NMS] = batch_nms,
+
+    [OP_UNIFORM] = batch_random,
+    [OP_NORMAL] = batch_random,
+
+    [OP_GUARD] = batch_guard,
+    [OP_BIND] = batch_bind,
+    [OP_RESULT] = batch_never,
+    [OP_FUSED] = batch_never,
+    [OP_BYPRODUCT] = batch_never,
+};
+
+batch_rule *batch_rule_for(opcode op) {
+    return by_operator[op] ? by_operator[op] : by_family[op_table[op].family];
+}

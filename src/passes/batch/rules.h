@@ -1,0 +1,23 @@
+/* The batching rules, by the file that holds them. */
+#ifndef RUSH_PASSES_BATCH_RULES_H
+#define RUSH_PASSES_BATCH_RULES_H
+
+#include "passes/batch/rule.h"
+
+/* elementwise.c */
+batch_rule batch_iota, batch_elementwise, batch_detach, batch_random, batch_guard, batch_bind;
+
+/* views.c */
+batch_rule batch_reshape, batch_permute, batch_expand;
+
+/* indices.c */
+batch_rule batch_slice, batch_wrap_index, batch_check_index, batch_take;
+batch_rule batch_gather, batch_scatter;
+
+/* assemble.c */
+batch_rule batch_concat, batch_pad, batch_update;
+
+/* reduce.c */
+batch_rule batch_reduce, batch_arg_reduce, batch_scan, batch_nonzero, batch_argsort, batch_nms;
+
+#endif
