@@ -1,6 +1,5 @@
 """`torch.cond` and `torch.while_loop` as regions, against the plain Python that they stand for."""
 
-import contextlib
 import copy
 import subprocess
 import sys
@@ -11,45 +10,14 @@ import pytest
 import torch
 from torch import cond as choose
 from torch import nn
+from torch import while_loop as repeat
 from torch.export import Dim
 
 import rushlight
 from checks import assert_same, count, left_to_pytorch
+from plain_control import check, eager, plain_cond, plain_loop
 
 ROWS = {"x": {0: Dim("rows", min=1)}}
-
-
-def _plain_cond(pred, true_fn, false_fn, operands=()):
-    return true_fn(*operands) if pred else false_fn(*operands)
-
-
-def _plain_loop(cond_fn, body_fn, carried):
-    while cond_fn(*carried):
-        carried = body_fn(*carried)
-    return tuple(carried)
-
-
-@contextlib.contextmanager
-def plain_python():
-    """What PyTorch says that the two are equivalent to. Its own would start Dynamo."""
-    with (
-        mock.patch.multiple(torch, cond=_plain_cond, while_loop=_plain_loop),
-        mock.patch.dict(globals(), choose=_plain_cond),
-    ):
-        yield
-
-
-def eager(function, *args):
-    with plain_python():
-        return function(*args)
-
-
-def check(fast, function, *calls):
-    for call in calls:
-        args = call if isinstance(call, tuple) else (call,)
-        ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
-        assert_same(fast(*ours), eager(function, *theirs))
-        assert_same(ours, theirs)
 
 
 def check_traced(function, *calls, **options):
@@ -82,7 +50,7 @@ class Gated(nn.Module):
 
 
 def simple(x):
-    return choose(x.sum() > 0, torch.sin, lambda x: x * 2, (x,))
+    return torch.cond(x.sum() > 0, torch.sin, lambda x: x * 2, (x,))
 
 
 def nested(x):
@@ -233,14 +201,24 @@ def test_the_operators_of_exported_graphs_become_regions():
     calls = signs(3, 4)
     with mock.patch.multiple(
         torch.ops.higher_order,
-        cond=_plain_cond,
-        while_loop=lambda test, step, carried, more: _plain_loop(
+        cond=plain_cond,
+        while_loop=lambda test, step, carried, more: plain_loop(
             lambda *c: test(*c, *more), lambda *c: step(*c, *more), carried
         ),
     ):
         expected = [as_exported(x) for x in calls]
     for fast in (rushlight.trace(as_exported, calls[0]), rushlight.compile(as_exported)):
         assert_same([fast(x) for x in calls], expected)
+
+
+def test_the_functions_may_be_imported_under_any_name():
+    def function(x):
+        y = choose(x.shape[0] > 2, torch.sin, torch.cos, (x,))
+        return repeat(lambda y: y.sum() < 9, lambda y: (y + 9,), (y,))[0]
+
+    traced = rushlight.trace(function, torch.ones(3), dynamic_shapes=ROWS)
+    assert_same(traced(torch.zeros(3)), torch.full((3,), 9.0))
+    assert_same(traced(torch.zeros(2)), torch.full((2,), 10.0))
 
 
 def test_a_python_condition_takes_one_branch():
@@ -446,6 +424,25 @@ def test_compile_repeats_the_effects_of_the_taken_branch_alone():
     assert seen == {"true": 0}
     fast(positive)
     assert seen == {"true": 1}
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_regions_lie_between_hooks_and_guards(freeze):
+    """A guard that fails in a later leg has the earlier ones taken again, with nothing computed."""
+    model = nn.Sequential(Gated(), nn.Identity())
+    model[1].register_forward_hook(lambda _, __, y: y * 2)
+
+    def function(x):
+        steps, total = counted(x)
+        y = model(halving(x)[1] + uneven_native(x).mean())
+        return (y + steps if x[0, 0] > 0 else y - total.sum()), halving(y)
+
+    fast = rushlight.compile(function, fullgraph=True, freeze=freeze)
+    check(fast, function, *signs(3, 4), *signs(3, 4), *signs(5, 4))
+
+
+def uneven_native(x):
+    return torch.cond(x[0, 1] > 0.5, lambda: x[1:] * 2, lambda: torch.cat([x, x]))
 
 
 def _escaping(x):

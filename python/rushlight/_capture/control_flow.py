@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _COND, _WHILE_LOOP = torch.cond.__code__, torch.while_loop.__code__
 
-# What runs the graph of an exported program.
+# What runs the graph of an exported program, each node from a frame of its own.
 _INTERPRETER = "rushlight._backend.interpreter"
 
 _WRITES = (
@@ -45,7 +45,7 @@ def keeps_test(recorder: Recorder | None, frame: FrameType) -> bool:
     names, entries = frame.f_code.co_names, frame.f_globals
     return (
         "cond" in names
-        or entries.get("__name__") == _INTERPRETER
+        or (frame.f_back is not None and frame.f_back.f_globals.get("__name__") == _INTERPRETER)
         or any(entries.get(name) is torch.cond for name in names)
     )
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def isolating(recorder: Recorder, scope: Scope, test: Int | None) -> Iterator[None]:
-    """Surrounds the recording of a branch of a trace. `test` is its condition, if that is a size."""
+    """Surrounds the recording of a branch. `test` is its condition, if that is a size."""
     tape = recorder.tape
     wrappers = [w for w in tape.live_wrappers() if not is_static(w._traced.shape)]
     if not (wrappers and tape.is_closed):
