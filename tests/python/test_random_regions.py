@@ -29,8 +29,14 @@ STEPS = (
 
 def program(rng, depth):
     """A function of a list of tensors, any of which its regions may close over."""
-    kind = rng.choice(["step", "chain", "cond", "uneven", "loop", "counted", "grad"] if depth else ["step"])
-    picks, step, threshold = [rng.randrange(9) for _ in range(2)], rng.choice(STEPS), rng.random() - 0.3
+    kind = rng.choice(
+        ["step", "chain", "cond", "uneven", "loop", "counted", "grad"] if depth else ["step"]
+    )
+    picks, step, threshold = (
+        [rng.randrange(9) for _ in range(2)],
+        rng.choice(STEPS),
+        rng.random() - 0.3,
+    )
     first, second = (program(rng, depth - 1) if depth else None for _ in range(2))
 
     def run(known):

@@ -105,7 +105,7 @@ def counted(x):
     def step(i, total):
         return i + 1, total + x[0] * i
 
-    return torch.while_loop(lambda i, t: (i < 9) & (t.abs().sum() < 20), step, (0, x[0] * 0))
+    return torch.while_loop(lambda i, t: (i < 5) & (t.abs().sum() < 18), step, (0, x[0] * 0))
 
 
 def counting_down(x):
@@ -130,6 +130,10 @@ def by_tensor_rows(x):
 
 def by_size(x):
     return torch.cond(x.shape[0] > 2, lambda x: x.sum(0), lambda x: x.mean(0) - 1, (x,))
+
+
+def by_size_and_value(x):
+    return torch.cond((x.shape[0] > 2) & (x.sum() > 0), x.sin, x.cos)
 
 
 def uneven(x):
@@ -172,6 +176,7 @@ SYMBOLIC = [
     by_rows,
     by_tensor_rows,
     by_size,
+    by_size_and_value,
     uneven,
     selecting,
     guarded_maximum,

@@ -202,10 +202,18 @@ class Recorder(TorchDispatchMode):
             return self._lift(args[0])
         if func is _DETACH and self.trace(args[0]).needs_grad:
             return self.pause(Pause("detach_", func), [args[0]])
+        if args[1:] and type(args[1]) is torch.SymBool:
+            args = (args[0], self._as_operand(func, args[1]), *args[2:])
         result = self._record(func, args, kwargs)
         if not (self._on_trial or self.handover):
             self._settle(func, result)
         return result
+
+    def _as_operand(self, func: Any, test: torch.SymBool) -> Any:
+        """A test of sizes that meets a tensor, as in `(i < n) & go`, needs no guard."""
+        if str(func._schema.arguments[1].type) not in ("number", "Tensor"):
+            return test
+        return Wrapper.of(Traced.new(self.tape, regions.condition_of(self, test)))
 
     def _check_forward_mode(self, func: Any, tensors: list[torch.Tensor]) -> None:
         """It is recorded by way of reverse mode, which would stop here."""
@@ -400,8 +408,6 @@ class Recorder(TorchDispatchMode):
                 tensors.append(leaf)
                 operands.append(traced)
                 return traced if row.takes_tensors else traced.value
-            if type(leaf) is torch.SymBool and self.defers_tests and not row.takes_tensors:
-                return regions.condition_of(self, leaf)
             if isinstance(leaf, SYMBOLIC_TYPES):
                 number = from_torch(leaf)
                 return float(number) if isinstance(number, Real) and not row.takes_reals else number

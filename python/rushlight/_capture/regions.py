@@ -30,6 +30,10 @@ from rushlight._ir.values import Value, dims
 if TYPE_CHECKING:
     from rushlight._capture.recorder import Recorder
 
+_PYTHON_TESTS = (
+    "A loop's body is recorded once, so Python's own tests in it must give the same answer in each "
+    "iteration. Use torch.cond in place of `if`, and `&` and `|` in place of `and` and `or`."
+)
 _CARRIED = "a loop writes in place to a tensor that it carries; clone that first"
 
 
@@ -417,8 +421,11 @@ def _end_loop(
             slot.item if isinstance(slot, _Constant) else slot.holding(tape, next(remaining))
             for slot in slots
         ]
-    except Error:  # it was run to find an int, and may hold only for that int's first value
+    except (
+        Error
+    ) as error:  # it was run to find an int, and may hold only for that int's first value
         if tape.is_closed:
+            error.add_note(_PYTHON_TESTS)
             raise
         tape.lessons.unrolled |= {scope.origin}
         raise Restart from None
