@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 import rushlight
 from checks import assert_same, left_to_pytorch
-from size_cases import CASES
+from size_cases import CASES, LAYERS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(does not cover|degrees of freedom)")
 
@@ -105,3 +105,12 @@ def test_a_size_that_does_make_a_difference_stays_guarded(function):
     )
     with pytest.raises(rushlight.Error, match="break the condition"):
         traced(torch.randn(1, 4))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_traced_encoder_keeps_the_fast_path_that_zeroes_padded_rows():
+    encoder = torch.nn.TransformerEncoder(LAYERS.encoder, 1).eval()
+    padding = torch.tensor([[False, False, True], [False, False, False]])
+    given = {"src": torch.randn(2, 3, 4), "src_key_padding_mask": padding}
+    assert not encoder(**given)[padding].any()
+    assert_same(rushlight.trace(encoder, given)(**given), encoder(**given))

@@ -156,3 +156,8 @@ def test_no_gradient_flows_through_a_number():
     x = torch.tensor([1.0, 3.0], requires_grad=True)
     traced = rushlight.trace(lambda x: x * x.sum().item(), x)
     assert torch.autograd.grad(traced(x * 2).sum(), x)[0].tolist() == [16, 16]
+
+
+def test_tracing_leaves_tensors_as_they_were_to_python():
+    rushlight.trace(lambda x: x[0], torch.ones(2))
+    assert torch.tensor([torch.tensor(1), torch.tensor(2)]).tolist() == [1, 2]

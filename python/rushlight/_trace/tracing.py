@@ -32,6 +32,7 @@ from rushlight._trace.results import Results
 from rushlight._trace.shapes import Symbols
 from rushlight._trace.stand_ins import stand_ins
 from rushlight._trace.tracer import Tracer
+from rushlight._trace.unpinning import Unpinning
 
 
 class Recorded(NamedTuple):
@@ -113,7 +114,7 @@ class _Attempt:
         args, kwargs = examples.call(named)
         try:
             tracer.origins.outermost = sys._getframe()
-            with self._environment.inside():
+            with Unpinning(tracer), self._environment.inside():
                 return self._function(*args, **kwargs)
         except Exception:
             if not (tracer.refusal or tracer.restart):

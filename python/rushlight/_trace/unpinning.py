@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from rushlight._capture.kinds import is_library
 from rushlight._capture.patches import Change, diverted
@@ -18,22 +19,13 @@ if TYPE_CHECKING:
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 _BASIC_INDICES = (int, slice, type(None), type(...))
+_PLAIN = (torch.Tensor, torch.nn.Parameter, Wrapper)
 _SEQUENCES = (list, tuple, torch.Size)
 _KINDS = {bool: 0, int: 1, torch.SymInt: 1, float: 2, torch.SymFloat: 2}
 
 
 def _is_count(tensor: Any) -> bool:
     return type(tensor) is Wrapper and tensor.dim() == 0 and tensor.dtype in _INTEGERS
-
-
-def _replacing(owner: Any, name: str, stand_in: Callable[..., Any]) -> Change:
-    """In a trace, `stand_in` is called, with the function that it stands in for first."""
-    original = getattr(owner, name)
-
-    def recorded(_recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
-        return stand_in(original, *args, **kwargs)
-
-    return owner, name, diverted(original, recorded)
 
 
 def _with_sizes(index: Any) -> Any:
@@ -138,12 +130,38 @@ def _is_tracing(_recorder: Recorder) -> bool:
     return holds_sizes and not is_library(asker.f_globals.get("__name__"))
 
 
+# Each is called with the function that it stands in for first.
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    torch.Tensor.__getitem__: _get_item,
+    torch.Tensor.__setitem__: _set_item,
+    torch.tensor: _tensor,
+    torch.as_tensor: _tensor,
+    torch.linspace: _linspace,
+    torch.triu_indices: _triangle_indices(torch.triu),
+    torch.tril_indices: _triangle_indices(torch.tril),
+}
+
+
+class Unpinning(TorchFunctionMode):
+    """Not a patch, since replacing `__getitem__` would make tensors sequences for good."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._watcher = recorder.watcher
+
+    def __torch_function__(
+        self, func: Any, _types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        handler = None if self._watcher.paused else _HANDLERS.get(func)
+        return handler(func, *args, **kwargs or {}) if handler else func(*args, **kwargs or {})
+
+
+def _has_own_torch_function(_recorder: Recorder, arguments: Any) -> bool:
+    """The transformer layers leave their fast path under a mode, and then give other results."""
+    return any(isinstance(each, torch.Tensor) and type(each) not in _PLAIN for each in arguments)
+
+
 def stand_ins() -> Iterator[Change]:
-    yield _replacing(torch.Tensor, "__getitem__", _get_item)
-    yield _replacing(torch.Tensor, "__setitem__", _set_item)
     yield torch.jit, "is_tracing", diverted(torch.jit.is_tracing, _is_tracing)
-    yield _replacing(torch, "tensor", _tensor)
-    yield _replacing(torch, "as_tensor", _tensor)
-    yield _replacing(torch, "linspace", _linspace)
-    yield _replacing(torch, "triu_indices", _triangle_indices(torch.triu))
-    yield _replacing(torch, "tril_indices", _triangle_indices(torch.tril))
+    overridden = diverted(torch.overrides.has_torch_function, _has_own_torch_function)
+    yield torch.overrides, "has_torch_function", overridden
