@@ -15,10 +15,7 @@ typedef struct enclosure {
 } enclosure;
 
 static void *scratch_list(enclosure *e, int count, size_t size) {
-    void *list = arena_new(&e->scratch, (size_t)count, size);
-    if (!list)
-        graph_fail(e->graph, RUSH_NO_MEMORY, "%s", status_message());
-    return list;
+    return graph_scratch(e->graph, &e->scratch, (size_t)count, size);
 }
 
 static bool is_among(value v, const value *values, int count) {

@@ -95,11 +95,15 @@ static value fail_for_memory(graph *g) {
     return graph_fail(g, RUSH_NO_MEMORY, "%s", status_message());
 }
 
-void *graph_alloc(graph *g, size_t count, size_t size) {
-    void *block = arena_new(&g->builder->family->memory, count, size);
+void *graph_scratch(graph *g, arena *scratch, size_t count, size_t size) {
+    void *block = arena_new(scratch, count, size);
     if (!block)
         fail_for_memory(g);
     return block;
+}
+
+void *graph_alloc(graph *g, size_t count, size_t size) {
+    return graph_scratch(g, &g->builder->family->memory, count, size);
 }
 
 void *graph_keep(graph *g, const void *source, size_t count, size_t size) {

@@ -19,10 +19,7 @@ typedef struct translation {
 } translation;
 
 static void *scratch_list(translation *t, int count, size_t size) {
-    void *list = arena_new(&t->scratch, (size_t)count, size);
-    if (!list)
-        graph_fail(t->graph, RUSH_NO_MEMORY, "%s", status_message());
-    return list;
+    return graph_scratch(t->graph, &t->scratch, (size_t)count, size);
 }
 
 static dim apply(const translation *t, size_op op, dim a, dim b) {

@@ -27,4 +27,7 @@ void graph_set_deliveries(graph *g, const delivery *deliveries);
 /* Zeroed memory that lives as long as `g`. NULL, with the error remembered, if there is none. */
 void *graph_alloc(graph *g, size_t count, size_t size);
 
+/* The same, but from an arena of the caller's. */
+void *graph_scratch(graph *g, arena *scratch, size_t count, size_t size);
+
 #endif

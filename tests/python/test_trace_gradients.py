@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.export import Dim
 
 import rushlight
-from checks import assert_same, count, left_to_pytorch
+from checks import assert_same, check_call, count, left_to_pytorch
 
 ROWS = ({0: Dim("rows", min=1)},)
 
@@ -260,6 +260,18 @@ def test_gradients_by_weights(is_trained):
     assert_same(traced(x), function(x))
 
 
+@pytest.mark.usefixtures("gradients_on")
+def test_a_weight_has_one_gradient_across_an_untracked_write():
+    def function(weight):
+        before = weight.sum()
+        with torch.no_grad():
+            weight.mul_(2)
+        return grad(before + energy(weight), weight)
+
+    x = sample(2, 3).requires_grad_()
+    check_call(rushlight.trace(function, x), function, x)
+
+
 class Cube(torch.autograd.Function):
     """Its backward is not that of its forward, and reads both an input and an output."""
 
@@ -342,6 +354,11 @@ def in_branch(inner):
     return lambda x: torch.cond(x.sum() > 0, inner, torch.sin, (x,))
 
 
+def across_iterations(x):
+    x = x.detach().requires_grad_()
+    return torch.while_loop(lambda y: y.sum() < 9, lambda y: (grad(energy(y * x), x)[0],), (x * 2,))
+
+
 def without_gradient(x):
     with torch.no_grad():
         return x * 2
@@ -355,6 +372,7 @@ def without_gradient(x):
         (slope_of(torch.sinc), "aten::sinc"),
         (slope_of(in_branch(Reversed.apply)), "Function Reversed"),
         (slope_of(Once.apply, 2), "once-differentiable backward"),
+        (across_iterations, "earlier iterations"),
         (slope_of(hooked), "register_hook"),
         (slope_of(with_backward_hook), "backward hook of"),
         (lambda x: FORCES(x) + func.grad(lambda y: y.lgamma().sum())(x), "aten::lgamma"),

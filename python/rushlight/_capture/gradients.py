@@ -12,7 +12,7 @@ import torch.utils.checkpoint
 from rushlight._capture.legs import Pause, call_with
 from rushlight._capture.modes import records_gradients
 from rushlight._capture.origins import within
-from rushlight._capture.signals import NeedsLoop
+from rushlight._capture.signals import NeedsLoop, Refusal
 from rushlight._capture.traced import Traced
 from rushlight._capture.wrapper import Wrapper
 from rushlight._errors import Error, UnsupportedError
@@ -185,6 +185,7 @@ class _Walk:
 
     def finish(self) -> list[torch.Tensor | None]:
         self._check_barriers()
+        self._check_loops()
         found = iter(self._gradients([value for values in self._values for value in values]))
         parts = [[part for _ in values if (part := next(found))] for values in self._values]
         sums = [functools.reduce(Value.__add__, each) if each else None for each in parts]
@@ -211,6 +212,20 @@ class _Walk:
                     f"a gradient{within(tape.origin)}, would pass through {reason}, whose backward "
                     "pass a graph cannot hold"
                 )
+
+    def _check_loops(self) -> None:
+        """A loop's body cannot see how its carried values came from a tensor outside it."""
+        tape = self._tape
+        for scope in tape.scopes:
+            carried = [value for value in scope.parameters if value in tape.variables]
+            is_outer = any(t.whole_input or t.value.id < scope.first for t in self._targets)
+            if carried and is_outer:
+                reached = tape.native.gradient_targets(tuple(end.id for end, _ in self.seeded))
+                if any(reached[value.id] for value in carried):
+                    raise Refusal(
+                        "a gradient in a loop's body would pass back through earlier iterations; "
+                        "detach the carried values, or use torch.func.grad"
+                    )
 
     def _passes_through(self, value: Value) -> bool:
         """The gradient of a value itself only arrives there."""

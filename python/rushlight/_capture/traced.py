@@ -415,6 +415,9 @@ class Traced:
         if self.unresized is not None:
             return self.unresized.gradient_targets()
         value, last = self.value, self.steps[-1] if self.steps else None
+        found = self.whole_input
+        if found and found.node and not found.is_tracked:  # whatever has been written to it since
+            return [found.node]
         return list(last.values.values()) if type(last) is Variable else [value]
 
     def unversioned(self) -> Traced:

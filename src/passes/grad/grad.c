@@ -20,10 +20,7 @@ typedef struct walk {
 } walk;
 
 static void *walk_alloc(walk *w, int count, size_t size) {
-    void *memory = arena_new(&w->scratch, (size_t)count, size);
-    if (!memory)
-        graph_fail(w->graph, RUSH_NO_MEMORY, "%s", status_message());
-    return memory;
+    return graph_scratch(w->graph, &w->scratch, (size_t)count, size);
 }
 
 static bool wants(const walk *w, value n, int operand) {
