@@ -216,6 +216,18 @@ def test_the_operators_of_exported_graphs_become_regions():
         assert_same([fast(x) for x in calls], expected)
 
 
+class Exportable(nn.Module):
+    def forward(self, x):
+        y = torch.cond(x.shape[0] > 3, lambda x: x[1:] + 1, lambda x: x - 1, (x,))
+        return torch.while_loop(lambda i, _: i < x.shape[0], lambda i, y: (i + 1, y + i), (0, y))[1]
+
+
+def test_an_exported_program_keeps_its_tests_of_sizes_open():
+    model, sizes = Exportable(), ({0: Dim("rows", min=3)},)
+    engine = rushlight.lower(torch.export.export(model, (torch.ones(5),), dynamic_shapes=sizes))
+    check(engine, model, torch.rand(3), torch.rand(6))
+
+
 def test_the_functions_may_be_imported_under_any_name():
     def function(x):
         y = choose(x.shape[0] > 2, torch.sin, torch.cos, (x,))
