@@ -171,3 +171,15 @@ def test_a_trace_trains():
             module(x).backward()
             found.append(gradients(model))
         assert_same(*found)
+
+
+@pytest.mark.usefixtures("gradients_on")
+def test_a_gradient_through_a_tensor_computed_before_the_trace_is_an_error():
+    weight = torch.ones(3, requires_grad=True)
+    doubled = weight * 2
+
+    def f(x):
+        return torch.autograd.grad((x * weight * doubled).sum(), weight)
+
+    with pytest.raises(rushlight.Error, match="doubled, which was computed before"):
+        rushlight.trace(f, torch.ones(3))

@@ -122,13 +122,30 @@ def _obstacle(
     if not all(traced.needs_grad for traced in targets):
         return "one of the differentiated Tensors does not require grad"
     if recorder.tape.is_closed:
-        hooked = [
-            f.source.path for t in targets if (f := t.whole_input) and f.tensor._backward_hooks
-        ]
-        return f"a graph cannot hold the backward hook of {hooked[0]}" if hooked else None
+        return _obstacle_in_trace(recorder, outputs, targets)
     for traced in (*map(recorder.trace, (*outputs, *seeds)), *targets):
         _ = traced.value  # so that the leg's inputs are all known
     return None if _stays_in_leg(recorder, targets) else "a path leaves this leg"
+
+
+def _obstacle_in_trace(
+    recorder: Recorder, outputs: Sequence[torch.Tensor], targets: Sequence[Traced]
+) -> str | None:
+    older = [found for traced in targets if (found := traced.whole_input)]
+    if hooked := [found for found in older if found.tensor._backward_hooks]:
+        return f"a graph cannot hold the backward hook of {hooked[0].source.path}"
+    if all(found.source.is_argument for found in older):
+        return None
+    ends = tuple(recorder.trace(output).value.id for output in outputs)
+    reached = recorder.tape.native.gradient_targets(ends)
+    for found in recorder.inputs.read():
+        is_passed = older != [found] and reached[found.operand().value.id]
+        if is_passed and found.needs_grad and not found.tensor.is_leaf:
+            return (
+                f"a gradient would pass through {found.source.path}, which was computed before "
+                "the trace began; detach it, or compute it inside the function"
+            )
+    return None
 
 
 def backpropagate(
