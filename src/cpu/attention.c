@@ -2,8 +2,10 @@
  * keeping for each query a running softmax, so that the scores never leave the cache. */
 #include "cpu/attention.h"
 
+#include "cpu/attention_segments.h"
 #include "cpu/dense.h"
 #include "cpu/wide.h"
+#include "cpu/workload.h"
 
 #include <math.h>
 #include <string.h>
@@ -286,14 +288,34 @@ static void fold_heads(view *v, int64_t groups) {
     l->strides[1] *= l->shape[2];
 }
 
+/* The choices that the sizes alone decide. */
+static void choose_route(const dense_kernels *k, attention *a) {
+    if (a->y.layout.shape[2] == 1 && !a->in.causal) {
+        const int64_t groups = a->in.k.layout.shape[1];
+        fold_heads(&a->in.q, groups);
+        fold_heads(&a->y, groups);
+        if (a->in.masked)
+            fold_heads(&a->in.mask, groups);
+        if (a->in.drops)
+            fold_heads(&a->in.kept, groups);
+    }
+    a->packs = a->y.layout.shape[2] > k->tile_rows;
+    const int64_t keys = larger_of(1, a->in.k.layout.shape[2]);
+    a->block_keys = round_up(piece_count(keys, piece_count(keys, BLOCK_KEYS)), k->tile_columns);
+}
+
+/* Roughly, for one query and one key. */
+static double pair_cycles(const dense_kernels *k, const attention_operands *in) {
+    return (double)(in->q.layout.shape[3] + in->v.layout.shape[3] + 32) / (double)(2 * k->lanes);
+}
+
 static void choose_blocks(const planning *p, attention *a) {
     const int64_t *shape = a->y.layout.shape;
     const int64_t heads = shape[0] * shape[1];
     const int64_t keys = larger_of(1, a->in.k.layout.shape[2]);
     const int64_t strips = piece_count(shape[2], STRIP_QUERIES);
     const double strip_cycles = (double)smaller_of(shape[2] + 2, STRIP_QUERIES) * (double)keys *
-                                (double)(a->in.q.layout.shape[3] + shape[3] + 32) /
-                                (double)(2 * p->kernels->dense->lanes);
+                                pair_cycles(p->kernels->dense, &a->in);
     const int64_t wanted = plan_task_count(p, heads * strips, strip_cycles);
     a->query_blocks = piece_count(shape[2], BLOCK_QUERIES);
     if (wanted > 1 && heads % p->threads != 0)
@@ -301,8 +323,6 @@ static void choose_blocks(const planning *p, attention *a) {
             strips, larger_of(a->query_blocks, piece_count(4 * (int64_t)p->threads, heads)));
     a->blocks = heads * a->query_blocks;
     a->tasks = wanted > 1 ? smaller_of(a->blocks, TASKS_PER_THREAD_MAX * (int64_t)p->threads) : 1;
-    a->block_keys =
-        round_up(piece_count(keys, piece_count(keys, BLOCK_KEYS)), p->kernels->dense->tile_columns);
 }
 
 /* Returns the bytes that a task needs. */
@@ -325,23 +345,73 @@ void plan_attention(planning *p) {
         return;
     }
     attention a = {.in = plan_attention_operands(p, 0)};
-    const int64_t *shape = s->result.layout.shape;
     const bool direct = has_rows(&s->result.layout, RUSH_F32);
     const view y = direct ? s->result : plan_result(p, RUSH_F32, NULL);
     a.y = y;
-    if (shape[2] == 1 && !a.in.causal) {
-        const int64_t groups = a.in.k.layout.shape[1];
-        fold_heads(&a.in.q, groups);
-        fold_heads(&a.y, groups);
-        if (a.in.masked)
-            fold_heads(&a.in.mask, groups);
-        if (a.in.drops)
-            fold_heads(&a.in.kept, groups);
-    }
-    a.packs = a.y.layout.shape[2] > p->kernels->dense->tile_rows;
+    choose_route(p->kernels->dense, &a);
     choose_blocks(p, &a);
     const size_t local_bytes = lay_out_local(p->kernels->dense, &a);
     plan_phase(p, attention_task, &a, sizeof a, a.tasks, local_bytes);
     if (!direct)
         plan_finish(p, &y);
+}
+
+/* A unit is one block of one segment. */
+typedef struct segment_attention {
+    attention_segments all;
+    view y;
+    workload load;
+} segment_attention;
+
+static attention attention_of_segment(const segment_attention *job, const worker *w,
+                                      int64_t segment) {
+    const attention_span span = span_of_segment(&job->all, w, segment);
+    attention a = {.in = operands_of_span(&job->all, span),
+                   .y = some_positions(&job->y, span.first_query, span.queries)};
+    choose_route(w->kernels->dense, &a);
+    a.query_blocks = piece_count(a.y.layout.shape[2], BLOCK_QUERIES);
+    a.blocks = a.y.layout.shape[1] * a.query_blocks;
+    lay_out_local(w->kernels->dense, &a);
+    return a;
+}
+
+static void weigh_segments_task(const void *params, int64_t task, const worker *w) {
+    (void)task;
+    const segment_attention *job = params;
+    for (int64_t segment = 0; segment < job->load.segments; segment++) {
+        const attention a = attention_of_segment(job, w, segment);
+        const int64_t queries = piece_count(a.y.layout.shape[2], larger_of(a.query_blocks, 1));
+        const double pairs = (double)(queries + 4) * (double)(a.in.k.layout.shape[2] + 12);
+        weigh_units(w, &job->load, segment, a.blocks,
+                    pairs * pair_cycles(w->kernels->dense, &a.in));
+    }
+}
+
+static void segment_attention_task(const void *params, int64_t task, const worker *w) {
+    const segment_attention *job = params;
+    for (unit_walk walk = walk_units(w, &job->load, task); next_units(&walk);) {
+        const attention a = attention_of_segment(job, w, walk.segment);
+        for (int64_t block = walk.units.first; block < walk.units.end; block++)
+            attend(&a, w, block);
+    }
+}
+
+void plan_segment_attention(planning *p) {
+    const dense_kernels *k = p->kernels->dense;
+    segment_attention job = {.all = plan_attention_segments(p, 0)};
+    if (job.all.pairs == 0) {
+        plan_fill(p, &p->step->result, &(float){0});
+        return;
+    }
+    const view y = plan_result(p, RUSH_F32, NULL);
+    job.y = heads_outside(&y);
+    const double pairs = (double)job.all.pairs + 16 * (double)job.all.queries.rows;
+    job.load = plan_workload(p, job.all.queries.count,
+                             pairs * (double)y.layout.shape[1] * pair_cycles(k, &job.all.in));
+    attention largest = {.in = job.all.in, .y = job.y, .block_keys = BLOCK_KEYS};
+    largest.y.layout.shape[2] = BLOCK_QUERIES;
+    plan_phase(p, weigh_segments_task, &job, sizeof job, 1, 0);
+    plan_phase(p, segment_attention_task, &job, sizeof job, job.load.tasks,
+               lay_out_local(k, &largest));
+    plan_finish(p, &y);
 }

@@ -1,10 +1,10 @@
 /* The gradient of attention, from its operands alone. A task takes the keys of one group through
  * the queries a block at a time. A block's scores span all the keys, so their softmax is computed
  * again in cache, and no statistic is needed from the forward. */
-#include "cpu/attention.h"
+#include "cpu/attention_segments.h"
 #include "cpu/dense.h"
-#include "cpu/planners.h"
 #include "cpu/product.h"
+#include "cpu/workload.h"
 
 #include <math.h>
 #include <string.h>
@@ -28,7 +28,8 @@ typedef struct attention_grad {
     view others; /* [parts - 1, the keys' and the values' gradients] */
     bool gives_scores;
     int64_t heads, groups, queries, keys, depth, width;
-    int64_t keys_at, values_at, scores_at; /* in the result */
+    int64_t queries_at, keys_at, values_at, scores_at; /* in the result */
+    int64_t head_scores;                               /* from one head's to the next */
     int64_t query_blocks, parts;
     sharing units;
     local_places at;
@@ -107,8 +108,8 @@ static void weigh(const attention_grad *a, const worker *w, const block *b, int6
     if (kept)
         k->drop(weights, seen, kept);
     if (a->gives_scores) {
-        const int64_t position = (b->image * a->heads + b->head) * a->queries + query;
-        float *given = view_element(w, &a->out, a->scores_at + position * a->keys);
+        const int64_t at = (b->image * a->heads + b->head) * a->head_scores + query * a->keys;
+        float *given = view_element(w, &a->out, a->scores_at + at);
         memcpy(given, gradient, (size_t)seen * sizeof(float));
         memset(given + seen, 0, (size_t)(a->keys - seen) * sizeof(float));
         k->scale(gradient, gradient, seen, in->scale);
@@ -123,6 +124,7 @@ static void sum_over_keys(const attention_grad *a, const worker *w, const block 
     const dense_kernels *k = w->kernels->dense;
     const int64_t width = panel_width(k, a->depth);
     const int64_t position = (b->image * a->queries + b->first) * a->heads + b->head;
+    float *dq = view_element(w, &a->out, a->queries_at + position * a->depth);
     for (int64_t key = 0; key < b->keys; key += BLOCK_KEYS)
         k->multiply(&(block_product){.rows = b->queries,
                                      .columns = a->depth,
@@ -132,7 +134,7 @@ static void sum_over_keys(const attention_grad *a, const worker *w, const block 
                                      .b = b->local + a->at.keys + key * width,
                                      .b_stride = width,
                                      .panel_stride = a->keys * width,
-                                     .c = view_element(w, &a->out, position * a->depth),
+                                     .c = dq,
                                      .c_stride = a->heads * a->depth,
                                      .accumulates = key > 0,
                                      .fetches_result = true});
@@ -229,13 +231,16 @@ static void join_task(const void *params, int64_t task, const worker *w) {
                                own.end - own.first);
 }
 
+/* Roughly, for one query and one key. */
+static double pair_cycles(const dense_kernels *k, const attention_grad *a) {
+    return (double)(3 * a->depth + 2 * a->width + 64) / (double)(2 * k->lanes);
+}
+
 static void choose_units(const planning *p, attention_grad *a, int64_t images) {
-    a->query_blocks = piece_count(a->queries, BLOCK_QUERIES);
     const int64_t groups = images * a->groups;
     const int64_t blocks = a->heads / a->groups * a->query_blocks;
     const double cycles = (double)smaller_of(a->queries, BLOCK_QUERIES) * (double)a->keys *
-                          (double)(3 * a->depth + 2 * a->width + 64) /
-                          (double)(2 * p->kernels->dense->lanes);
+                          pair_cycles(p->kernels->dense, a);
     const bool threaded = plan_task_count(p, groups * blocks, cycles) > 1;
     a->parts = 1;
     while (threaded && a->parts < blocks && !is_balanced(groups * a->parts, p->threads))
@@ -272,25 +277,32 @@ static const int64_t *plan_multiples(planning *p, int64_t count, int64_t unit) {
     return table;
 }
 
+/* Reads the sizes from the operands, and finds where each gradient lies in the result. */
+static void take_sizes(attention_grad *a) {
+    a->heads = a->in.q.layout.shape[AXIS_HEADS];
+    a->queries = a->in.q.layout.shape[AXIS_POSITIONS];
+    a->depth = a->in.q.layout.shape[AXIS_FEATURES];
+    a->groups = a->in.v.layout.shape[AXIS_HEADS];
+    a->keys = a->in.v.layout.shape[AXIS_POSITIONS];
+    a->width = a->in.v.layout.shape[AXIS_FEATURES];
+    a->query_blocks = piece_count(a->queries, BLOCK_QUERIES);
+    a->keys_at = layout_count(&a->in.q.layout);
+    a->values_at = a->keys_at + layout_count(&a->in.k.layout);
+    a->scores_at = a->values_at + layout_count(&a->in.v.layout);
+}
+
 void plan_attention_grad(planning *p) {
     const step *s = p->step;
     attention_grad a = {.in = plan_attention_operands(p, 1),
                         .gives_scores = s->attrs[ATTENTION_GRAD_SCORES] != 0};
     a.dy = plan_rows(p, &s->operands[0]);
     a.out = s->result;
-    a.heads = a.in.q.layout.shape[AXIS_HEADS];
-    a.queries = a.in.q.layout.shape[AXIS_POSITIONS];
-    a.depth = a.in.q.layout.shape[AXIS_FEATURES];
-    a.groups = a.in.v.layout.shape[AXIS_HEADS];
-    a.keys = a.in.v.layout.shape[AXIS_POSITIONS];
-    a.width = a.in.v.layout.shape[AXIS_FEATURES];
+    take_sizes(&a);
     if (layout_count(&a.dy.layout) == 0 || a.keys == 0) {
         plan_fill(p, &a.out, &(float){0});
         return;
     }
-    a.keys_at = layout_count(&a.in.q.layout);
-    a.values_at = a.keys_at + layout_count(&a.in.k.layout);
-    a.scores_at = a.values_at + layout_count(&a.in.v.layout);
+    a.head_scores = a.queries * a.keys;
 
     choose_units(p, &a, a.dy.layout.shape[AXIS_BATCH]);
     const size_t local_bytes = lay_out_local(p->kernels->dense, &a);
@@ -304,4 +316,90 @@ void plan_attention_grad(planning *p) {
         a.units = plan_sharing(p, sums, 0.3 * (double)a.parts);
         plan_phase(p, join_task, &a, sizeof a, a.units.tasks, 0);
     }
+}
+
+/* A unit is one group of one segment. */
+typedef struct segment_grad {
+    attention_segments all;
+    attention_grad whole; /* as if all the rows were one segment */
+    workload load;
+} segment_grad;
+
+static attention_grad grad_of_span(const segment_grad *job, attention_span span) {
+    attention_grad a = job->whole;
+    a.in = operands_of_span(&job->all, span);
+    a.dy = some_positions(&a.dy, span.first_query, span.queries);
+    take_sizes(&a);
+    a.queries_at = span.first_query * a.heads * a.depth;
+    a.keys_at = job->whole.keys_at + span.first_key * a.groups * a.depth;
+    a.values_at = job->whole.values_at + span.first_key * a.groups * a.width;
+    a.scores_at = job->whole.scores_at + span.first_pair;
+    return a;
+}
+
+/* Also clears the gradients of the segments that have no pair, which then have no unit. */
+static void weigh_segments_task(const void *params, int64_t task, const worker *w) {
+    (void)task;
+    const segment_grad *job = params;
+    const attention_grad *whole = &job->whole;
+    const int64_t members = whole->heads / whole->groups;
+    for (int64_t segment = 0; segment < job->load.segments; segment++) {
+        const attention_span span = span_of_segment(&job->all, w, segment);
+        const bool has_pairs = span.queries > 0 && span.keys > 0;
+        const double pairs = (double)(members * span.queries + 4) * (double)(span.keys + 12);
+        weigh_units(w, &job->load, segment, has_pairs ? whole->groups : 0,
+                    pairs * pair_cycles(w->kernels->dense, whole));
+        if (has_pairs)
+            continue;
+        const attention_grad a = grad_of_span(job, span);
+        float *out = view_data(w, &a.out);
+        memset(out + a.queries_at, 0, (size_t)layout_count(&a.in.q.layout) * sizeof(float));
+        memset(out + a.keys_at, 0, (size_t)layout_count(&a.in.k.layout) * sizeof(float));
+        memset(out + a.values_at, 0, (size_t)layout_count(&a.in.v.layout) * sizeof(float));
+    }
+}
+
+static void segment_grad_task(const void *params, int64_t task, const worker *w) {
+    const segment_grad *job = params;
+    int64_t score_rows[BLOCK_QUERIES];
+    for (unit_walk walk = walk_units(w, &job->load, task); next_units(&walk);) {
+        attention_grad a = grad_of_span(job, span_of_segment(&job->all, w, walk.segment));
+        lay_out_local(w->kernels->dense, &a);
+        for (int64_t row = 0; row < BLOCK_QUERIES; row++)
+            score_rows[row] = row * a.at.stride;
+        a.score_rows = score_rows;
+        for (int64_t unit = walk.units.first; unit < walk.units.end; unit++)
+            run_unit(&a, w, unit);
+    }
+}
+
+void plan_segment_attention_grad(planning *p) {
+    const step *s = p->step;
+    segment_grad job = {.all = plan_attention_segments(p, 1)};
+    const int64_t pairs = job.all.pairs;
+    if (pairs == 0 || layout_count(&s->operands[0].layout) == 0) {
+        plan_fill(p, &s->result, &(float){0});
+        return;
+    }
+    const view dy = plan_rows(p, &s->operands[0]);
+    job.whole = (attention_grad){.in = job.all.in,
+                                 .dy = heads_outside(&dy),
+                                 .out = s->result,
+                                 .gives_scores = s->attrs[SEGMENT_GRAD_SCORES] != 0,
+                                 .head_scores = pairs,
+                                 .parts = 1,
+                                 .counting = plan_multiples(p, BLOCK_KEYS, 1)};
+    take_sizes(&job.whole);
+    const double work = ((double)pairs + 16 * (double)job.whole.queries) * (double)job.whole.heads;
+    job.load =
+        plan_workload(p, job.all.queries.count, work * pair_cycles(p->kernels->dense, &job.whole));
+
+    /* If queries and keys have the same offsets, the pairs bound the longest segment closely. */
+    const value *x = s->node->is.operands + 1;
+    const bool square = x[SEGMENT_QUERY_OFFSETS] == x[SEGMENT_KEY_OFFSETS];
+    attention_grad largest = job.whole;
+    largest.keys = smaller_of(largest.keys, square ? (int64_t)sqrt((double)pairs) + 1 : pairs);
+    plan_phase(p, weigh_segments_task, &job, sizeof job, 1, 0);
+    plan_phase(p, segment_grad_task, &job, sizeof job, job.load.tasks,
+               lay_out_local(p->kernels->dense, &largest));
 }

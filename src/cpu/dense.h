@@ -14,4 +14,8 @@ void plan_conv_weight_grad(planning *p);
 void plan_attention(planning *p);
 void plan_attention_grad(planning *p);
 
+void plan_segment_matmul(planning *p);
+void plan_segment_attention(planning *p);
+void plan_segment_attention_grad(planning *p);
+
 #endif

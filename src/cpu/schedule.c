@@ -43,6 +43,9 @@ static planner_fn *const operator_planners[OP_COUNT] = {
     [OP_SEGMENT_REDUCE] = plan_segment_reduce,
     [OP_SEGMENT_SCAN] = plan_segment_scan,
     [OP_SEGMENT_ARGSORT] = plan_segment_argsort,
+    [OP_SEGMENT_MATMUL] = plan_segment_matmul,
+    [OP_SEGMENT_ATTENTION] = plan_segment_attention,
+    [OP_SEGMENT_ATTENTION_GRAD] = plan_segment_attention_grad,
     [OP_GUARD] = plan_guard,
     [OP_FUSED] = plan_elementwise,
 };

@@ -25,6 +25,13 @@ static double count_from(const sizing *at, value v, int first_axis) {
     return count;
 }
 
+static double count_pairs(const sizing *at, value n) {
+    int64_t pairs = 0;
+    const status outcome =
+        evaluate_size(at->table, n->is.attrs[SEGMENT_PAIRS], at->symbols, &pairs);
+    return outcome == RUSH_OK ? (double)pairs : 0;
+}
+
 static double count_flops(const sizing *at, value n) {
     const value *x = n->is.operands;
     switch (node_main(n)->is.op) {
@@ -37,6 +44,10 @@ static double count_flops(const sizing *at, value n) {
     case OP_ATTENTION_GRAD:
         return (4 * count_from(at, x[0], 0) + 6 * count_from(at, x[1], 0)) *
                (double)size_of(at, x[2], 2);
+    case OP_SEGMENT_ATTENTION:
+        return 2 * (count_from(at, x[0], 1) + count_from(at, n, 1)) * count_pairs(at, n);
+    case OP_SEGMENT_ATTENTION_GRAD:
+        return (4 * count_from(at, x[0], 1) + 6 * count_from(at, x[1], 1)) * count_pairs(at, n);
     default: return 0;
     }
 }

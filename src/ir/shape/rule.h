@@ -84,7 +84,6 @@ bool need_rank(rule *r, int index, int least, int most);
 bool need_scalar(rule *r, int index, dtype t, const char *role);
 bool need_number(rule *r, int attr, int64_t least, int64_t most, const char *role);
 bool need_at_least(rule *r, dim d, int64_t least, const char *role);
-bool need_offsets(rule *r, int index);
 
 /* An attribute that names an axis of the first operand. */
 bool need_axis(rule *r, int attr);
@@ -148,6 +147,9 @@ bool rule_segment_ids(rule *r);
 bool rule_segment_reduce(rule *r);
 bool rule_segment_scan(rule *r);
 bool rule_segment_argsort(rule *r);
+bool rule_segment_matmul(rule *r);
+bool rule_segment_attention(rule *r);
+bool rule_segment_attention_grad(rule *r);
 
 bool rule_guard(rule *r);
 bool rule_bind(rule *r);

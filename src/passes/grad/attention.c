@@ -82,7 +82,7 @@ static int part_count(const operation *what) {
     return what->attrs[ATTENTION_GRAD_SCORES] ? PARTS_MAX : PARTS_MAX - 1;
 }
 
-static value spell_attention_grad(graph *g, const operation *what) {
+value spell_attention_grad(graph *g, const operation *what) {
     value parts[PARTS_MAX];
     spell_parts(g, what, parts);
     for (int i = 0; i < part_count(what); i++) {

@@ -132,6 +132,15 @@ value emit_segment_reduce(graph *g, value x, value offsets, scatter_mode mode);
 value emit_segment_scan(graph *g, value x, value offsets, scatter_mode mode, bool reverse);
 value emit_segment_argsort(graph *g, value x, value offsets, bool descending);
 
+/* An operand of segment_matmul. */
+typedef struct block_matrix {
+    value blocks;
+    bool transposed;
+} block_matrix;
+
+/* `counts` holds M, K and N. */
+value emit_segment_matmul(graph *g, block_matrix a, block_matrix b, const value *counts, dim rows);
+
 /* [B, ...] to [rows, ...]: each segment's entry, once for each of its rows. */
 value emit_segment_repeat(graph *g, value each, value offsets, dim rows);
 

@@ -9,7 +9,7 @@ static value emit_mean(graph *g, value x) {
 
 /* With n = (x - mean(x)) / deviation and dn = dy weight,
  * dx = (dn - mean(dn) - n mean(dn n)) / deviation. RMS norm leaves out mean(x) and mean(dn). */
-static value spell_norm_grad(graph *g, const operation *what) {
+value spell_norm_grad(graph *g, const operation *what) {
     const bool centered = what->attrs[NORM_GRAD_CENTERED];
     value dy = what->operands[0];
     value x = what->operands[1];

@@ -58,6 +58,9 @@ gradient_fn grad_sum, grad_prod, grad_extreme, grad_cumsum, grad_cumprod, grad_s
 gradient_fn grad_matmul, grad_softmax, grad_log_softmax, grad_softmax_grad, grad_row_norm,
     grad_group_norm, grad_norm_grad, grad_attention, grad_attention_grad;
 
+/* segment_products.c */
+gradient_fn grad_segment_matmul, grad_segment_attention, grad_segment_attention_grad;
+
 /* The gradient of x, given that of y = softmax(x) or log_softmax(x). Both are f32 or f64. */
 value emit_softmax_gradient(graph *g, value dy, value y, bool of_log);
 

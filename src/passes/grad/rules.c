@@ -114,6 +114,9 @@ static const gradient_rule rules[OP_COUNT] = {
     [OP_SEGMENT_REDUCE] = {.apply = grad_segment_reduce, .wide = true},
     [OP_SEGMENT_SCAN] = {.apply = grad_segment_scan, .wide = true},
     [OP_SEGMENT_ARGSORT] = {.apply = grad_none},
+    [OP_SEGMENT_MATMUL] = {.apply = grad_segment_matmul},
+    [OP_SEGMENT_ATTENTION] = {.apply = grad_segment_attention},
+    [OP_SEGMENT_ATTENTION_GRAD] = {.apply = grad_segment_attention_grad},
 
     [OP_UNIFORM] = {.apply = grad_none},
     [OP_NORMAL] = {.apply = grad_none},

@@ -9,7 +9,7 @@ static value emit_log_gradient(graph *g, value dy, value sum, value y) {
     return emit_sub(g, dy, emit_mul(g, emit_unary(g, OP_EXP, y), sum));
 }
 
-static value spell_softmax_grad(graph *g, const operation *what) {
+value spell_softmax_grad(graph *g, const operation *what) {
     value dy = what->operands[0];
     value y = what->operands[1];
     if (what->attrs[0])

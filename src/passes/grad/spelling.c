@@ -4,7 +4,7 @@
 
 #include "passes/grad/grad.h"
 
-enum { SPELT_OPERANDS_MAX = 6 };
+enum { SPELT_OPERANDS_MAX = 8 };
 
 value emit_kernel(graph *g, const operation *what, spelling_fn *spell) {
     if (graph_failed(g))

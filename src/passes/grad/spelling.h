@@ -12,4 +12,6 @@ value emit_kernel(graph *g, const operation *what, spelling_fn *spell);
 
 void grad_of_spelling(graph *g, const pullback *p, spelling_fn *spell);
 
+spelling_fn spell_softmax_grad, spell_norm_grad, spell_attention_grad, spell_segment_attention;
+
 #endif
