@@ -44,6 +44,31 @@ static batch_rule *const by_operator[OP_COUNT] = {
     [OP_SCATTER] = batch_scatter,
     [OP_NONZERO] = batch_nonzero,
 
+    [OP_MATMUL] = batch_matmul,
+    [OP_ATTENTION] = batch_attention,
+    [OP_ATTENTION_GRAD] = batch_attention_grad,
+
+    [OP_CONV] = batch_conv,
+    [OP_CONV_TRANSPOSE] = batch_conv,
+    [OP_CONV_WEIGHT_GRAD] = batch_conv_weight_grad,
+    [OP_MAX_POOL] = batch_max_pool,
+    [OP_ARGMAX_POOL] = batch_max_pool,
+    [OP_MAX_POOL_GRAD] = batch_max_pool_grad,
+    [OP_AVG_POOL] = batch_blend,
+    [OP_ADAPTIVE_POOL] = batch_blend,
+    [OP_RESIZE] = batch_blend,
+    [OP_POOL_TRANSPOSE] = batch_blend,
+
+    [OP_SOFTMAX] = batch_softmax,
+    [OP_LOG_SOFTMAX] = batch_softmax,
+    [OP_SOFTMAX_GRAD] = batch_softmax_grad,
+    [OP_LAYER_NORM] = batch_row_norm,
+    [OP_RMS_NORM] = batch_row_norm,
+    [OP_NORM_GRAD] = batch_norm_grad,
+    [OP_GROUP_NORM] = batch_group_norm,
+    [OP_CHANNEL_MOMENTS] = batch_channel_moments,
+    [OP_CHANNEL_AFFINE] = batch_channel_affine,
+
     [OP_ARGSORT] = batch_argsort,
     [OP_NMS] = batch_nms,
 

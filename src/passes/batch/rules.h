@@ -20,4 +20,14 @@ batch_rule batch_concat, batch_pad, batch_update;
 /* reduce.c */
 batch_rule batch_reduce, batch_arg_reduce, batch_scan, batch_nonzero, batch_argsort, batch_nms;
 
+/* matmul.c and attention.c */
+batch_rule batch_matmul, batch_attention, batch_attention_grad;
+
+/* norms.c */
+batch_rule batch_softmax, batch_softmax_grad, batch_row_norm, batch_norm_grad, batch_group_norm;
+batch_rule batch_channel_moments, batch_channel_affine;
+
+/* windows.c and blends.c */
+batch_rule batch_conv, batch_conv_weight_grad, batch_max_pool, batch_max_pool_grad, batch_blend;
+
 #endif
