@@ -7,6 +7,7 @@ except ImportError as _missing:
 
     globals()["__getattr__"] = _start(globals(), _missing)
 else:
+    from rushlight._batch.tensor import BatchTensor
     from rushlight._compile import compile
     from rushlight._engine.lowering import lower
     from rushlight._explain import explain
@@ -20,6 +21,7 @@ from rushlight._errors import Error, Warning
 from rushlight._native import VERSION as __version__  # noqa: N811
 
 __all__ = [
+    "BatchTensor",
     "Error",
     "TensorSpec",
     "Warning",

@@ -1,0 +1,1 @@
+"""Auto-batching: code for one example, run on a ragged batch."""
