@@ -7,6 +7,7 @@ except ImportError as _missing:
 
     globals()["__getattr__"] = _start(globals(), _missing)
 else:
+    from rushlight._batch.blueprints import to_batch
     from rushlight._batch.tensor import BatchTensor
     from rushlight._compile import compile
     from rushlight._engine.lowering import lower
@@ -33,5 +34,6 @@ __all__ = [
     "lower",
     "reset_counters",
     "split",
+    "to_batch",
     "trace",
 ]

@@ -61,6 +61,9 @@ class Caller(abc.ABC):
     def weights(self) -> list[Any]:
         """The present value of each input that is a weight or a state, in order."""
 
+    def named_weights(self) -> dict[str, Any]:
+        return dict(zip(self.executable.weight_names, self.weights(), strict=True))
+
     @abc.abstractmethod
     def _draw_seed(self) -> Any: ...
 

@@ -50,7 +50,7 @@ class Described:
     @property
     def graph(self) -> Graph:
         """What this computes, before it is optimised."""
-        return Graph(self._runner.executable.blueprint)
+        return Graph(self._runner.executable.blueprint, self._runner.named_weights)
 
     @property
     def input_specs(self) -> tuple[TensorSpec, ...]:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 from rushlight._engine.blueprint import Blueprint
 
 
 class Graph:
     """What the module computes, before it is optimised."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, weights: Callable[[], Mapping[str, Any]]) -> None:
         self._blueprint = blueprint
+        self._weights = weights  # the present values, by name
 
     def to_text(self) -> str:
         """Return the text form, without the elements of large constants."""

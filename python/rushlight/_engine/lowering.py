@@ -13,6 +13,7 @@ from rushlight._engine.blueprint import Blueprint, Role
 from rushlight._engine.engine import Engine, making_states, warn_of_hooks
 from rushlight._engine.executable import Executable
 from rushlight._engine.files import check_device
+from rushlight._engine.graph import Graph
 from rushlight._engine.module import NativeModule
 from rushlight._engine.runner import check_weights
 from rushlight._errors import ArgumentError, UnsupportedError, warn
@@ -29,8 +30,8 @@ def lower(
     """Make an engine: a module that runs on a snapshot of the weights, folded and repacked.
 
     Args:
-        traced: A result of `trace`, `split` or `lower`, a native part of a split, or a
-            `torch.export.ExportedProgram`.
+        traced: A result of `trace`, `split` or `lower`, a native part of a split, a graph from
+            `to_batch`, or a `torch.export.ExportedProgram`.
         precision: None, which keeps the model's dtypes.
         device: None or "cpu".
         fullgraph: Raise an error instead of leaving an operator to PyTorch.
@@ -58,6 +59,8 @@ def lower(
 def _contents_of(traced: object) -> tuple[Blueprint, Mapping[str, torch.Tensor]]:
     if isinstance(traced, NativeModule):
         return traced._contents()
+    if isinstance(traced, Graph):
+        return traced._blueprint, traced._weights()
     if isinstance(traced, torch.export.ExportedProgram):
         from rushlight._trace.exported import trace_exported
 

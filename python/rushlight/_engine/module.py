@@ -84,9 +84,7 @@ class NativeModule(Described, torch.nn.Module):
 
     def _contents(self) -> tuple[Blueprint, dict[str, Tensor]]:
         """The blueprint, and the present value of each weight and state among its inputs."""
-        executable = self._runner.executable
-        weights = zip(executable.weight_names, self._runner.weights(), strict=True)
-        return executable.blueprint, dict(weights)
+        return self._runner.executable.blueprint, self._runner.named_weights()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """An instance's own `forward` hides this one, and has the declared signature."""

@@ -7,9 +7,9 @@ import reprlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from rushlight._engine import constants
+from rushlight._engine import arrays, constants
 from rushlight._engine.classes import Class
 from rushlight._errors import ArgumentError
 
@@ -104,6 +104,7 @@ class Alias:
     is_argument: bool
     index: int
     steps: list[list[Any]] = field(default_factory=list)
+    own: int | None = None  # the output that has its values, for C
 
     def flatten(self, value: Any, path: str, flat: list[Any]) -> None:  # noqa: ARG002
         raise _mismatch(path, value, "a result")
@@ -125,7 +126,8 @@ class Alias:
         return found
 
     def to_json(self) -> dict[str, Any]:
-        return {"argument" if self.is_argument else "output": self.index, "steps": self.steps}
+        data = {"argument" if self.is_argument else "output": self.index, "steps": self.steps}
+        return data if self.own is None else data | {"own": self.own}
 
 
 def _evaluate(number: Any, outputs: Sequence[Any], arguments: Sequence[Any]) -> int:
@@ -149,6 +151,73 @@ def _take_step(base: Any, name: str, numbers: list[int]) -> Any:
     if name == "reshape":
         return base.reshape(numbers)
     return sys.modules["numpy"].broadcast_to(base, numbers) if is_array else base.expand(numbers)
+
+
+class Packed(NamedTuple):
+    """A ragged batch of NumPy arrays."""
+
+    values: Any
+    offsets: Any  # a tuple of arrays if several axes are ragged
+
+
+@dataclass(slots=True)
+class Ragged:
+    """A BatchTensor, which the graph holds as its values and the offsets of each ragged axis.
+
+    A pair of those may stand for it, or with no ragged axis the values alone, and does so in NumPy.
+    """
+
+    dims: tuple[bool, ...]
+    parts: list[Tensor | Alias]
+    is_written: bool = False
+
+    def flatten(self, value: Any, path: str, flat: list[Any]) -> None:
+        given = None
+        if hasattr(value, "_with_dims"):
+            given = self._repacked(value, path)
+        elif isinstance(value, tuple) and len(value) == len(Packed._fields):
+            given = (value[0], *value[1]) if isinstance(value[1], tuple) else value
+        elif is_tensor(value):
+            given = (value,)
+        if given is None or len(given) != len(self.parts) or not all(map(is_tensor, given)):
+            raise _mismatch(path, value, f"a BatchTensor with dims={self.dims}")
+        for part, each in zip(self.parts, given, strict=True):
+            flat[part.index] = each
+
+    def _repacked(self, batch: Any, path: str) -> tuple[Any, ...]:
+        try:
+            packed = batch._with_dims(self.dims)
+        except ArgumentError as error:
+            raise ArgumentError(f"argument '{path}' must have dims={self.dims}: {error}") from None
+        if self.is_written and packed is not batch and packed._values._base is None:
+            raise ArgumentError(f"the function writes to '{path}', which needs dims={self.dims}")
+        return (packed._values, *packed._offsets)
+
+    def build(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> Any:
+        values, *offsets = (part.build(outputs, arguments) for part in self.parts)
+        if not arrays.is_array(values):
+            return sys.modules["rushlight"].BatchTensor._of(values, offsets, self.dims)
+        if not offsets:
+            return values
+        return Packed(values, offsets[0] if len(offsets) == 1 else tuple(offsets))
+
+    def to_json(self) -> dict[str, Any]:
+        data = {"ragged": list(self.dims), "parts": [part.to_json() for part in self.parts]}
+        return data | {"written": True} if self.is_written else data
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Ragged:
+        dims, given = tuple(map(bool, data["ragged"])), list(map(from_json, data["parts"]))
+        parts = [part for part in given if isinstance(part, Tensor | Alias)]
+        if not len(given) == len(parts) == 1 + sum(dims):
+            raise ValueError("a batch is not made of its values and its offsets")
+        return Ragged(dims, parts, bool(data.get("written")))
+
+
+def ragged_names(name: str, dims: Sequence[bool]) -> list[str]:
+    """Those of a batch's values and offsets among a graph's inputs or outputs."""
+    axes = [axis for axis, is_ragged in enumerate(dims) if is_ragged]
+    return [name, *(f"{name}.offsets" + f".{axis}" * (len(axes) > 1) for axis in axes)]
 
 
 @dataclass(slots=True)
@@ -211,7 +280,7 @@ class Container:
         return {name: part for name, part in data.items() if part}
 
 
-Structure: TypeAlias = Tensor | Number | Constant | Alias | Container
+Structure: TypeAlias = Tensor | Number | Constant | Alias | Ragged | Container
 
 
 def from_json(data: dict[str, Any]) -> Structure:
@@ -224,7 +293,10 @@ def from_json(data: dict[str, Any]) -> Structure:
         return Constant(constants.decode(data["constant"]), data["constant"])
     if "argument" in data or "output" in data:
         is_argument = "argument" in data
-        return Alias(is_argument, int(data["argument" if is_argument else "output"]), data["steps"])
+        index = int(data["argument" if is_argument else "output"])
+        return Alias(is_argument, index, data["steps"], int(data["own"]) if "own" in data else None)
+    if "ragged" in data:
+        return Ragged.from_json(data)
     return Container(
         Class.from_json(data["class"]),
         list(map(from_json, data.get("items", ()))),
@@ -237,4 +309,6 @@ def leaves(structure: Structure) -> list[Tensor | Number | Alias]:
     if isinstance(structure, Container):
         parts = [*structure.items, *structure.attributes.values()]
         return [leaf for part in parts for leaf in leaves(part)]
+    if isinstance(structure, Ragged):
+        return list(structure.parts)
     return [] if isinstance(structure, Constant) else [structure]

@@ -11,12 +11,21 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rushlight._batch.tensor import BatchTensor
 from rushlight._capture import kinds
 from rushlight._capture.inputs import obstacle
 from rushlight._engine.classes import Class
 from rushlight._engine.convention import Formal, bind
 from rushlight._engine.spec import TensorSpec
-from rushlight._engine.structure import Constant, Container, Number, Structure, Tensor
+from rushlight._engine.structure import (
+    Constant,
+    Container,
+    Number,
+    Ragged,
+    Structure,
+    Tensor,
+    ragged_names,
+)
 from rushlight._errors import ArgumentError, UnsupportedError
 from rushlight._ir.dtypes import CODES
 from rushlight._trace import shapes
@@ -115,6 +124,10 @@ class Examples:
             value, wanted = value.value, value.wanted
         if isinstance(value, torch.Tensor | TensorSpec):
             return Tensor(self._add(_tensor_leaf(value, path, wanted)))
+        if isinstance(value, BatchTensor):
+            batch = _as_declared(value)
+            leaves = _batch_leaves(batch, path, wanted)
+            return Ragged(batch._dims, [Tensor(self._add(leaf)) for leaf in leaves])
         if type(value) is int and (size := shapes.of_size(wanted, value, f"'{path}'")) is not None:
             return Number(self._add(Leaf(path, value, (size,))))
         if kinds.is_array(value):
@@ -174,6 +187,33 @@ def _tensor_leaf(value: torch.Tensor | TensorSpec, path: str, wanted: Any) -> Le
     return Leaf(path, private, shapes.of_tensor(wanted, value.shape, path))
 
 
+def _as_declared(batch: BatchTensor) -> BatchTensor:
+    """Examples that merely happen to be alike may differ along their first axis in later calls."""
+    if batch._inferred and batch._dims and not any(batch._dims):
+        return batch._with_dims((True, *batch._dims[1:]))
+    return batch
+
+
+def _batch_leaves(batch: BatchTensor, path: str, wanted: Any) -> list[Leaf]:
+    """Its values and offsets. The counts of its examples and its rows vary."""
+    if wanted is not None:
+        raise ArgumentError(
+            f"dynamic_shapes gives {wanted!r} for '{path}', which is a BatchTensor: its count of "
+            "examples varies, and its dims say which axes do"
+        )
+    names = ragged_names(path, batch._dims)
+    leaves = [
+        _tensor_leaf(tensor, name, None)
+        for tensor, name in zip((batch._values, *batch._offsets), names, strict=True)
+    ]
+    rows, count = shapes.of_batch(path, is_ragged=any(batch._dims))
+    firsts = [rows, *[count] * len(batch._offsets)]
+    return [
+        leaf._replace(sizes=(first, *leaf.sizes[1:]))
+        for leaf, first in zip(leaves, firsts, strict=True)
+    ]
+
+
 def _default(value: Any) -> Structure:
     if type(value) in (list, dict):
         parts = _parts(value)
@@ -191,6 +231,9 @@ def _parts(value: Any) -> dict[Any, Any]:
 def _fill(value: Any, structure: Structure | None, stand_ins: Sequence[Any]) -> Any:
     if isinstance(structure, Tensor | Number):
         return stand_ins[structure.index]
+    if isinstance(structure, Ragged):
+        values, *offsets = (stand_ins[part.index] for part in structure.parts)
+        return BatchTensor._of(values, offsets, structure.dims)
     if not isinstance(structure, Container):
         return value
     inner = structure.items or structure.attributes.values()

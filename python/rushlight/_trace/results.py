@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from rushlight._batch.tensor import BatchTensor
 from rushlight._capture.holders import items_of
 from rushlight._capture.signals import Refusal
 from rushlight._capture.symbolic import SYMBOLIC_TYPES, Real, from_torch
@@ -14,7 +15,16 @@ from rushlight._capture.traced import Storage, Traced
 from rushlight._engine import constants
 from rushlight._engine.blueprint import Output
 from rushlight._engine.classes import Class
-from rushlight._engine.structure import Alias, Constant, Container, Number, Structure, Tensor
+from rushlight._engine.structure import (
+    Alias,
+    Constant,
+    Container,
+    Number,
+    Ragged,
+    Structure,
+    Tensor,
+    ragged_names,
+)
 from rushlight._ir.sizes import Size
 from rushlight._ir.values import Value
 from rushlight._trace.objects import is_record, unique
@@ -51,6 +61,10 @@ class Results:
         name = path or "output"
         if isinstance(value, torch.Tensor):
             return self._describe_tensor(self._tracer.trace(value), name, is_attribute)
+        if isinstance(value, BatchTensor):
+            tensors = map(self._tracer.trace, (value._values, *value._offsets))
+            named = zip(tensors, ragged_names(name, value._dims), strict=True)
+            return Ragged(value._dims, [self._describe_tensor(*e, is_attribute) for e in named])
         if isinstance(value, SYMBOLIC_TYPES):
             number, tape = from_torch(value), self._tracer.tape
             if isinstance(number, Size):
@@ -89,7 +103,7 @@ class Results:
             container.attributes[key] = self._describe(part, inner, is_attribute=bool(parts))
         return container
 
-    def _describe_tensor(self, tensor: Traced, name: str, is_attribute: bool) -> Structure:
+    def _describe_tensor(self, tensor: Traced, name: str, is_attribute: bool) -> Tensor:
         if is_attribute and id(tensor) in self._seen:
             return self._seen[id(tensor)][1]
         if tensor.foreign or tensor.padding is not None:
@@ -109,7 +123,7 @@ class Results:
         for tensor, place in sorted(self._seen.values(), key=lambda seen: len(seen[0].steps)):
             for base, is_argument, index in bases[tensor.storage]:
                 if (steps := views.steps(base, tensor)) is not None:
-                    aliases[place.index] = Alias(is_argument, index, steps)
+                    aliases[place.index] = Alias(is_argument, index, steps, place.index)
                     break
             else:
                 bases[tensor.storage].append((tensor, False, place.index))
@@ -120,4 +134,6 @@ def _replace(structure: Structure, aliases: dict[int, Alias]) -> Structure:
     if isinstance(structure, Container):
         structure.items = [_replace(item, aliases) for item in structure.items]
         structure.attributes = {k: _replace(v, aliases) for k, v in structure.attributes.items()}
+    if isinstance(structure, Ragged):
+        structure.parts = [aliases.get(part.index, part) for part in structure.parts]
     return aliases.get(structure.index, structure) if isinstance(structure, Tensor) else structure

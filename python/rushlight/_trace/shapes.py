@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from inspect import Parameter, Signature
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -105,6 +106,17 @@ def of_spec(wanted: Any, shape: Sequence[Any], path: str) -> tuple[tuple[Any, ..
     return of_tensor(merged, example, path), example
 
 
+def of_batch(path: str, *, is_ragged: bool) -> tuple[Any, Any]:
+    """Dims for a BatchTensor's rows and offsets. PyTorch's own would import SymPy for the sum."""
+    word = "".join(c if c.isalnum() else "_" for c in path)
+    rows, examples = (
+        SimpleNamespace(__name__=f"{word}_{what}", min=0, max=None, is_implied=True)
+        for what in ("rows", "examples")
+    )
+    offsets = SimpleNamespace(__name__=f"{examples.__name__} + 1", root=examples, fn=(1).__add__)
+    return rows if is_ragged else examples, offsets
+
+
 def _bounds(dim: Any) -> tuple[int, int | None]:
     return dim.min or 0, dim.max if isinstance(dim.max, int) else None
 
@@ -152,7 +164,8 @@ class Symbols:
         if label not in self.by_name:
             native = self._graph.native
             size = Size(native, native.symbol(value, least, is_int, most, label))
-            self.by_name[label] = Symbol(size, where, bounds, _hint_kind(root))
+            kind = "DYNAMIC" if hasattr(root, "is_implied") else _hint_kind(root)
+            self.by_name[label] = Symbol(size, where, bounds, kind)
         symbol = self.by_name[label]
         if symbol.bounds != bounds:
             raise ArgumentError(f"two Dims are named {label!r}, and their ranges differ")
