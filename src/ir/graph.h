@@ -49,7 +49,7 @@ struct node {
     const constant *constant; /* of a constant node */
     const type *results;      /* of a tuple */
     int result_count;
-    const char *name;   /* of an input, a weight or a host node, or NULL */
+    const char *name;   /* of an input, a weight or a host node; what a guard needs; or NULL */
     const char *origin; /* the user's source line, or NULL */
     bool withdrawn;     /* it never runs, since a region does its work (ir/enclose.h) */
 };

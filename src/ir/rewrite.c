@@ -30,7 +30,8 @@ void graph_set_order(graph *g, value v, const uint8_t *order) {
 }
 
 value graph_set_name(graph *g, value v, const char *name) {
-    if (graph_failed(g) || !graph_check_tensor(g, "name", v))
+    bool is_guard = graph_owns(g, v) && v->is.op == OP_GUARD;
+    if (graph_failed(g) || (!is_guard && !graph_check_tensor(g, "name", v)))
         return v;
     const char *kept = name ? graph_keep(g, name, strlen(name) + 1, 1) : NULL;
     if (!graph_failed(g))
@@ -87,7 +88,8 @@ static value emit_like(graph *to, value n, const value *operands, graph *const *
         if (!regions)
             graph_copy_all(what.regions[i], n->is.regions[i]);
     }
-    return graph_emit(to, &what);
+    value copy = graph_emit(to, &what);
+    return n->is.op == OP_GUARD ? graph_set_name(to, copy, n->name) : copy;
 }
 
 value graph_copy_node(graph *to, value n, const value *operands, graph *const *regions) {

@@ -18,7 +18,7 @@ void graph_copy_all(graph *to, const graph *from);
 /* Sets the order of a node of `g`, copying it. */
 void graph_set_order(graph *g, value v, const uint8_t *order);
 
-/* Names an input or a constant of `g`, copying the name. Takes NULL. Returns `v`. */
+/* Names an input, a constant or a guard of `g`, copying the name. Takes NULL. Returns `v`. */
 value graph_set_name(graph *g, value v, const char *name);
 
 /* Copies one delivery for each output, of which there may be no more afterwards. Takes NULL. */

@@ -123,6 +123,10 @@ const char *sizes_guard_origin(const sizes *s, int index);
  * once they have been checked elsewhere. What they imply stays known. */
 void sizes_keep_guards_within(sizes *s, const bool *allowed);
 
+/* Drops the same guards, and forgets what only they implied. Nodes that were built before may rely
+ * on that, so they must be built again. */
+void sizes_forget_guards_outside(sizes *s, const bool *allowed);
+
 /* If the guards have replaced this symbol by a size that reads one for which allowed[i] is false,
  * turns that round, and replaces the other. False if the size cannot be solved for it. */
 bool sizes_untie_symbol(sizes *s, int index, const bool *allowed);

@@ -76,7 +76,7 @@ static void add_gradients(graph *g, const value *inputs, int count) {
     assert_true(g->output_count <= VALUES_MAX);
 }
 
-/* Through the text form, which shows that the graph needs nothing that is not printed. */
+/* A copy through the text form, which must read back. */
 static graph *reprint(const graph *g) {
     text source = {0};
     assert_ok(graph_print(g, false, &source));
@@ -85,9 +85,9 @@ static graph *reprint(const graph *g) {
     return copy;
 }
 
-static void compile_both(subjects *s, const graph *batched_graph, bool gradients) {
+static void compile_both(subjects *s, graph *all, bool gradients) {
     graph *one = reprint(s->original);
-    graph *all = reprint(batched_graph);
+    graph_destroy(reprint(all));
     value own[VALUES_MAX] = {0};
     value packed[VALUES_MAX] = {0};
     for (int i = 0, place = 0; i < one->input_count; i++) {
@@ -103,7 +103,6 @@ static void compile_both(subjects *s, const graph *batched_graph, bool gradients
     assert_ok(program_create_unoptimized(one, best_backend(), &s->one));
     assert_ok(program_create(all, best_backend(), &s->all));
     graph_destroy(one);
-    graph_destroy(all);
 }
 
 static void draw_symbols(subjects *s, bool ragged) {

@@ -273,6 +273,22 @@ static void sorts_and_selections_end_with_each_example(void **state) {
     check_cases(cases, COUNT_OF(cases));
 }
 
+static void segments_nest_inside_examples(void **state) {
+    (void)state;
+#define OFFSETS "%o = iota(m + 1, 0, 1)\n%n = iota(1, n, 0)\n%p = min(%o, %n)\n# %line %x\n"
+    static const rule_case cases[] = {
+        {OFFSETS "%y = segment_ids(%p; n)", 0},
+        {OFFSETS "%y = segment_reduce(%x, %p; max)", 0},
+        {OFFSETS "%y = segment_scan(%x, %p; add, 1)", 0},
+        {OFFSETS "%y = segment_argsort(%x, %p; 1)", 0},
+        {"%o = constant i64[4] [0, 1, 1, 4]\n%y = segment_reduce(%grid, %o; add)", 0},
+        {"%o = iota(2, 0, n)\n%y = segment_reduce(%x, %o; mul)", 0},
+    };
+    check_cases(cases, COUNT_OF(cases));
+    assert_true(check_body(cases[1].body).refusals > 0);
+#undef OFFSETS
+}
+
 static void inputs_may_share_and_derive_their_sizes(void **state) {
     (void)state;
     static const rule_case cases[] = {
@@ -301,6 +317,7 @@ int main(void) {
         cmocka_unit_test(indices_stay_within_their_example),
         cmocka_unit_test(reductions_and_scans_end_with_each_example),
         cmocka_unit_test(sorts_and_selections_end_with_each_example),
+        cmocka_unit_test(segments_nest_inside_examples),
         cmocka_unit_test(inputs_may_share_and_derive_their_sizes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

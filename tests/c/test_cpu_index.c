@@ -244,6 +244,22 @@ static void negative_indices_wrap(void **state) {
     }
 }
 
+static void each_row_of_indices_is_held_to_its_own_size(void **state) {
+    (void)state;
+    sample x[] = {sample_from(RUSH_I64, SHAPE(2, 2), (double[]){1, -2, -1, 4}),
+                  sample_from(RUSH_I64, SHAPE(2), (double[]){2, 5})};
+    sample y;
+    assert_ok(run_operation(next_backend(NULL), 1, OPERATION(OP_CHECK_INDEX, 2, 1), x, &y));
+    assert_close(&y, ((double[]){1, 0, 4, 4}), 0, 0, "wrapped");
+    sample_free(&y);
+    check_kernel_fails(OPERATION(OP_CHECK_INDEX, 2, 0), x, RUSH_INDEX_ERROR,
+                       "index -2 is out of range for size 2");
+    sample_set(&x[0], 0, 2);
+    check_kernel_fails(OPERATION(OP_CHECK_INDEX, 2, 1), x, RUSH_INDEX_ERROR,
+                       "index 2 is out of range for size 2");
+    samples_free(x, 2);
+}
+
 static void nonzero_lists_positions_and_then_zeros(void **state) {
     (void)state;
     rng r = {3};
@@ -281,6 +297,7 @@ int main(void) {
         cmocka_unit_test(whole_rows_are_added_where_their_one_index_says),
         cmocka_unit_test(the_first_bad_index_is_named_with_its_size),
         cmocka_unit_test(negative_indices_wrap),
+        cmocka_unit_test(each_row_of_indices_is_held_to_its_own_size),
         cmocka_unit_test(nonzero_lists_positions_and_then_zeros),
         cmocka_unit_test(iota_counts_by_its_step),
     };

@@ -215,6 +215,21 @@ bool size_decide(sizes *s, dim condition, const char *origin) {
     return holds && !sizes_failed(s);
 }
 
+void sizes_forget_guards_outside(sizes *s, const bool *allowed) {
+    sizes_keep_guards_within(s, allowed);
+    for (size_t i = 0; i < s->expression_count; i++)
+        s->expressions[i].known = UNBOUNDED;
+    for (size_t i = 0; i < s->symbol_count; i++) {
+        symbol_entry *entry = &s->symbols[i];
+        entry->replacement = entry->self;
+        expression_at(s, entry->self)->known =
+            (interval){entry->description.min, entry->description.max};
+    }
+    s->epoch++;
+    s->tied = true;
+    learn_again(s);
+}
+
 bool size_equal(sizes *s, dim a, dim b) {
     return a == b || size_apply(s, SIZE_EQ, a, b) == 1;
 }

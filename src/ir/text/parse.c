@@ -179,8 +179,8 @@ static status read_order_axis(parser *p, void *context) {
 
 /* "name" : types order(axes) at "origin", each of which may be missing. */
 static status parse_notes(parser *p, statement *s) {
-    bool may_be_named =
-        s->is.op == OP_INPUT || s->is.op == OP_HOST || (s->is.op == OP_CONSTANT && !s->name);
+    bool may_be_named = s->is.op == OP_INPUT || s->is.op == OP_HOST || s->is.op == OP_GUARD ||
+                        (s->is.op == OP_CONSTANT && !s->name);
     if (may_be_named && parser_peek(p) == '"')
         TRY(parse_string(p, &s->name));
     s->has_types = s->is.op != OP_INPUT && accept_mark(p, ":");
@@ -235,6 +235,7 @@ static value build_node(statement *s) {
             return graph_fail(g, RUSH_INVALID, "host: it takes one attribute, its id");
         return graph_host(g, s->is.attrs[0], s->name, s->is.operands, s->is.operand_count,
                           s->types.items, s->types.count);
+    case OP_GUARD: return graph_set_name(g, graph_emit(g, &s->is), s->name);
     default: return graph_emit(g, &s->is);
     }
 }

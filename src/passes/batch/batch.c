@@ -3,10 +3,13 @@
 
 #include <string.h>
 
+static void *keep_list(graph *g, const void *items, size_t count, size_t size) {
+    void *kept = graph_alloc(g, count, size);
+    return kept && count > 0 ? memcpy(kept, items, count * size) : kept;
+}
+
 static const char *keep_string(graph *g, const char *string) {
-    size_t size = string ? strlen(string) + 1 : 0;
-    char *kept = string ? graph_alloc(g, size, 1) : NULL;
-    return kept ? memcpy(kept, string, size) : NULL;
+    return string ? keep_list(g, string, strlen(string) + 1, 1) : NULL;
 }
 
 static bool make_room(batcher *b, void *list, size_t *capacity, size_t count, size_t size) {
@@ -31,9 +34,8 @@ void batch_add_check(batcher *b, value holds, batch_check_kind kind, const char 
     if (!make_room(b, (void *)&p->checks, &p->check_capacity, p->check_count, sizeof *p->checks))
         return;
     const dim id = p->next_check++;
-    emit_node(b->to, OP_GUARD, &holds, 1, &id, 1);
-    p->checks[p->check_count++] =
-        (batch_check){id, kind, graph_origin(b->to), keep_string(b->to, what)};
+    value guard = graph_set_name(b->to, emit_node(b->to, OP_GUARD, &holds, 1, &id, 1), what);
+    p->checks[p->check_count++] = (batch_check){id, kind, guard->origin, guard->name};
 }
 
 /* Finds the first free guard id, and refuses what has been fused. */
@@ -60,56 +62,77 @@ static void add_output(batcher *b, batched x, uint32_t *ragged) {
             graph_output(b->to, batch_offsets(b, x.type.shape[axis]));
 }
 
-static void *keep_list(graph *g, const void *items, size_t count, size_t size) {
-    void *kept = graph_alloc(g, count, size);
-    return kept && count > 0 ? memcpy(kept, items, count * size) : kept;
-}
-
-static void build(batch_pass *p, const graph *g, const batch_input *inputs, batch_result *out) {
-    graph *to = out->graph;
+static void build(batch_pass *p, graph *to, const graph *g, const batch_input *inputs) {
     batched *values = graph_alloc(to, (size_t)g->input_count + g->output_count, sizeof *values);
-    uint32_t *ragged = graph_alloc(to, (size_t)g->output_count, sizeof *ragged);
+    p->ragged = graph_alloc(to, (size_t)g->output_count, sizeof *p->ragged);
     batcher *b = graph_failed(to) ? NULL : batch_begin(p, to, g, inputs, values);
     if (!b)
         return;
     batched *outputs = values + g->input_count;
     batch_region(b, g, values, outputs);
     for (int i = 0; i < g->output_count && !graph_failed(to); i++)
-        add_output(b, outputs[i], &ragged[i]);
+        add_output(b, outputs[i], &p->ragged[i]);
+}
 
-    /* Guard nodes have taken over the requirements of ragged symbols. */
+/* Copies the pass's lists into the result's graph. */
+static void report(const batch_pass *p, int output_count, batch_result *out) {
+    graph *g = out->graph;
+    batch_note *notes = keep_list(g, p->notes, p->note_count, sizeof *notes);
+    batch_check *checks = keep_list(g, p->checks, p->check_count, sizeof *checks);
+    for (size_t i = 0; notes && i < p->note_count; i++)
+        notes[i].origin = keep_string(g, notes[i].origin);
+    for (size_t i = 0; checks && i < p->check_count; i++) {
+        checks[i].origin = keep_string(g, checks[i].origin);
+        checks[i].what = keep_string(g, checks[i].what);
+    }
+    const uint32_t *ragged = keep_list(g, p->ragged, (size_t)output_count, sizeof *ragged);
+    *out = (batch_result){g, ragged, notes, checks, (int)p->note_count, (int)p->check_count};
+}
+
+/* Guard nodes have taken over the requirements of ragged symbols. With no examples they hold for
+ * any shared sizes, so the draft is built again, and finds for itself what it needs of those. */
+static status finish(batch_pass *p, const graph *draft, int output_count, batch_result *out) {
     for (int i = 0; i < p->symbol_count; i++)
         p->shared[i] = p->shared[i] || p->bound_once[i];
-    sizes_keep_guards_within(to->sizes, p->shared);
-    out->ragged = ragged;
-    out->notes = keep_list(to, p->notes, p->note_count, sizeof *p->notes);
-    out->checks = keep_list(to, p->checks, p->check_count, sizeof *p->checks);
-    out->note_count = (int)p->note_count;
-    out->check_count = (int)p->check_count;
+    sizes_forget_guards_outside(draft->sizes, p->shared);
+    batch_result result = {.graph = graph_create(draft->sizes)};
+    if (!result.graph)
+        return RUSH_NO_MEMORY;
+    graph_copy_all(result.graph, draft);
+    report(p, output_count, &result);
+    status code = graph_take_error(result.graph);
+    if (code == RUSH_OK)
+        *out = result;
+    else
+        graph_destroy(result.graph);
+    return code;
+}
+
+static status run_pass(batch_pass *p, const graph *g, const batch_input *inputs,
+                       batch_result *out) {
+    TRY(survey(g, &p->next_check));
+    sizes *table = sizes_clone(g->sizes);
+    graph *draft = table ? graph_create(table) : NULL;
+    sizes_release(table);
+    if (!draft)
+        return RUSH_NO_MEMORY;
+    build(p, draft, g, inputs);
+    status code = graph_take_error(draft);
+    if (code == RUSH_OK)
+        code = finish(p, draft, g->output_count, out);
+    graph_destroy(draft);
+    return code;
 }
 
 status graph_batch(const graph *g, const batch_input *inputs, batch_result *out) {
     *out = (batch_result){0};
-    int64_t next_check = 0;
-    TRY(survey(g, &next_check));
     batch_pass *p = memory_new(1, sizeof *p);
     if (!p)
         return RUSH_NO_MEMORY;
     p->symbol_count = sizes_symbol_count(g->sizes);
     p->guard_count = sizes_guard_count(g->sizes);
-    p->next_check = next_check;
     memset(p->shared, true, sizeof p->shared);
-
-    sizes *table = sizes_clone(g->sizes);
-    batch_result result = {.graph = table ? graph_create(table) : NULL};
-    sizes_release(table);
-    if (result.graph)
-        build(p, g, inputs, &result);
-    status code = result.graph ? graph_take_error(result.graph) : RUSH_NO_MEMORY;
-    if (code == RUSH_OK)
-        *out = result;
-    else
-        graph_destroy(result.graph);
+    status code = run_pass(p, g, inputs, out);
     memory_free(p->notes);
     memory_free(p->checks);
     arena_free(&p->memory);

@@ -11,6 +11,7 @@ typedef struct batch_pass {
     bool bound_once[SYMBOLS_MAX]; /* by symbol: a node of the new graph binds it for all examples */
     const char *why;              /* the latest rule declined */
     int64_t next_check;
+    uint32_t *ragged; /* by output */
     batch_note *notes;
     batch_check *checks;
     size_t note_count, note_capacity, check_count, check_capacity;

@@ -72,6 +72,11 @@ static batch_rule *const by_operator[OP_COUNT] = {
     [OP_ARGSORT] = batch_argsort,
     [OP_NMS] = batch_nms,
 
+    [OP_SEGMENT_IDS] = batch_segment_ids,
+    [OP_SEGMENT_REDUCE] = batch_within_segments,
+    [OP_SEGMENT_SCAN] = batch_within_segments,
+    [OP_SEGMENT_ARGSORT] = batch_within_segments,
+
     [OP_UNIFORM] = batch_random,
     [OP_NORMAL] = batch_random,
 

@@ -14,6 +14,9 @@ batch_rule batch_reshape, batch_permute, batch_expand;
 batch_rule batch_slice, batch_wrap_index, batch_check_index, batch_take;
 batch_rule batch_gather, batch_scatter;
 
+/* segments.c */
+batch_rule batch_segment_ids, batch_within_segments;
+
 /* assemble.c */
 batch_rule batch_concat, batch_pad, batch_update;
 
