@@ -155,6 +155,9 @@ dim result_bound_size(const sizes *s, value v, int attr);
 /* The attributes, from VARYING_RESULT on, that make a result of a while vary; or else NULL. */
 const dim *loop_varying(const operation *loop, int result);
 
+/* Whether a region of `v` holds a guard or a host node, however deep. */
+bool node_holds_effect(value v);
+
 /* Whether `v` is an effect, holds one in a region, or may bind a symbol. */
 bool node_has_effect(const graph *g, value v);
 

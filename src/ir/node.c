@@ -36,12 +36,12 @@ value fused_anchor(value fused) {
 }
 
 /* What a region binds has no value outside it, so only guards and host nodes count here. */
-static bool holds_effect(value v) {
+bool node_holds_effect(value v) {
     for (int r = 0; r < REGIONS_MAX && v->is.regions[r]; r++) {
         const graph *region = v->is.regions[r];
         for (int i = 0; i < region->node_count; i++) {
             value n = region->nodes[i];
-            if (n->is.op == OP_GUARD || n->is.op == OP_HOST || holds_effect(n))
+            if (n->is.op == OP_GUARD || n->is.op == OP_HOST || node_holds_effect(n))
                 return true;
         }
     }
@@ -84,7 +84,7 @@ bool node_has_effect(const graph *g, value v) {
     for (int i = 0; i < v->is.attr_count; i++)
         if (result_bound_size(g->sizes, v, i) != 0)
             return true;
-    return op_has(v->is.op, OP_EFFECT) || node_bound_size(g->sizes, v) != 0 || holds_effect(v);
+    return op_has(v->is.op, OP_EFFECT) || node_bound_size(g->sizes, v) != 0 || node_holds_effect(v);
 }
 
 void size_describe(const sizes *s, dim d, text *out) {

@@ -59,6 +59,18 @@ void batch_check_given_symbols(batcher *b);
 /* Whether a requirement reads both this symbol and a ragged one. */
 bool batch_symbol_meets_ragged(const batcher *b, int index);
 
+/* The number of a run-time symbol that is written alone and has no value yet, or -1. */
+int batch_unbound_symbol(const batcher *b, dim size);
+
+/* A flag for each node of an old graph: an output or an effect needs it. NULL after a failure. */
+bool *batch_find_live(batcher *b, const graph *g);
+
+/* Batches each wanted node of an old graph that has no entry in `map` yet. Both are by node. */
+void batch_nodes(batcher *b, const graph *region, const bool *wanted, const batched **map);
+
+/* The rule of last resort: runs a node that has no region once for each example. */
+void batch_each_example(batcher *b, value n, const batched *in, batched *out);
+
 /* Adds the new graph's inputs, checks them, and fills `values` with one for each old input. Gives
  * the batcher of all the examples, or NULL with the error remembered. */
 batcher *batch_begin(batch_pass *pass, graph *to, const graph *from, const batch_input *inputs,

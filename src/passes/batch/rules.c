@@ -82,6 +82,9 @@ static batch_rule *const by_operator[OP_COUNT] = {
 
     [OP_GUARD] = batch_guard,
     [OP_BIND] = batch_bind,
+    [OP_HOST] = batch_host,
+    [OP_IF] = batch_if,
+    [OP_WHILE] = batch_while,
     [OP_RESULT] = batch_never,
     [OP_FUSED] = batch_never,
     [OP_BYPRODUCT] = batch_never,

@@ -33,4 +33,7 @@ batch_rule batch_channel_moments, batch_channel_affine;
 /* windows.c and blends.c */
 batch_rule batch_conv, batch_conv_weight_grad, batch_max_pool, batch_max_pool_grad, batch_blend;
 
+/* branch.c, loop.c and each.c */
+batch_rule batch_if, batch_while, batch_host;
+
 #endif

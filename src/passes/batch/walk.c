@@ -30,15 +30,14 @@ static bool is_ragged(const batcher *b, dim size, void *context) {
     return batch_is_ragged(b, size);
 }
 
-/* The number of a run-time symbol that is written alone and has no value yet, or -1. */
-static int unbound_symbol(const batcher *b, dim size) {
+int batch_unbound_symbol(const batcher *b, dim size) {
     int index = size_symbol_index(b->to->sizes, size);
     return index >= 0 && index < b->pass->symbol_count && !b->scope->known[index] ? index : -1;
 }
 
 static bool needs_checking(const batcher *b, dim size, void *context) {
     (void)context;
-    int index = unbound_symbol(b, size);
+    int index = batch_unbound_symbol(b, size);
     return index >= 0 && (!b->pass->shared[index] || batch_symbol_meets_ragged(b, index));
 }
 
@@ -59,7 +58,7 @@ bool batch_node_varies(const batcher *b, value n) {
 static bool mark_read(const batcher *b, dim size, void *context) {
     sizes *s = b->to->sizes;
     size_mark_symbols(s, size_simplify(s, size), context);
-    int index = unbound_symbol(b, size);
+    int index = batch_unbound_symbol(b, size);
     for (int i = 0; index >= 0 && i < b->pass->guard_count; i++)
         if (size_reads_symbol(s, sizes_guard(s, i), index))
             size_mark_symbols(s, sizes_guard(s, i), context);
@@ -82,7 +81,7 @@ int batch_symbols_read(batcher *b, value n, const int **indices) {
 
 static bool mark_bound_once(const batcher *b, dim size, void *context) {
     (void)context;
-    int index = unbound_symbol(b, size);
+    int index = batch_unbound_symbol(b, size);
     if (index >= 0)
         b->pass->bound_once[index] = true;
     return false;
@@ -105,7 +104,7 @@ static void copy_node(batcher *b, value n, const batched *in, batched *out) {
 
 static void check_bound_symbols(batcher *b, const dim *list, int count) {
     for (int i = 0; i < count && !graph_failed(b->to); i++) {
-        int index = unbound_symbol(b, list[i]);
+        int index = batch_unbound_symbol(b, list[i]);
         if (index >= 0)
             batch_check_symbol(b, index);
     }
@@ -117,7 +116,7 @@ static void apply_rule(batcher *b, value n, const batched *in, batched *out) {
         return;
     batch_add_note(b, n, rule ? b->pass->why : "it has no batched form");
     graph_set_origin(b->to, n->origin);
-    graph_fail(b->to, RUSH_UNSUPPORTED, "batch: %s cannot be batched", op_table[n->is.op].name);
+    batch_each_example(b, n, in, out);
 }
 
 static int count_of_values(value n) {
@@ -140,7 +139,9 @@ void batch_node(batcher *b, value n, const batched *in, batched *out) {
         (varies || batch_node_varies(b, n) ? apply_rule : copy_node)(b, n, in, out);
     if (op_has(n->is.op, OP_SPLITS)) {
         graph_set_origin(b->to, n->origin);
-        check_bound_symbols(b, n->is.attrs, n->is.attr_count);
+        /* A loop's later attributes hold its results' sizes, and those inside it. */
+        check_bound_symbols(b, n->is.attrs,
+                            n->is.op == OP_WHILE ? WHILE_VARYING : n->is.attr_count);
         for (int i = 0; i < n->result_count; i++)
             check_bound_symbols(b, n->results[i].shape, n->results[i].rank);
     }
@@ -149,7 +150,10 @@ void batch_node(batcher *b, value n, const batched *in, batched *out) {
 }
 
 /* Dead nodes are skipped, since batching one may bind a symbol, which no later pass could drop. */
-static void find_live(const graph *g, bool *live) {
+bool *batch_find_live(batcher *b, const graph *g) {
+    bool *live = batch_alloc(b, (size_t)g->node_count, sizeof *live);
+    if (!live)
+        return NULL;
     for (int i = 0; i < g->output_count; i++)
         live[g->outputs[i]->id] = true;
     for (int id = g->node_count - 1; id >= 0; id--) {
@@ -158,6 +162,7 @@ static void find_live(const graph *g, bool *live) {
         for (int i = 0; live[id] && i < n->is.operand_count; i++)
             live[n->is.operands[i]->id] = true;
     }
+    return live;
 }
 
 /* The values of a node, or of each of its results. */
@@ -174,19 +179,22 @@ static const batched *visit_node(batcher *b, value n, const batched *const *map)
     return values;
 }
 
+void batch_nodes(batcher *b, const graph *region, const bool *wanted, const batched **map) {
+    for (int id = 0; id < region->node_count && !graph_failed(b->to); id++)
+        if (wanted[id] && !map[id])
+            map[id] = visit_node(b, region->nodes[id], map);
+}
+
 void batch_region(batcher *b, const graph *region, const batched *inputs, batched *outputs) {
     size_t symbol_bytes = (size_t)b->pass->symbol_count * sizeof(bool);
     const batched **map = (const batched **)batch_alloc(b, (size_t)region->node_count, sizeof *map);
-    bool *live = batch_alloc(b, (size_t)region->node_count, sizeof *live);
+    const bool *live = batch_find_live(b, region);
     bool *known_before = batch_alloc(b, symbol_bytes, 1);
     if (map && live && known_before) {
         memcpy(known_before, b->scope->known, symbol_bytes);
-        find_live(region, live);
         for (int i = 0; i < region->input_count; i++)
             map[region->inputs[i]->id] = &inputs[i];
-        for (int id = 0; id < region->node_count && !graph_failed(b->to); id++)
-            if (live[id] && !map[id])
-                map[id] = visit_node(b, region->nodes[id], map);
+        batch_nodes(b, region, live, map);
         for (int i = 0; i < region->output_count && !graph_failed(b->to); i++)
             outputs[i] = *map[region->outputs[i]->id];
         memcpy(b->scope->known, known_before, symbol_bytes);
