@@ -114,14 +114,17 @@ static bool may_bind(const sizes *table, value n, int index) {
 }
 
 static value find_binder(const graph *g, int index) {
-    value found = NULL;
-    for (int id = 0; !found && id < g->node_count; id++) {
+    for (int id = 0; id < g->node_count; id++) {
         value n = g->nodes[id];
-        found = may_bind(g->sizes, n, index) ? n : NULL;
-        for (int i = 0; !found && i < REGIONS_MAX && n->is.regions[i]; i++)
-            found = find_binder(n->is.regions[i], index);
+        if (may_bind(g->sizes, n, index))
+            return n;
+        for (int i = 0; i < REGIONS_MAX && n->is.regions[i]; i++) {
+            value inner = find_binder(n->is.regions[i], index);
+            if (inner)
+                return inner;
+        }
     }
-    return found;
+    return NULL;
 }
 
 static void append_source(const graph *g, int index, const bool *allowed, text *out) {

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
 from rushlight._aten.factories import all_of, assert_true
 from rushlight._aten.indexing import flat, scatter, scatter_add, true_positions
-from rushlight._aten.table import Rows, axis_of, promote, require
+from rushlight._aten.table import Function, Rows, axis_of, promote, require
 from rushlight._capture.tape import Tape
 from rushlight._ir.sizes import Int, known_equal, known_less, product, smaller
 from rushlight._ir.values import Value, concat
@@ -84,7 +84,7 @@ def _if_of_floats(x: torch.Tensor, *_: object, **__: object) -> str | None:
     return "it has no gradient" if x.is_floating_point() else None
 
 
-def _unique_row(names: str) -> Callable[[Any], Any]:
+def _unique_row(names: str) -> Callable[[Function], Function]:
     return rows(names, takes_tape=True, gradient_obstacle=_if_of_floats)
 
 

@@ -292,7 +292,7 @@ def _with_literal_ones(value: Value, target: Sequence[Int], matrix_axes: int = 0
         if not _is_one_or_none(size):
             value = value.reshape((*value.shape[:axis], int(size), *value.shape[axis + 1 :]))
         elif decide(apply(SizeOp.OR, size, apply(SizeOp.EQ, size, wanted)), is_relied_on=True):
-            amounts: list[Int] = [0] * 2 * value.rank
+            amounts: list[Int] = [0] * (2 * value.rank)
             amounts[2 * axis + 1] = 1 - size
             value = value.emit("pad", value.like(0), at=amounts)
     return value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from itertools import compress
 
 from rushlight import _native
 from rushlight._engine.blueprint import Blueprint
@@ -36,10 +37,8 @@ def _optimised(blueprint: Blueprint, conditions: Collection[str]) -> str:
     inputs, outputs = (
         tuple(node[0] for node in part) for part in (graph.inputs(), graph.outputs())
     )
-    sources, ends = (
-        tuple(node for node, each in zip(nodes, described, strict=True) if each.differentiable)
-        for nodes, described in ((inputs, blueprint.inputs), (outputs, blueprint.outputs))
-    )
+    sources = tuple(compress(inputs, (each.differentiable for each in blueprint.inputs)))
+    ends = tuple(compress(outputs, (each.differentiable for each in blueprint.outputs)))
     gradients = graph.gradients(ends, ends, sources) if ends else ()
     results = (*outputs, *(node[0] for node in gradients if node))
     return graph.compile(inputs, results, True).to_text()

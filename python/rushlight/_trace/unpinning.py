@@ -88,7 +88,9 @@ def _tensor(original: Callable[..., Any], data: Any, *args: Any, **options: Any)
     kinds = set(map(type, _numbers_in(data)))
     if args or kinds.isdisjoint(SYMBOLIC_TYPES) or not kinds <= _KINDS.keys():
         return original(data, *args, **options)
-    sample = original(1.0 if max(map(_KINDS.__getitem__, kinds)) == 2 else 1, **options)
+    sample: torch.Tensor = original(
+        1.0 if max(map(_KINDS.__getitem__, kinds)) == 2 else 1, **options
+    )
 
     def build(part: Any) -> torch.Tensor:
         if type(part) in _SEQUENCES:
@@ -162,6 +164,6 @@ def _has_own_torch_function(_recorder: Recorder, arguments: Any) -> bool:
 
 
 def stand_ins() -> Iterator[Change]:
-    yield torch.jit, "is_tracing", diverted(torch.jit.is_tracing, _is_tracing)
+    yield torch.jit, "is_tracing", diverted(vars(torch.jit)["is_tracing"], _is_tracing)
     overridden = diverted(torch.overrides.has_torch_function, _has_own_torch_function)
     yield torch.overrides, "has_torch_function", overridden
