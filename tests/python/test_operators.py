@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 import rushlight
 from checks import assert_same, count
 from rushlight._aten import ROWS
+from rushlight._capture import vision
 from rushlight._ir.dtypes import DTYPES
 
 NAMES = {"torch": torch, "F": F, "nn": nn, "inf": math.inf}
@@ -223,6 +224,8 @@ def test_multi_head_attention_with_masks(batch_first, need_weights):
 
 def test_every_row_names_an_operator_that_pytorch_has():
     importlib.import_module("torch._inductor.inductor_prims")  # defines those that Dynamo emits
+    importlib.import_module("torchvision")
+    vision._library()
 
     def exists(name):
         namespace, _, rest = name.rpartition("::")
