@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torchvision import ops
@@ -115,6 +116,10 @@ STAYS_SYMBOLIC = {
     "filled": lambda x, n, s: (torch.full((2,), s.item()), x.masked_fill(x > 0, s.item())),
     "rounded": lambda x, n, s: (x[: math.floor(s.item())], x[round(s.item() * 2) :]),
     "compared": lambda x, n, s: x * 2 if s.item() < 10 and n.item() < 10 else x,
+    "true": lambda x, n, s: x * 2 if s.item() else x,
+    "divided": lambda x, n, s: (s.item() // 0.05, s.item() % -2, 7 // s.item(), n.item() // 0.1),
+    "divmod": lambda x, n, s: (*divmod(n.item(), 4), *divmod(5, s.item())),
+    "numpy_root": lambda x, n, s: x / np.sqrt(abs(n.item() / 2) + 1),
     "returned": lambda x, n, s: (n.item(), s.item() * 2),
 }
 
@@ -136,6 +141,10 @@ PINS = {
     "branch_on_integer": lambda x, n, s: x * 2 if n.item() > 1 else x,
     "plain_float": lambda x, n, s: x * math.exp(s.item()),
     "whole_part": lambda x, n, s: x * int(s.item()),
+    "false": lambda x, n, s: x * 2 if s.item() else x,
+    "digits": lambda x, n, s: x * round(s.item(), 2),
+    "numpy_logarithm": lambda x, n, s: x * np.log(n.item() + 1),
+    "zero_modulus": lambda x, n, s: x * (1 % s.item()),
     "loop": lambda x, n, s: [x * step for step in range(n.item())],
     "zero_divisor": lambda x, n, s: x * (1 / s.item()),
     "negative_root": lambda x, n, s: x * math.sqrt(s.item() - 1),
@@ -149,6 +158,13 @@ def test_python_that_needs_the_number_itself_names_its_line(name):
     assert_same(traced(*example), function(*example))
     with pytest.raises(rushlight.Error, match=rf"sizes\.py:{function.__code__.co_firstlineno}"):
         traced(*numbers(0, 0.0))
+
+
+@pytest.mark.parametrize("given", [(-(2**63), 1.0), (1, math.nan), (1, -math.inf), (1, 1e30)])
+def test_a_number_that_no_size_can_hold_is_an_error(given):
+    traced = rushlight.trace(lambda x, n, s: (n.item(), math.floor(s.item())), numbers(3, 1.5))
+    with pytest.raises(rushlight.Error, match=r"sizes\.py"):
+        traced(*numbers(*given))
 
 
 @torch.enable_grad()

@@ -21,7 +21,7 @@ from rushlight._capture import control_flow, gradients, transforms, vision
 from rushlight._capture.fallback import packed
 from rushlight._capture.kinds import is_library
 from rushlight._capture.legs import Pause, call_with
-from rushlight._capture.symbolic import Node
+from rushlight._capture.symbolic import Node, floor_divide
 from rushlight._capture.wrapper import Wrapper
 from rushlight._ir.dtypes import CODES
 
@@ -73,6 +73,8 @@ _PAUSING = {
 }
 
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+_FLOATS = frozenset({float, torch.SymFloat})
+_NUMBERS = _FLOATS | {int, torch.SymInt}
 
 
 class _Active(threading.local):
@@ -199,6 +201,16 @@ def _deciding(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return compare
 
 
+def _flooring(original: Callable[..., Any], *, is_reflected: bool) -> Callable[[Any, Any], Any]:
+    def divide(number: Any, other: Any) -> Any:
+        kinds = {type(number), type(other)}
+        if _active.recorder is None or kinds.isdisjoint(_FLOATS) or not kinds <= _NUMBERS:
+            return original(number, other)
+        return floor_divide(other, number) if is_reflected else floor_divide(number, other)
+
+    return divide
+
+
 def _stand_ins() -> Iterator[Change]:
     tensor = torch.Tensor
     for name in _READERS:
@@ -231,6 +243,8 @@ def _stand_ins() -> Iterator[Change]:
             yield symbolic, name, method
         for name in _COMPARISONS:
             yield symbolic, name, _deciding(getattr(symbolic, name))
+        yield symbolic, "__floordiv__", _flooring(symbolic.__floordiv__, is_reflected=False)
+        yield symbolic, "__rfloordiv__", _flooring(symbolic.__rfloordiv__, is_reflected=True)
 
 
 def diverted(original: Callable[..., Any], recorded: Callable[..., Any]) -> Callable[..., Any]:

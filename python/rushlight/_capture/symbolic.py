@@ -106,9 +106,12 @@ ON_REALS = {
     "sub": "sub",
     "mul": "mul",
     "neg": "neg",
+    "abs": "abs",
     "int_truediv": "div",
     "float_truediv": "div",
     "truediv": "div",
+    "floordiv": "floor_div",
+    "mod": "mod",
     "float_pow": "pow",
     "sym_sqrt": "sqrt",
     "sym_float": "copy",
@@ -175,8 +178,12 @@ class Node:
             return sizes.decide(self.number)
         return self.pytype(self.number)
 
-    int_ = bool_ = guard_int = guard_float = guard_bool = guard_size_oblivious = pin
+    int_ = guard_int = guard_float = guard_bool = guard_size_oblivious = pin
     require_hint = peek
+
+    def bool_(self) -> bool:
+        truth = self if self.pytype is bool else _operate("ne", (self, _node(0)))
+        return bool(truth.pin())
 
     def expect_true(self, *_where: object) -> bool:
         return sizes.decide(cast("Int", self.number), is_relied_on=True)
@@ -296,7 +303,15 @@ def _operate(name: str, nodes: Sequence[Node]) -> Node:
                 return result
         if name in ON_REALS:
             return Node(Real(name, nodes), float)
-    return _node(_PINNED[name](*(node.pin() for node in nodes)))
+    pinned = _node(_PINNED[name](*(node.pin() for node in nodes)))
+    # PyTorch's own methods reject a float that says that it is constant.
+    return Node(Real("sym_float", (pinned,)), float) if pinned.is_float() else pinned
+
+
+def floor_divide(a: Any, b: Any) -> Any:
+    """Python's `//` on floats, which is not the floor of their rounded quotient."""
+    nodes = [x.node if isinstance(x, SYMBOLIC_TYPES) else _node(x) for x in (a, b)]
+    return torch.SymFloat(_operate("floordiv", nodes))
 
 
 def to_torch(size: Int) -> Any:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # Integers beyond this, such as hashes, would overflow the arithmetic of sizes.
 _INTEGER_MAX = 1 << 40
+# Floats from here up, like NaN, have no int64.
+_FLOAT_LIMIT = 2.0**63
 
 _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
     "eq": Value.equals,
@@ -30,15 +32,18 @@ _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
     "ge": Value.__ge__,
 }
 
+_DIVISIONS = ("div", "floor_div", "mod")
+
 # The operands for which Python gives a float, where the graph would give one for any.
 _DOMAINS: dict[str, Callable[..., Value]] = {
-    "div": lambda _, b: b.map("ne", 0),
+    **dict.fromkeys(_DIVISIONS, lambda _, b: b.map("ne", 0)),
     "sqrt": lambda a: ~(a < 0),
     "pow": lambda a, b: ~((a < 0) & b.map("ne", b.map("floor")) | a.equals(0) & (b < 0)),
 }
 
-_OPERATORS = ON_REALS | {"abs": "abs"}
 _ROUNDINGS = ("floor", "ceil", "trunc", "round")
+# NumPy calls a method of this name on a number whose class it does not know.
+_NUMPY_FUNCTIONS = ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh")
 
 
 def _unseen(recorder: Recorder, action: Callable[..., Any], *args: Any) -> Any:
@@ -67,12 +72,12 @@ class Measured(Real):
 
     def combine(self, name: str, nodes: Sequence[Node]) -> Node | None:
         recorder, tape = self._recorder, self._recorder.tape
-        if name not in _COMPARISONS and name not in _OPERATORS:
+        if name not in _COMPARISONS and name not in ON_REALS:
             return None
         operands = [node.as_double(tape) for node in nodes]
         if name in _COMPARISONS:
             return Node(_look(recorder, _COMPARISONS[name](*operands)), bool)
-        operator, hint = _OPERATORS[name], float(at_hints(name, nodes))
+        operator, hint = ON_REALS[name], float(at_hints(name, nodes))
         if operator in _DOMAINS and not _is_safe(operator, nodes[-1]):
             _look(recorder, _DOMAINS[operator](*operands))
         return Node(Measured(recorder, tape.emit(operator, operands), hint), float)
@@ -83,7 +88,7 @@ def _is_safe(operator: str, last: Node) -> bool:
     number = last.number
     if not isinstance(number, int | float):
         return False
-    return operator == "div" or (number >= 0 and float(number).is_integer())
+    return operator in _DIVISIONS or (number >= 0 and float(number).is_integer())
 
 
 def _as_size(recorder: Recorder, integer: Value) -> Any:
@@ -93,8 +98,8 @@ def _as_size(recorder: Recorder, integer: Value) -> Any:
     wide = integer.cast(torch.int64)
     if integer.dtype == torch.uint8:
         return to_torch(tape.bind(wide))
-    # No symbol is negative.
-    return to_torch(tape.bind(wide.map("max", 0)) - tape.bind((-wide).map("max", 0)))
+    # No symbol is negative. The least int64 is its own negation, and so fails to bind.
+    return to_torch(tape.bind(wide.map("max", 0)) - tape.bind(-wide.map("min", 0)))
 
 
 def read_number(recorder: Recorder, scalar: Value) -> Any:
@@ -113,11 +118,14 @@ def _rounding(name: str) -> Callable[..., Any]:
 
     def to_size(recorder: Recorder, number: torch.SymFloat, *digits: int) -> Any:
         real = from_torch(number)
-        if digits or not isinstance(real, Real) or not math.isfinite(real.hint):
+        if digits or not isinstance(real, Real) or not abs(real.hint) < _FLOAT_LIMIT:
             return original(number, *digits)
         if real.is_ratio_of_sizes and name in ("floor", "ceil"):
             return original(number)
-        return read_number(recorder, real.value(recorder.tape).map(name).cast(torch.int64))
+        whole = real.value(recorder.tape).map(name)
+        if not real.is_ratio_of_sizes:
+            _unseen(recorder, recorder.tape.guard, whole.map("abs") < _FLOAT_LIMIT)
+        return read_number(recorder, whole.cast(torch.int64))
 
     return diverted(original, to_size)
 
@@ -130,7 +138,16 @@ def _to_int(recorder: Recorder, number: torch.SymFloat) -> int:
     return int(float(number))
 
 
+def _through_math(name: str) -> Callable[[Any], Any]:
+    return lambda number: getattr(math, name)(number)
+
+
 def stand_ins() -> Iterator[Change]:
+    for kind in (torch.SymInt, torch.SymFloat):
+        yield kind, "__divmod__", lambda a, b: (a // b, a % b)
+        yield kind, "__rdivmod__", lambda b, a: (a // b, a % b)
+        for name in _NUMPY_FUNCTIONS:
+            yield kind, name, _through_math(name)
     for name in _ROUNDINGS:
         yield torch.SymFloat, f"__{name}__", _rounding(name)
     yield torch.SymFloat, "__int__", diverted(torch.SymFloat.__int__, _to_int)
