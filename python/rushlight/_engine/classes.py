@@ -31,12 +31,12 @@ class Record(dict[Any, Any]):
 
 
 class Class:
-    __slots__ = ("_fields", "_kind", "_name", "base")
+    __slots__ = ("_kind", "_name", "base", "fields")
 
     def __init__(self, base: str, name: str, fields: Sequence[str], kind: Any) -> None:
         self.base = base  # "tuple", "list", "dict" or "object"
         self._name = name
-        self._fields = list(fields)  # of a named tuple
+        self.fields = list(fields)  # of a named tuple
         self._kind = kind
 
     @staticmethod
@@ -93,7 +93,7 @@ class Class:
 
     def to_json(self) -> dict[str, Any]:
         data: dict[str, Any] = {"base": self.base, "name": self._name}
-        return data | {"fields": self._fields} if self._fields else data
+        return data | {"fields": self.fields} if self.fields else data
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> Class:
@@ -106,9 +106,9 @@ class Class:
         return found
 
     def _substitute(self) -> type:
-        if self._fields:
+        if self.fields:
             name = self.short_name if self.short_name.isidentifier() else "Result"
-            return collections.namedtuple(name, self._fields, rename=True)
+            return collections.namedtuple(name, self.fields, rename=True)
         plain = {"tuple": tuple, "list": _List, "dict": Record}
         return plain.get(self.base) or type(self.short_name, (_Object,), {})
 

@@ -72,6 +72,20 @@ class Convention:
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The graph's first inputs. Their dtypes and sizes are not checked."""
+        try:
+            return self._flatten(args, kwargs)
+        except ArgumentError as error:
+            if len(args) != 1 or not self._is_keywords(args[0]):
+                raise
+            raise ArgumentError(f"{error}; to pass a mapping's items by name, write **") from None
+
+    def _is_keywords(self, value: Any) -> bool:
+        """Whether it is a mapping of arguments, as `trace` takes and a call does not."""
+        return isinstance(value, Mapping) and any(
+            name in value for name, formal in self.formals.items() if formal.given
+        )
+
+    def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         route = self._routes.get((len(args), *kwargs))
         if route is None:
             route = self._find_route(len(args), list(kwargs))

@@ -169,10 +169,20 @@ class Container:
         elif base == "object":
             self._flatten_attributes(value, path, flat)
         elif isinstance(value, tuple | list) and len(value) == len(self.items):
+            if self.kind.fields and type(value) not in (tuple, list):
+                self._check_fields(value, path)
             for index, item in enumerate(self.items):
                 item.flatten(value[index], f"{path}.{index}", flat)
         else:
             raise _mismatch(path, value, f"a {base} of {len(self.items)}")
+
+    def _check_fields(self, value: Any, path: str) -> None:
+        fields = list(Class.fields_of(type(value)))
+        if fields != self.kind.fields:
+            raise ArgumentError(
+                f"argument '{path}' has the fields {fields}, but had {self.kind.fields} when it "
+                "was traced"
+            )
 
     def _check_keys(self, value: Any, path: str) -> None:
         if not isinstance(value, Mapping):
