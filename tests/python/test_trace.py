@@ -219,6 +219,34 @@ def test_tracing_changes_neither_the_model_nor_the_generator():
     assert model[0].num_batches_tracked == 2
 
 
+def test_tracing_does_not_advance_a_generator_of_the_functions_own():
+    generator = torch.Generator().manual_seed(1)
+
+    def f(x):
+        return torch.rand(3, generator=generator) + torch.poisson(x, generator)
+
+    x = torch.full((3,), 50.0)
+    ours = rushlight.trace(f, x)(x)
+    generator.manual_seed(1)
+    assert_same(ours, f(x))
+
+
+@stages
+def test_a_named_tuple_with_other_fields_is_an_error(stage):
+    a, b = torch.randn(2), torch.randn(2)
+    traced = stage(rushlight.trace(lambda pair: pair.left - pair.right, (Pair(a, a),)))
+    assert_same(traced(Pair(a, b)), a - b)
+    swapped = collections.namedtuple("Pair", "right left")
+    with pytest.raises(rushlight.Error, match=r"'pair' has the fields \['right', 'left'\]"):
+        traced(swapped(left=a, right=b))
+
+
+def test_a_call_with_the_mapping_of_examples_says_to_unpack_it():
+    batch = {"x": torch.ones(2), "y": torch.ones(2)}
+    with pytest.raises(rushlight.Error, match=r"by name, write \*\*"):
+        rushlight.trace(lambda x, y: x + y, batch)(batch)
+
+
 @stages
 def test_results_alias_what_they_do_in_eager(stage):
     def f(x):

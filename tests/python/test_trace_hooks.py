@@ -85,6 +85,33 @@ def test_a_side_effect_is_named_and_left_out(capsys):
     assert (seen, model.calls, capsys.readouterr().out) == ([], 0, "called\n")
 
 
+def test_printing_a_tensor_fixes_neither_its_values_nor_its_sizes(capsys):
+    def f(x):
+        print(x, x.sum().item())  # noqa: T201
+        return x + 1
+
+    with pytest.warns(rushlight.Warning, match="print, in"):
+        traced = rushlight.trace(f, torch.ones(2), dynamic_shapes=[{0: torch.export.Dim("n")}])
+    assert capsys.readouterr().out == "tensor([1., 1.]) 2.0\n"
+    assert_same(traced(torch.zeros(5)), torch.ones(5))
+
+
+def test_a_buffer_that_is_assigned_is_named():
+    class Average(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(2))
+
+        def forward(self, x):
+            self.mean = (self.mean + x) / 2
+            return x - self.mean
+
+    model = Average()
+    with pytest.warns(rushlight.Warning, match=r"sets the buffer self\.mean \(copy_"):
+        rushlight.trace(model, torch.ones(2))
+    assert_same(model.mean, torch.zeros(2))
+
+
 def test_hooks_that_the_function_adds_or_removes_are_put_back():
     inner = AddTwo()
     once = inner.register_forward_hook(lambda _, args, result: (once.remove(), result * 2)[1])

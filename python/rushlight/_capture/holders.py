@@ -158,6 +158,11 @@ class Contents:
         now = self._now()
         return None if same_items(now, self._given) else now
 
+    def assigned_keys(self) -> list[Any]:
+        """Of a dict."""
+        given = dict(zip(self._given[::2], self._given[1::2], strict=True))
+        return [k for k, item in self.target.value.items() if given.get(k, ABSENT) is not item]
+
     def undo(self) -> None:
         if not same_items(self._now(), self.before):
             refill(self.target.value, self.before)

@@ -65,6 +65,7 @@ class Tape(Graph):
         self.hosts: list[Host] = []
         self.guard_origins: list[str] = []
         self.looked_at: list[tuple[Value, str]] = []  # by Python, and where
+        self.is_printing = False  # so what Python looks at has no bearing on later calls
         self.bound: list[int] = []  # the symbols that a run binds
         self.true_positions: dict[int, Value] = {}  # by a mask's id
         self.answers: list[Any] = []
@@ -209,6 +210,8 @@ class Tape(Graph):
     def expect(self, value: Value) -> torch.Tensor:
         """Compute a value for Python to look at, and guard that later calls give the same."""
         (tensor,) = self.observe(lambda: self.evaluate([value]))
+        if self.is_printing:
+            return tensor
         self.looked_at.append((value, self.origin))
         shape = [int(size) for size in value.shape]
         value, expected = value.reshape(shape), self.copy_of(tensor)

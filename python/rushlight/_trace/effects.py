@@ -37,7 +37,12 @@ def _changes(tracer: Tracer) -> Iterator[str]:
             if not (is_prepared or _is_latch(name, fields.before.get(name, ABSENT), new)):
                 yield f"sets {fields.owner if name == 'cell_contents' else f'{fields.owner}{name}'}"
     for contents in containers:
-        if contents.changes() is not None:
+        if contents.changes() is None:
+            continue
+        owner, _, table = contents.target.path.rpartition(".")
+        if table == "_buffers" and (names := contents.assigned_keys()):
+            yield from (f"sets the buffer {owner}.{name} (copy_ would be kept)" for name in names)
+        else:
             yield f"changes {contents.target.path}"
 
 

@@ -60,8 +60,13 @@ def _root(number: Any, /, original: Callable[[Any], float] = math.sqrt) -> Any:
 
 def _print(tracer: Tracer, /, *values: Any, original: Any = print, **options: Any) -> None:
     tracer.warn(f"a side effect is left out of the trace: print, in {tracer.origins.current()}")
-    if not tracer.is_quiet:
+    if tracer.is_quiet:
+        return
+    was_printing, tracer.tape.is_printing = tracer.tape.is_printing, True
+    try:
         original(*values, **options)
+    finally:
+        tracer.tape.is_printing = was_printing
 
 
 def stand_ins() -> Iterator[Change]:

@@ -22,7 +22,7 @@ from rushlight._capture.operators import Operator
 from rushlight._capture.recorder import Recorder
 from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
-from rushlight._capture.trees import tensors_in
+from rushlight._capture.trees import leaves, tensors_in
 from rushlight._capture.wrapper import Wrapper
 from rushlight._split.log import SiteLog
 from rushlight._trace.hooks import TracedHooks
@@ -55,9 +55,14 @@ class Tracer(Recorder):
         self.warnings: dict[str, None] = {}  # in order, once each
         self.prefixes: dict[object, str] = {}  # of the weights of each graph that is copied in
         self._hindrance: str | None = None  # to the gradient of the operator being recorded
+        self._generators: list[tuple[torch.Generator, torch.Tensor]] = []  # with earlier states
 
     def warn(self, message: str) -> None:
         self.warnings[message] = None
+
+    def restore_generators(self) -> None:
+        for generator, state in reversed(self._generators):
+            generator.set_state(state)
 
     def note_unseen(self, first: int, *, is_gradient: bool) -> None:
         self.sites.note_unseen(self, first, is_gradient=is_gradient)
@@ -151,6 +156,13 @@ class Tracer(Recorder):
             return result
         finally:
             self._hindrance = outer
+
+    def _add_host(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str
+    ) -> Any:
+        given = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Generator)]
+        self._generators += [(generator, generator.get_state()) for generator in given]
+        return super()._add_host(func, args, kwargs, reason)
 
     def _leave_differentiated(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str

@@ -96,6 +96,7 @@ class _Attempt:
             gc.collect(0)
             kept = tracer.tape.live_wrappers()
             make_real(tracer.tape, kept)
+            tracer.restore_generators()
         return Recorded(blueprint, self._weights, list(tracer.warnings), self._symbols, sites)
 
     def _call(self) -> Any:
