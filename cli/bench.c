@@ -158,7 +158,8 @@ const command bench_command = {
     .summary = "time the load and the runs, kernel by kernel",
     .details = "Times an engine's load, its first run and its steady runs, and then each kernel.\n"
                "Inputs that --input does not give are made up: floats from 0 to 1, and other\n"
-               "dtypes all ones. `rushlight info` lists the sizes that --size can choose.",
+               "dtypes all ones. The offsets of a ragged batch share its rows evenly.\n"
+               "`rushlight info` lists the sizes that --size can choose.",
     .example = "rushlight bench model.rush --size batch=8 --size length=128",
     .options = OPTION_BIT(OPTION_INPUT) | OPTION_BIT(OPTION_SIZE) | OPTION_BIT(OPTION_RUNS),
     .act = bench,
