@@ -6,13 +6,15 @@ Ragged axes are moved to the front and flattened into rows, with the examples en
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
+
+from rushlight._capture.patches import active_recorder
+from rushlight._capture.symbolic import to_torch
 
 Dims: TypeAlias = tuple[bool, ...]
 
@@ -31,6 +33,15 @@ def packed_order(dims: Dims) -> list[int]:
 
 def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
+
+
+def as_size(count: Tensor) -> int:
+    """`item`, for a scalar that is not negative. In a trace it is one new symbol."""
+    recorder = active_recorder()
+    if recorder is None or not recorder.tape.is_closed:
+        return int(count)
+    size: int = recorder.aside(lambda: to_torch(recorder.tape.bind(recorder.trace(count).value)))
+    return size
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
@@ -65,14 +76,13 @@ def locate(offsets: Sequence[Tensor], rows: int) -> list[Tensor]:
 def spans(starts: Tensor, counts: Tensor) -> Tensor:
     """The ranges that have these starts and counts, end to end."""
     offsets = offsets_of(counts)
-    examples, positions = locate([offsets], offsets[-1].item())  # type: ignore[arg-type]
+    examples, positions = locate([offsets], as_size(offsets[-1]))
     return starts[examples] + positions
 
 
 def largest(offsets: Tensor) -> int:
-    """It is 0 if there is no example, and symbolic in a trace."""
-    lengths = torch.cat([offsets[:1], lengths_of(offsets)])
-    return lengths.amax().item()  # type: ignore[return-value]
+    """It is 0 if there is no example."""
+    return as_size(torch.cat([offsets[:1], lengths_of(offsets)]).amax())
 
 
 def pack(examples: Sequence[Tensor], dims: Dims) -> Tensor:
@@ -97,7 +107,7 @@ def pad(values: Tensor, offsets: Sequence[Tensor], dims: Dims) -> Tensor:
 
 
 def unpad(data: Tensor, offsets: Sequence[Tensor], dims: Dims) -> Tensor:
-    places = locate(offsets, row_offsets(offsets)[-1].item())  # type: ignore[arg-type]
+    places = locate(offsets, as_size(row_offsets(offsets)[-1]))
     return data.permute(0, *(1 + axis for axis in packed_order(dims)))[tuple(places)]
 
 
@@ -114,9 +124,9 @@ def repack(values: Tensor, sizes: Sequence[Tensor], old: Dims, new: Dims) -> Ten
     dropped = [axis for axis in static_axes(new) if old[axis]]
     extents |= {axis: int(sizes[axis][0]) if count else 0 for axis in dropped}
     offsets = [offsets_of(sizes[axis]) for axis in ragged_axes(new)]
-    rows = int(row_offsets(offsets)[-1]) if offsets else count
+    rows = as_size(row_offsets(offsets)[-1]) if offsets else count
     shape = [rows, *(extents[axis] for axis in static_axes(new))]
-    if packed_order(old) == packed_order(new) or math.prod(shape) == 0:
+    if packed_order(old) == packed_order(new):
         return values.reshape(shape)
 
     # Indices of the shape [rows, *sizes of the axes that become static].

@@ -238,15 +238,11 @@ class BatchTensor:
         offsets = (packing.offsets_of(sizes[axis]) for axis in packing.ragged_axes(dims))
         return self._of(values, offsets, dims, inferred=self._inferred)
 
-    def _ragged_sizes(self) -> list[list[int]]:
-        """For each example, its size on each ragged axis."""
-        return torch.stack(list(map(packing.lengths_of, self._offsets)), 1).tolist()
-
     def unbind(self) -> tuple[Tensor, ...]:
         """Give the examples, as views of `values`."""
         if not self._offsets or not len(self):
             return self._values.unbind()
-        sizes = self._ragged_sizes()
+        sizes = torch.stack(list(map(packing.lengths_of, self._offsets)), 1).tolist()
         pieces = self._values.split_with_sizes(list(map(math.prod, sizes)))
         if packing.ragged_axes(self._dims) == [0]:
             return pieces
@@ -265,15 +261,13 @@ class BatchTensor:
     def __getitem__(self, index: Any) -> Tensor | Self:
         """An int gives that example. A slice, or a list or tensor of ints or bools, a batch."""
         if isinstance(index, slice):
-            span = range(len(self))[index]
-            if span.step == 1:
-                return self._narrow(span.start, span.start + len(span))
-            index = list(span)
+            return self._slice(index)
         if isinstance(index, numbers.Integral) and not isinstance(index, bool):
             return self._example(int(index))
         chosen = _read_index(index, self._count(), self.device)
-        if chosen.ndim == 0:
-            return self._example(int(chosen))
+        return self._choose(chosen) if chosen.ndim else self._example(int(chosen))
+
+    def _choose(self, chosen: Tensor) -> Self:
         if not self._offsets:
             return self._like(self._values[chosen])
         starts = packing.row_offsets(self._offsets)
@@ -281,18 +275,26 @@ class BatchTensor:
         offsets = (packing.offsets_of(packing.lengths_of(each)[chosen]) for each in self._offsets)
         return self._like(self._values[rows], offsets)
 
-    def _narrow(self, start: int, stop: int) -> Self:
+    def _slice(self, span: slice) -> Self:
+        """With a step of 1 it is a view."""
+        if span.step not in (None, 1):
+            return self[list(range(self._count())[span])]
         if not self._offsets:
-            return self._like(self._values[start:stop])
-        starts = packing.row_offsets(self._offsets)
-        offsets = (each[start : stop + 1] - each[start] for each in self._offsets)
-        return self._like(self._values[int(starts[start]) : int(starts[stop])], offsets)
+            return self._like(self._values[span])
+        counts = packing.lengths_of(packing.row_offsets(self._offsets))
+        start, rows = (packing.as_size(counts[s].sum()) for s in (slice(span.start or 0), span))
+        offsets = (packing.offsets_of(packing.lengths_of(each)[span]) for each in self._offsets)
+        return self._like(self._values.narrow(0, start, rows), offsets)
 
     def _example(self, index: int) -> Tensor:
-        count = len(self)
+        count = self._count()
         if not -count <= index < count:
             raise OutOfRangeError(f"there is no example {index} in a batch of {count}")
-        return self._narrow(index % count, index % count + 1).unbind()[0]
+        if not self._offsets:
+            return self._values[index]
+        start = packing.as_size(packing.row_offsets(self._offsets)[:-1][index])
+        sizes = [packing.as_size(each[1:][index] - each[:-1][index]) for each in self._offsets]
+        return packing.unpack(self._values.narrow(0, start, math.prod(sizes)), sizes, self._dims)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from rushlight._batch.tensor import BatchTensor
 from rushlight._capture.patches import Change, diverted, is_recording
 from rushlight._capture.symbolic import SYMBOLIC_TYPES
 from rushlight._capture.wrapper import Wrapper
@@ -38,6 +39,8 @@ def _admitting(original: Callable[[], bool]) -> Callable[[], bool]:
 
 
 def _length(value: Any, /, original: Callable[[Any], int] = len) -> int:
+    if type(value) is BatchTensor:
+        return value._count()
     return value.size(0) if type(value) is Wrapper and value.dim() else original(value)
 
 
