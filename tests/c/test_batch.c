@@ -188,6 +188,77 @@ static void dead_nodes_bind_nothing(void **state) {
     assert_int_equal(report.binds, 0);
 }
 
+/* The kernels that compute floats, leaving out those that only fetch rows. No cut may come
+ * after the first. */
+static void list_kernels(const graph *g, text *out) {
+    for (int id = 0; id < g->node_count; id++) {
+        value n = g->nodes[id];
+        op_family family = op_table[n->is.op].family;
+        assert_false(op_has(n->is.op, OP_SPLITS) && out->length > 0);
+        if (n->type.dtype != RUSH_F32 || family == FAMILY_LEAF || family == FAMILY_VIEW ||
+            n->is.op == OP_TAKE)
+            continue;
+        text_append(out, "%s ",
+                    op_table[n->is.op == OP_SEGMENT_ATTENTION ? OP_ATTENTION : n->is.op].name);
+        if (n->is.op == OP_FUSED) {
+            list_kernels(n->is.regions[0], out);
+            text_append(out, "; ");
+        }
+    }
+}
+
+static void a_transformer_works_in_one_segment_with_the_same_fusions(void **state) {
+    (void)state;
+    graph *g = parse_graph("symbol n min 1 max 16 hint 5\n"
+                           "%ids = input i64[n]\n"
+                           "%w_words = input f32[6, 8]\n"
+                           "%w_places = input f32[16, 8]\n"
+                           "%w = input f32[8, 8]\n"
+                           "%w_bias = input f32[8]\n"
+                           "%one = reshape(%ids; 1, n)\n"
+                           "%wrapped = wrap_index(%one; 6)\n"
+                           "%words = take(%w_words, %wrapped; 0)\n"
+                           "%places = slice(%w_places; 0, 0, n, 1)\n"
+                           "%sum = add(%words, %places)\n"
+                           "%x = layer_norm(%sum, %w_bias, %w_bias; 0.001)\n"
+                           "%product = matmul(%x, %w)\n"
+                           "%q = add(%product, %w_bias)\n"
+                           "%split = reshape(%q; 1, n, 2, 4)\n"
+                           "%heads = permute(%split; 0, 2, 1, 3)\n"
+                           "%mixed = attention(%heads, %heads, %heads; 0, 0.5)\n"
+                           "%back = permute(%mixed; 0, 2, 1, 3)\n"
+                           "%joined = reshape(%back; 1, n, 8)\n"
+                           "%out = matmul(%joined, %w)\n"
+                           "%biased = add(%out, %w_bias)\n"
+                           "%active = gelu(%biased)\n"
+                           "%residual = add(%active, %x)\n"
+                           "%y = layer_norm(%residual, %w_bias, %w_bias; 0.001)\n"
+                           "output %y\n");
+    graph *both[] = {g, batch_by_names(g).graph};
+    text kernels[2] = {{0}};
+    for (int i = 0; i < 2; i++) {
+        program *p = NULL;
+        assert_ok(program_create(both[i], best_backend(), &p));
+        list_kernels(program_graph(p), &kernels[i]);
+        program_destroy(p);
+    }
+    assert_string_equal(text_chars(&kernels[1]), text_chars(&kernels[0]));
+    assert_non_null(strstr(text_chars(&kernels[1]), "fused matmul add gelu add ;"));
+    assert_int_equal(check_batched(g, 1, false, "transformer").notes, 0);
+    for (int i = 0; i < 2; i++) {
+        text_free(&kernels[i]);
+        graph_destroy(both[i]);
+    }
+}
+
+static void a_batched_graph_can_be_batched_again(void **state) {
+    (void)state;
+    batch_report report =
+        check_batched_text("symbol n\n%q = input f32[n, 2, 3]\n%o = iota(2, 0, n)\n"
+                           "%y = segment_attention(%q, %q, %q, %o, %o; 0, n*n, 0.5)\noutput %y\n");
+    assert_int_equal(report.notes, 1);
+}
+
 static status batch_and_destroy(void *g) {
     const batch_input inputs[] = {{true, 5}, {true, 1}, {false, 0}};
     batch_result made;
@@ -245,6 +316,8 @@ int main(void) {
         cmocka_unit_test(a_nan_stays_in_its_example),
         cmocka_unit_test(examples_draw_different_numbers),
         cmocka_unit_test(dead_nodes_bind_nothing),
+        cmocka_unit_test(a_transformer_works_in_one_segment_with_the_same_fusions),
+        cmocka_unit_test(a_batched_graph_can_be_batched_again),
         cmocka_unit_test(running_out_of_memory_is_an_error),
         cmocka_unit_test(the_public_function_batches_a_graph),
     };

@@ -37,23 +37,54 @@ static bool mentions(const char *body, const char *declaration) {
     return false;
 }
 
+static void append_body(text *source, const char *body) {
+    for (int i = 0; i < COUNT_OF(inputs); i++)
+        if (mentions(body, inputs[i]))
+            text_append(source, "%s\n", inputs[i]);
+    text_append(source, "%s\noutput %%y\n", body);
+}
+
+static batch_report check_source(text *source) {
+    batch_report report = check_batched_text(text_chars(source));
+    text_free(source);
+    return report;
+}
+
 static batch_report check_body(const char *body) {
     text source = {0};
     text_append(&source, "%s", symbols);
-    for (int i = 0; i < COUNT_OF(inputs); i++)
-        if (mentions(body, inputs[i]))
-            text_append(&source, "%s\n", inputs[i]);
-    text_append(&source, "%s\noutput %%y\n", body);
-    batch_report report = check_batched_text(text_chars(&source));
-    text_free(&source);
-    return report;
+    append_body(&source, body);
+    return check_source(&source);
+}
+
+/* As both branches of an `if`, where the rules meet selections of the examples. */
+static void check_in_branches(const char *body) {
+    text source = {0};
+    text operands = {0};
+    text_append(&source, "%s%%which = input bool[]\n", symbols);
+    for (int i = 0; i < COUNT_OF(inputs); i++) {
+        if (!mentions(body, inputs[i]))
+            continue;
+        text_append(&source, "%s\n", inputs[i]);
+        text_append(&operands, ", %.*s", (int)strcspn(inputs[i], " "), inputs[i]);
+    }
+    text_append(&source, "%%both = if(%%which%s) {\n", text_chars(&operands));
+    append_body(&source, body);
+    text_append(&source, "} else {\n");
+    append_body(&source, body);
+    text_append(&source, "}\n%%y = result(%%both; 0)\noutput %%y\n");
+    text_free(&operands);
+    assert_int_equal(check_source(&source).notes, 0);
 }
 
 static void check_cases(const rule_case *cases, int count) {
     for (int i = 0; i < count; i++) {
-        batch_report report = check_body(cases[i].body);
+        const char *body = cases[i].body;
+        batch_report report = check_body(body);
         if (report.notes > 0 || report.binds != cases[i].binds)
-            fail_msg("%s\nit has %d notes and %d binds", cases[i].body, report.notes, report.binds);
+            fail_msg("%s\nit has %d notes and %d binds", body, report.notes, report.binds);
+        if (!strstr(body, "bind") && !strstr(body, "input") && !strstr(body, "require"))
+            check_in_branches(body);
     }
 }
 
@@ -302,6 +333,7 @@ static void inputs_may_share_and_derive_their_sizes(void **state) {
         {"require k == 2*n\n%a = reshape(%signal; 2*n)\n%y = mul(%a, %w_some)", 0},
         {"require n <= k\n%y = slice(%w_some; 0, 0, n, 1)\n# %x", 0},
         {"bind(%w_at; u)\nrequire u <= n\n%y = slice(%x; 0, 0, u, 1)", 1},
+        {"require m == 0 || n % m == 0\n%y = neg(%pairs)", 0},
         {"guard(%flags; 3)\n%y = neg(%x)", 0},
     };
     check_cases(cases, COUNT_OF(cases));

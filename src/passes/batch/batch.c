@@ -68,6 +68,8 @@ static void build(batch_pass *p, graph *to, const graph *g, const batch_input *i
     batcher *b = graph_failed(to) ? NULL : batch_begin(p, to, g, inputs, values);
     if (!b)
         return;
+    p->root = b;
+    p->prologue = to->node_count;
     batched *outputs = values + g->input_count;
     batch_region(b, g, values, outputs);
     for (int i = 0; i < g->output_count && !graph_failed(to); i++)
@@ -89,6 +91,28 @@ static void report(const batch_pass *p, int output_count, batch_result *out) {
     *out = (batch_result){g, ragged, notes, checks, (int)p->note_count, (int)p->check_count};
 }
 
+/* Copies the draft with its early binds moved up, so that they cut no segment of the real work. */
+static void copy_in_stages(const batch_pass *p, graph *to, const graph *draft) {
+    enum { LATE, COUNTING, BINDING };
+    static const uint8_t order[] = {COUNTING, BINDING, LATE};
+    uint8_t *stages = graph_alloc(to, (size_t)draft->node_count, sizeof *stages);
+    value *map = (value *)graph_alloc(to, (size_t)draft->node_count, sizeof(value));
+    if (!stages || !map)
+        return;
+    memset(stages, COUNTING, (size_t)p->prologue);
+    for (const early_bind *bind = p->early; bind; bind = bind->next)
+        stages[bind->id] = BINDING;
+    for (int id = draft->node_count - 1; id >= 0; id--)
+        for (int i = 0; stages[id] != LATE && i < draft->nodes[id]->is.operand_count; i++)
+            stages[draft->nodes[id]->is.operands[i]->id] = COUNTING;
+    for (size_t turn = 0; turn < sizeof order; turn++)
+        for (int id = 0; id < draft->node_count; id++)
+            if (stages[id] == order[turn])
+                map[id] = graph_copy_mapped(to, draft->nodes[id], map);
+    for (int i = 0; i < draft->output_count; i++)
+        graph_output(to, map[draft->outputs[i]->id]);
+}
+
 /* Guard nodes have taken over the requirements of ragged symbols. With no examples they hold for
  * any shared sizes, so the draft is built again, and finds for itself what it needs of those. */
 static status finish(batch_pass *p, const graph *draft, int output_count, batch_result *out) {
@@ -98,7 +122,7 @@ static status finish(batch_pass *p, const graph *draft, int output_count, batch_
     batch_result result = {.graph = graph_create(draft->sizes)};
     if (!result.graph)
         return RUSH_NO_MEMORY;
-    graph_copy_all(result.graph, draft);
+    copy_in_stages(p, result.graph, draft);
     report(p, output_count, &result);
     status code = graph_take_error(result.graph);
     if (code == RUSH_OK)

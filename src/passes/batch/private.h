@@ -6,16 +6,25 @@
 
 typedef struct batch_pass {
     arena memory;
+    const batcher *root;
     int symbol_count, guard_count; /* of the original graph */
     bool shared[SYMBOLS_MAX];      /* by symbol: it is not ragged */
     bool bound_once[SYMBOLS_MAX]; /* by symbol: a node of the new graph binds it for all examples */
     const char *why;              /* the latest rule declined */
     int64_t next_check;
     uint32_t *ragged; /* by output */
+    int prologue;     /* the count of nodes that read and check the inputs */
+    struct early_bind *early;
     batch_note *notes;
     batch_check *checks;
     size_t note_count, note_capacity, check_count, check_capacity;
 } batch_pass;
+
+/* A bind of the root that needs only the offsets, and so can run before any other work. */
+typedef struct early_bind {
+    struct early_bind *next;
+    int id;
+} early_bind;
 
 /* What has been made so far for one size. A missing value is NULL. */
 typedef struct row_space {

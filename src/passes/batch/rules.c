@@ -76,6 +76,9 @@ static batch_rule *const by_operator[OP_COUNT] = {
     [OP_SEGMENT_REDUCE] = batch_within_segments,
     [OP_SEGMENT_SCAN] = batch_within_segments,
     [OP_SEGMENT_ARGSORT] = batch_within_segments,
+    [OP_SEGMENT_MATMUL] = batch_segment_product,
+    [OP_SEGMENT_ATTENTION] = batch_segment_product,
+    [OP_SEGMENT_ATTENTION_GRAD] = batch_segment_product,
 
     [OP_UNIFORM] = batch_random,
     [OP_NORMAL] = batch_random,

@@ -15,7 +15,7 @@ batch_rule batch_slice, batch_wrap_index, batch_check_index, batch_take;
 batch_rule batch_gather, batch_scatter;
 
 /* segments.c */
-batch_rule batch_segment_ids, batch_within_segments;
+batch_rule batch_segment_ids, batch_within_segments, batch_segment_product;
 
 /* assemble.c */
 batch_rule batch_concat, batch_pad, batch_update;

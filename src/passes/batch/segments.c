@@ -44,3 +44,11 @@ bool batch_within_segments(batcher *b, value n, const batched *in, batched *out)
     *out = unlay(b, n->type, data, axes_of(1));
     return true;
 }
+
+/* Only a graph that has been batched already holds these. */
+bool batch_segment_product(batcher *b, value n, const batched *in, batched *out) {
+    (void)n;
+    (void)in;
+    (void)out;
+    return batch_decline(b, "it works on a batch already");
+}

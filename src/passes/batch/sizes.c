@@ -26,28 +26,55 @@ static value evaluate_symbol(batcher *b, int index) {
                       sizes_symbol_label(b->to->sizes, index));
 }
 
-/* As batch_evaluate, except that a condition may come as bool. */
-static value evaluate(batcher *b, dim size) {
+static bool is_connective(size_op op) {
+    return op == SIZE_AND || op == SIZE_OR;
+}
+
+/* As batch_evaluate, except that a condition may come as bool. A division by zero fails the run,
+ * unless there is a `defined`, which is then false for that example. It starts as NULL, for true.
+ */
+static value evaluate(batcher *b, dim size, value *defined) {
     static const opcode operators[SIZE_OP_COUNT] = {
         [SIZE_ADD] = OP_ADD,       [SIZE_SUB] = OP_SUB,    [SIZE_MUL] = OP_MUL, [SIZE_MOD] = OP_MOD,
         [SIZE_DIV] = OP_FLOOR_DIV, [SIZE_LARGER] = OP_MAX, [SIZE_MIN] = OP_MIN, [SIZE_EQ] = OP_EQ,
         [SIZE_LT] = OP_LT,         [SIZE_LE] = OP_LE,      [SIZE_AND] = OP_AND, [SIZE_OR] = OP_OR};
     graph *g = b->to;
-    if (!batch_reads_ragged(b, size))
-        return emit_size(g, RUSH_I64, size);
     size_parts parts;
-    if (!size_split(g->sizes, size, &parts))
+    bool has_parts = size_split(g->sizes, size, &parts);
+    if (!batch_reads_ragged(b, size) && !(has_parts && defined))
+        return emit_size(g, RUSH_I64, size);
+    if (!has_parts)
         return evaluate_symbol(b, size_symbol_index(g->sizes, size));
-    bool logical = parts.op == SIZE_AND || parts.op == SIZE_OR || parts.op == SIZE_NOT;
-    dtype t = logical ? RUSH_BOOL : RUSH_I64;
-    value first = emit_cast(g, evaluate(b, parts.a), t);
+    dtype t = is_connective(parts.op) || parts.op == SIZE_NOT ? RUSH_BOOL : RUSH_I64;
+    value first = emit_cast(g, evaluate(b, parts.a, defined), t);
     if (parts.op == SIZE_NOT)
         return emit_unary(g, OP_NOT, first);
-    return emit_binary(g, operators[parts.op], first, emit_cast(g, evaluate(b, parts.b), t));
+    value second = emit_cast(g, evaluate(b, parts.b, defined), t);
+    if (defined && (parts.op == SIZE_DIV || parts.op == SIZE_MOD) && !dim_is_number(parts.b)) {
+        value divides = emit_cast(g, second, RUSH_BOOL);
+        *defined = *defined ? emit_binary(g, OP_AND, *defined, divides) : divides;
+        second = emit_where(g, divides, second, graph_integer(g, RUSH_I64, 1));
+    }
+    return emit_binary(g, operators[parts.op], first, second);
+}
+
+/* As a run tests a requirement: a comparison that divides by zero does not hold, and the other side
+ * of an `or` still may. */
+static value test_condition(batcher *b, dim condition) {
+    graph *g = b->to;
+    size_parts parts;
+    if (size_split(g->sizes, condition, &parts) && is_connective(parts.op)) {
+        value first = test_condition(b, parts.a);
+        return emit_binary(g, parts.op == SIZE_AND ? OP_AND : OP_OR, first,
+                           test_condition(b, parts.b));
+    }
+    value defined = NULL;
+    value holds = emit_cast(g, evaluate(b, condition, &defined), RUSH_BOOL);
+    return defined ? emit_binary(g, OP_AND, holds, defined) : holds;
 }
 
 value batch_evaluate(batcher *b, dim size) {
-    return emit_cast(b->to, evaluate(b, size), RUSH_I64);
+    return emit_cast(b->to, evaluate(b, size, NULL), RUSH_I64);
 }
 
 value batch_sizes(batcher *b, dim size) {
@@ -103,7 +130,7 @@ static void check_requirements(batcher *b, int bound) {
         graph_set_origin(g, sizes_guard_origin(g->sizes, i));
         text what = {0};
         size_print(g->sizes, condition, &what);
-        add_condition(b, emit_cast(g, evaluate(b, condition), RUSH_BOOL), &what);
+        add_condition(b, test_condition(b, condition), &what);
     }
     graph_set_origin(g, origin);
 }

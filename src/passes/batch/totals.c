@@ -108,6 +108,21 @@ void batch_set_total(batcher *b, dim size, dim total) {
                      size_apply(g->sizes, SIZE_DIV, size_sub(g, total, t.total), f.shared));
 }
 
+/* Notes the bind just made, if the inputs alone decide it. */
+static void note_if_early(batcher *b, dim size) {
+    const sizes *s = b->to->sizes;
+    if (b != b->pass->root)
+        return;
+    for (int i = 0; i < sizes_symbol_count(s); i++)
+        if (sizes_symbol(s, i)->at_run_time && size_reads_symbol(s, size, i))
+            return;
+    early_bind *bind = batch_alloc(b, 1, sizeof *bind);
+    if (!bind)
+        return;
+    *bind = (early_bind){b->pass->early, b->to->node_count - 1};
+    b->pass->early = bind;
+}
+
 dim batch_total(batcher *b, dim size) {
     graph *g = b->to;
     dim total = 0;
@@ -118,6 +133,7 @@ dim batch_total(batcher *b, dim size) {
     if (size_apply(g->sizes, SIZE_LE, 0, f.ragged) != 1)
         f = (factors){1, size};
     total = batch_bind_count(b, emit_along(g, OP_SUM, batch_sizes(b, f.ragged), 0));
+    note_if_early(b, f.ragged);
     batch_set_total(b, f.ragged, total);
     return size_mul(g, f.shared, total);
 }
