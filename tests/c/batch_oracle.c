@@ -100,7 +100,11 @@ static void compile_both(subjects *s, graph *all, bool gradients) {
     }
     add_gradients(one, own, s->gradient_count);
     add_gradients(all, packed, s->gradient_count);
-    assert_ok(program_create_unoptimized(one, best_backend(), &s->one));
+    bool needs_passes = false; /* channel_affine has no kernel, and the passes spell it out */
+    for (int id = 0; id < one->node_count; id++)
+        needs_passes = needs_passes || one->nodes[id]->is.op == OP_CHANNEL_AFFINE;
+    assert_ok(
+        (needs_passes ? program_create : program_create_unoptimized)(one, best_backend(), &s->one));
     assert_ok(program_create(all, best_backend(), &s->all));
     graph_destroy(one);
 }
