@@ -1,6 +1,7 @@
 /* Local rewrites that leave less to compute. Each rule sees operands that are already simplified,
  * and returns NULL if it has nothing better than the node as it is. */
 #include "passes/idioms.h"
+#include "passes/masks.h"
 #include "passes/passes.h"
 #include "passes/views.h"
 
@@ -199,9 +200,8 @@ static value simplify_attention(rewriter *r, value n, value *x) {
     int count = n->is.operand_count;
     for (int i = ATTENTION_MASK; i < count; i++)
         x[i] = unexpanded(x[i]);
-    double mask = 0;
-    if (count == 4 && value_as_real(x[3], &mask) && mask == (x[3]->type.dtype == RUSH_BOOL))
-        count = 3;
+    if (count == ATTENTION_MASK + 1 && mask_is_idle(r->to->sizes, x[ATTENTION_MASK]))
+        count--;
     return emit_like(r, n, x, count, n->is.attrs);
 }
 

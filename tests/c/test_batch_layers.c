@@ -243,7 +243,8 @@ static const char encoder_layer[] =
     "%w = constant f32[8, 8] 0.125\n%w_bias = input f32[8]\n"
     "%product = matmul(%x, %w)\n%biased = add(%product, %w_bias)\n"
     "%split = reshape(%biased; 1, n, 2, 4)\n%heads = permute(%split; 0, 2, 1, 3)\n"
-    "%true = constant bool[] true\n%mask = expand(%true; 1, 2, n, n)\n"
+    "%zero = constant i64[] 0\n%places = iota(n, 0, 1)\n%moved = add(%places, %zero)\n"
+    "%seen = le(%zero, %moved)\n%mask = expand(%seen; 1, 2, n, n)\n"
     "%mixed = attention(%heads, %heads, %heads, %mask; 0, 0.5)\n"
     "%turned = permute(%mixed; 0, 2, 1, 3)\n%joined = reshape(%turned; 1, n, 8)\n"
     "%out = matmul(%joined, %w)\n%shifted = add(%out, %w_bias)\n%active = gelu(%shifted)\n"
@@ -272,6 +273,21 @@ static void an_encoder_layer_keeps_its_fusions_and_moves_no_rows(void **state) {
     program_destroy(p);
     graph_destroy(made.graph);
     graph_destroy(g);
+}
+
+static void a_mask_that_some_position_fails_is_kept(void **state) {
+    (void)state;
+    static const char *const tests[][2] = {{"1", "0, 1"}, {"0", "-1, 1"}, {"0", "1, -1"}};
+    for (int i = 0; i < COUNT_OF(tests); i++) {
+        text source = {0};
+        text_append(&source,
+                    "symbol n\n%%x = input f32[1, 1, n, 2]\n%%least = constant i64[] %s\n"
+                    "%%places = iota(n, %s)\n%%mask = le(%%least, %%places)\n"
+                    "%%y = attention(%%x, %%x, %%x, %%mask; 0, 0.5)\noutput %%y\n",
+                    tests[i][0], tests[i][1]);
+        assert_int_equal(check_batched_text(text_chars(&source)).notes, 0);
+        text_free(&source);
+    }
 }
 
 /* Runs a batched case, with its input's gradient, on examples of 3, 2 and 6 rows. Every operand
@@ -331,6 +347,7 @@ int main(void) {
         cmocka_unit_test(gradient_kernels_match_each_example),
         cmocka_unit_test(images_of_two_sizes_pass_a_padded_convolution_and_max_pooling),
         cmocka_unit_test(an_encoder_layer_keeps_its_fusions_and_moves_no_rows),
+        cmocka_unit_test(a_mask_that_some_position_fails_is_kept),
         cmocka_unit_test(nan_in_one_example_reaches_no_other),
         cmocka_unit_test(layers_with_no_better_form_loop_with_a_note),
     };

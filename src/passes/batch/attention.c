@@ -2,23 +2,9 @@
  * those that are ragged join the examples, and those that are static make the kernel's heads. */
 #include "passes/batch/layers.h"
 #include "passes/batch/rules.h"
+#include "passes/masks.h"
 
 enum { OUTER_AXES = 1U << AXIS_BATCH | 1U << AXIS_HEADS };
-
-static value without_views(value x) {
-    while (x->is.op == OP_EXPAND || x->is.op == OP_RESHAPE)
-        x = x->is.operands[0];
-    return x;
-}
-
-/* Leaves out a last operand that hides nothing. */
-static int count_operands(value n, const batched *in) {
-    double fill = 0;
-    const bool idle = n->is.operand_count == ATTENTION_MASK + 1 &&
-                      value_as_real(without_views(in[ATTENTION_MASK].data), &fill) &&
-                      fill == (in[ATTENTION_MASK].type.dtype == RUSH_BOOL);
-    return n->is.operand_count - idle;
-}
 
 static dim outer_size(batcher *b, type t, uint32_t axes) {
     return axes_size(b->to, t, axes_of(axes & OUTER_AXES));
@@ -121,7 +107,9 @@ bool batch_attention(batcher *b, value n, const batched *in, batched *out) {
         return batch_decline(b, "its groups of heads differ between examples");
 
     operation what = n->is;
-    what.operand_count = count_operands(n, in);
+    if (what.operand_count == ATTENTION_MASK + 1 &&
+        mask_is_idle(b->to->sizes, what.operands[ATTENTION_MASK]))
+        what.operand_count--;
     if (!in[ATTENTION_KEY].is_batched && !in[ATTENTION_VALUE].is_batched &&
         what.operand_count == ATTENTION_MASK && !what.attrs[ATTENTION_CAUSAL])
         *out = attend_to_shared(b, n, in, what);

@@ -230,18 +230,6 @@ value emit_segment_repeat(graph *g, value each, value offsets, dim rows) {
     return emit_take(g, each, emit_segment_ids(g, offsets, rows), 0);
 }
 
-value emit_segment_arg_reduce(graph *g, opcode op, value x, value offsets) {
-    const dim rows = size_along(g, x, 0);
-    value extreme = emit_segment_reduce(g, x, offsets, op == OP_ARGMAX ? SCATTER_MAX : SCATTER_MIN);
-    value found = emit_binary(g, OP_EQ, x, emit_segment_repeat(g, extreme, offsets, rows));
-    if (dtype_is_float(x->type.dtype))
-        found = emit_binary(g, OP_OR, found, emit_binary(g, OP_NE, x, x));
-    value starts = emit_segment_repeat(g, offsets, offsets, rows);
-    value positions = emit_by_row(g, emit_sub(g, emit_iota(g, rows, 0, 1), starts), x);
-    value candidates = emit_where(g, found, positions, graph_integer(g, RUSH_I64, INT64_MAX));
-    return emit_segment_reduce(g, candidates, offsets, SCATTER_MIN);
-}
-
 value emit_by_row(graph *g, value vector, value like) {
     dim shape[RANK_MAX] = {size_along(g, vector, 0)};
     for (int axis = 1; axis < like->type.rank; axis++)

@@ -144,10 +144,6 @@ value emit_segment_matmul(graph *g, block_matrix a, block_matrix b, const value 
 /* [B, ...] to [rows, ...]: each segment's entry, once for each of its rows. */
 value emit_segment_repeat(graph *g, value each, value offsets, dim rows);
 
-/* Argmax or argmin, as `op` says, in each segment: i64[B, ...], counted from its first row. An
- * empty segment gives INT64_MAX. */
-value emit_segment_arg_reduce(graph *g, opcode op, value x, value offsets);
-
 /* A vector with an entry for each row of `like`, shaped to broadcast against it. */
 value emit_by_row(graph *g, value vector, value like);
 
