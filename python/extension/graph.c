@@ -314,6 +314,18 @@ static PyObject *graph_object_hint(graph_object *self, PyObject *args) {
     return PyLong_FromLongLong(hint);
 }
 
+static PyObject *graph_object_give_hint(graph_object *self, PyObject *args) {
+    long long d;
+    long long hint;
+    if (!PyArg_ParseTuple(args, "LL", &d, &hint))
+        return NULL;
+    sizes *s = self->graph->sizes;
+    int index = size_is_valid(s, d) ? size_symbol_index(s, d) : -1;
+    if (index < 0 || !sizes_give_hint(s, index, hint))
+        return raise_status(fail(RUSH_INVALID, "the size cannot be given that hint"));
+    Py_RETURN_NONE;
+}
+
 static PyObject *graph_object_typical(graph_object *self, PyObject *args) {
     long long d;
     if (!PyArg_ParseTuple(args, "L", &d))
@@ -400,6 +412,7 @@ static PyMethodDef methods[] = {
     {"symbol", (PyCFunction)graph_object_symbol, METH_VARARGS, NULL},
     {"apply", (PyCFunction)graph_object_apply, METH_VARARGS, NULL},
     {"hint", (PyCFunction)graph_object_hint, METH_VARARGS, NULL},
+    {"give_hint", (PyCFunction)graph_object_give_hint, METH_VARARGS, NULL},
     {"typical", (PyCFunction)graph_object_typical, METH_VARARGS, NULL},
     {"hints", (PyCFunction)graph_object_hints, METH_NOARGS, NULL},
     {"sequel", (PyCFunction)graph_object_sequel, METH_NOARGS, NULL},

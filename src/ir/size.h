@@ -56,6 +56,10 @@ dim sizes_symbol_size(const sizes *s, int index);
 /* How the symbol is printed: its name, adjusted if that is no identifier or is not unique. */
 const char *sizes_symbol_label(const sizes *s, int index);
 
+/* For a symbol whose value is found only after it is made. False if it has a hint already, or if
+ * this one lies outside its range. */
+bool sizes_give_hint(sizes *s, int index, int64_t hint);
+
 /* Makes a run-time symbol one that is given before the run, for a graph without its binder. */
 void sizes_bind_at_start(sizes *s, int index);
 

@@ -172,6 +172,9 @@ def narrow(x: Traced, dim: int, start: Int, length: Int) -> Traced:
 
 @view("select.int")
 def select(x: Traced, dim: int, index: Int) -> Traced:
+    if x.tape.counts and x.tape.counts.has(index):
+        require(x.rank)
+        return x.take(axis_of(dim, x.rank), index)
     return _without(narrow(x, dim, index, 1), [axis_of(dim, x.rank)])
 
 

@@ -31,11 +31,11 @@ def isolating(recorder: Recorder, scope: Scope, test: Int | None) -> Iterator[No
     """Surrounds the recording of a branch. `test` is its condition, if that is a size."""
     tape = recorder.tape
     wrappers = [w for w in tape.live_wrappers() if not is_static(w._traced.shape)]
-    if not (wrappers and tape.is_closed):
+    if not ((wrappers or tape.counts) and tape.is_closed):
         yield
         return
     level = tape.lessons.isolated.get((scope.origin, scope.wanted), Isolation.NONE)
-    guard_count, first_bound = len(tape.native.guards()), len(tape.bound)
+    guard_count = len(tape.native.guards())
     originals = recorder.aside(_isolate, tape, scope, wrappers, test, level) if level else []
     try:
         yield
@@ -46,7 +46,7 @@ def isolating(recorder: Recorder, scope: Scope, test: Int | None) -> Iterator[No
     finally:
         for wrapper, original in originals:
             _swap(wrapper, original)
-    own = {f"s{index}" for index in tape.bound[first_bound:]}
+    own = scope.own_symbols()
     guards = (re.findall(r"\w+", text) for text, _ in tape.native.guards()[guard_count:])
     if not level and any(map(own.isdisjoint, guards)):
         recorder.aside(_raise_level, tape, scope, level)
@@ -80,6 +80,7 @@ def _isolate(
             scope.outer_sizes[own[size.dim].dim] = size
         return own[size.dim]
 
+    scope.own_size = own_size
     originals = []
     for wrapper in wrappers:
         if wrapper._traced.padding is None:

@@ -41,6 +41,8 @@ class Lessons:
     looped: frozenset[str] = frozenset()
     # By a branch's line, and the truth on which it is taken.
     isolated: dict[tuple[str, bool], Isolation] = field(default_factory=dict)
+    # The code of functions whose control flow is rewritten, and the new code, by the old one's id.
+    rewritten: dict[int, tuple[CodeType, CodeType]] = field(default_factory=dict)
     # The code of the hooks that are part of the function, and are traced through.
     traced_hooks: set[CodeType] = field(default_factory=set)
     # For each tensor's path and rank: its sizes and strides, with None for those that have varied.

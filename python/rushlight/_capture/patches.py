@@ -79,6 +79,7 @@ _NUMBERS = _FLOATS | {int, torch.SymInt}
 
 class _Active(threading.local):
     recorder: Recorder | None = None
+    patches: Patches | None = None
 
 
 _active = _Active()
@@ -90,6 +91,12 @@ def is_recording() -> bool:
 
 def active_recorder() -> Recorder | None:
     return _active.recorder
+
+
+def also_patched(changes: Iterable[Change]) -> contextlib.AbstractContextManager[None]:
+    """Add stand-ins to those of this thread's recording, for a while."""
+    assert _active.patches is not None
+    return _active.patches.extended(list(changes))
 
 
 def _recorder_for(tensor: torch.Tensor) -> Recorder | None:
@@ -356,13 +363,25 @@ class Patches:
             self._originals.append((*change[:2], _ABSENT))
             _install([change])
 
+    @contextlib.contextmanager
+    def extended(self, changes: list[Change]) -> Iterator[None]:
+        covered = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in changes]
+        before = self._stand_ins, self._originals
+        self._stand_ins, self._originals = [*before[0], *changes], [*covered, *before[1]]
+        _install(changes)
+        try:
+            yield
+        finally:
+            _install(covered)
+            self._stand_ins, self._originals = before
+
     def __enter__(self) -> None:
         self._others.__enter__()
         _install(self._stand_ins)
-        _active.recorder = self._recorder
+        _active.recorder, _active.patches = self._recorder, self
 
     def __exit__(self, *_: object) -> None:
-        _active.recorder = None
+        _active.recorder = _active.patches = None
         _install(self._originals)
         self._others.__exit__(None, None, None)
 

@@ -64,6 +64,9 @@ class Reach:
         self.variables: list[tuple[Source, Any]] = []  # context variables, and their first values
         self.is_suspended = False  # the state is the caller's again, for a pause
         self.attributes: set[str] = {"__call__", "__getattr__", "__getattribute__", "forward"}
+        # Told of each function, whose code it may replace for the length of the recording.
+        self.on_function: Callable[[types.FunctionType], None] | None = None
+        self.replaced: dict[int, types.CodeType] = {}  # the true code, by the replacement's id
         self._meet_tensor = meet_tensor
         self._bypassed = lessons.bypassed
         self._doubted = lessons.doubted
@@ -219,7 +222,7 @@ class Reach:
 
     def _visit_function(self, source: Source) -> None:
         function = source.value
-        code = function.__code__
+        code = self.replaced.get(id(function.__code__), function.__code__)
         if "<locals>" in code.co_qualname or code.co_name == "<lambda>":  # made anew, perhaps
             found = self.checks.attribute(source, "__code__")
             found.load.once()
@@ -232,6 +235,8 @@ class Reach:
             self._enter_function(source)
         else:
             self._unstarted[id(code)].append(source)
+        if self.on_function:
+            self.on_function(function)
 
     def _enter_function(self, source: Source) -> None:
         function = source.value
@@ -249,6 +254,7 @@ class Reach:
 
     def start(self, code: types.CodeType) -> None:
         """Follow the closures of the functions that have this code, which is about to run."""
+        code = self.replaced.get(id(code), code)
         self._started.add(id(code))
         for source in self._unstarted.pop(id(code), ()):
             self._enter_function(source)

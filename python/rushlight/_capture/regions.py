@@ -174,7 +174,7 @@ def int_of(scalar: Traced) -> Any:
 
 
 @contextlib.contextmanager
-def _scope(
+def recording(
     recorder: Recorder, condition: Value, no_writes: str, *, wanted: bool = True
 ) -> Iterator[Scope]:
     def open_scope() -> Scope:
@@ -182,10 +182,10 @@ def _scope(
         return Scope(recorder.tape, condition, wanted=wanted, no_writes=no_writes)
 
     scope = recorder.aside(open_scope)
-    changes = None if recorder.tape.is_closed else recorder.aside(_changes, recorder)
+    changes = None if recorder.tape.is_closed else recorder.aside(stored_so_far, recorder)
     try:
         yield scope
-        if changes is not None and not _are_same(changes, recorder.aside(_changes, recorder)):
+        if changes is not None and not are_same(changes, recorder.aside(stored_so_far, recorder)):
             recorder.aside(recorder.tape.leave_regions)
     except BaseException:
         with contextlib.suppress(Refusal):
@@ -195,7 +195,7 @@ def _scope(
     recorder.aside(scope.close)
 
 
-def _changes(recorder: Recorder) -> list[object]:
+def stored_so_far(recorder: Recorder) -> list[object]:
     """What the function has stored so far, which `compile` would repeat whatever path is taken."""
     touched, containers = recorder.reach.touched()
     stored = [part for fields in touched for pair in fields.changes().items() for part in pair]
@@ -205,15 +205,15 @@ def _changes(recorder: Recorder) -> list[object]:
     return stored
 
 
-def _are_same(first: Sequence[object], second: Sequence[object]) -> bool:
+def are_same(first: Sequence[object], second: Sequence[object]) -> bool:
     return list(map(id, first)) == list(map(id, second))
 
 
-def _results(tape: Tape, node: tuple[int, int, tuple[int, ...]], count: int) -> list[Value]:
+def results_of(tape: Tape, node: tuple[int, int, tuple[int, ...]], count: int) -> list[Value]:
     return [Value(tape, node).emit("result", at=(index,)) for index in range(count)]
 
 
-def _carry_barriers(
+def carry_barriers(
     tape: Tape, scope: Scope, outputs: Sequence[Value], results: Sequence[Value], *, is_loop: bool
 ) -> None:
     """A gradient that the region lacks is lacking in the results that depend on it."""
@@ -225,7 +225,7 @@ def _carry_barriers(
                 tape.barriers.append((result, reason))
 
 
-def _write_back(storage: Storage, held: Held) -> None:
+def write_back(storage: Storage, held: Held) -> None:
     for scope in storage.tape.scopes[-1:]:
         scope.note_write(storage)
     held.put_in(storage)
@@ -243,7 +243,7 @@ def branch(
     scopes, specs, slots = [], [], []
     for way, wanted in zip(ways, (True, False), strict=True):
         with (
-            _scope(recorder, condition, no_writes, wanted=wanted) as scope,
+            recording(recorder, condition, no_writes, wanted=wanted) as scope,
             isolating(recorder, scope, test),
         ):
             leaves, spec = pytree.tree_flatten(way())
@@ -262,22 +262,8 @@ def _join(tape: Tape, scopes: Sequence[Scope], slots: Sequence[Sequence[_Slot]])
     ]
     pairs = list(zip(*slots, strict=True))
     passing = [pair for pair in pairs if not _is_settled(*pair)]
-    storages = list(scopes[0].written | scopes[1].written)
-    held = [[s.written.get(each) or Held.by(each) for each in storages] for s in scopes]
-    outputs = [
-        [*_values([pair[side] for pair in passing]), *(each.value for each in held[side])]
-        for side in range(2)
-    ]
-    free_axes = _free_axes(tape, scopes, outputs)
-    passages = [scope.passage(values) for scope, values in zip(scopes, outputs, strict=True)]
-    node = tape.native.enclose((scopes[0].condition.id,), free_axes, scopes[0].shared, *passages)
-    results = _results(tape, node, len(outputs[0]))
-    for scope, values in zip(scopes, outputs, strict=True):
-        _carry_barriers(tape, scope, values, results, is_loop=False)
-    for storage, value, *both in zip(storages, results[len(passing) :], *held, strict=True):
-        _write_back(storage, Held(value, any(each.needs_grad for each in both)))
-
-    leaves, remaining = [], iter(results)
+    outputs = [_values([pair[side] for pair in passing]) for side in range(2)]
+    leaves, remaining = [], iter(enclose_branch(tape, scopes, outputs))
     for first, second in pairs:
         slot = _widened(first, second)
         if isinstance(slot, _Constant):
@@ -287,6 +273,24 @@ def _join(tape: Tape, scopes: Sequence[Scope], slots: Sequence[Sequence[_Slot]])
         else:
             leaves.append(slot.holding(tape, next(remaining)))
     return leaves
+
+
+def enclose_branch(
+    tape: Tape, scopes: Sequence[Scope], given: Sequence[Sequence[Value]]
+) -> list[Value]:
+    """Add the `if` node of two closed scopes, and return its result for each pair that they give."""
+    storages = list(scopes[0].written | scopes[1].written)
+    held = [[s.written.get(each) or Held.by(each) for each in storages] for s in scopes]
+    outputs = [[*given[side], *(each.value for each in held[side])] for side in range(2)]
+    free_axes = _free_axes(tape, scopes, outputs)
+    passages = [scope.passage(values) for scope, values in zip(scopes, outputs, strict=True)]
+    node = tape.native.enclose((scopes[0].condition.id,), free_axes, scopes[0].shared, *passages)
+    results = results_of(tape, node, len(outputs[0]))
+    for scope, values in zip(scopes, outputs, strict=True):
+        carry_barriers(tape, scope, values, results, is_loop=False)
+    for storage, value, *both in zip(storages, results[len(given[0]) :], *held, strict=True):
+        write_back(storage, Held(value, any(each.needs_grad for each in both)))
+    return results[: len(given[0])]
 
 
 def _is_settled(first: _Slot, second: _Slot) -> bool:
@@ -335,7 +339,7 @@ def loop(
     slots = recorder.aside(_slots, recorder, leaves)
     held: dict[Storage, Held] = {}
     while True:
-        with _scope(recorder, condition, no_writes) as scope:
+        with recording(recorder, condition, no_writes) as scope:
             leaves = recorder.aside(_begin_iteration, tape, scope, slots, held)
             state = step(pytree.tree_unflatten(leaves, spec))
             leaves, new_spec = pytree.tree_flatten(state)
@@ -394,7 +398,7 @@ def _begin_iteration(
         else:
             leaves.append(slot.item)
     for storage, (value, needs_grad) in held.items():
-        _write_back(storage, Held(scope.parameter(value, needs_grad=needs_grad), needs_grad))
+        write_back(storage, Held(scope.parameter(value, needs_grad=needs_grad), needs_grad))
     return leaves
 
 
@@ -410,11 +414,11 @@ def _end_loop(
     trips = tape.trip_count()
     attributes = dims((len(carried), -1, trips))
     node = tape.native.enclose(operands, attributes, scope.shared, scope.passage(outputs))
-    results = _results(tape, node, len(carried))
+    results = results_of(tape, node, len(carried))
     tape.measure_later(results)
-    _carry_barriers(tape, scope, outputs[1:], results, is_loop=True)
+    carry_barriers(tape, scope, outputs[1:], results, is_loop=True)
     for (storage, first), value in zip(held.items(), results[len(_values(slots)) :], strict=True):
-        _write_back(storage, Held(value, first.needs_grad))
+        write_back(storage, Held(value, first.needs_grad))
     remaining = iter(results)
     try:
         return [
@@ -437,7 +441,7 @@ def stack(
     """Call a function on each index below a count, and stack each tensor that it gives."""
     tape = recorder.tape
     condition = recorder.aside(lambda: tape.scalar(count, torch.bool))
-    with _scope(recorder, condition, "a mapped function writes to an outer tensor") as scope:
+    with recording(recorder, condition, "a mapped function writes to an outer tensor") as scope:
         index = recorder.aside(lambda: scope.parameter(tape.scalar(0, torch.int64)))
         scope.iteration = index if draws_anew else None
         leaves, spec = pytree.tree_flatten(body(index))
@@ -454,8 +458,8 @@ def _end_stack(tape: Tape, scope: Scope, count: Int, slots: Sequence[_Tensor]) -
     node = tape.native.enclose(
         (scope.condition.id,), dims((0, count, count)), scope.shared, passage
     )
-    results = _results(tape, node, len(outputs))
-    _carry_barriers(tape, scope, outputs, results, is_loop=False)
+    results = results_of(tape, node, len(outputs))
+    carry_barriers(tape, scope, outputs, results, is_loop=False)
     return [
         slot._replace(order=(0, *(axis + 1 for axis in slot.order))).holding(tape, result)
         for slot, result in zip(slots, results, strict=True)

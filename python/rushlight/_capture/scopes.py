@@ -7,7 +7,7 @@ others can. `regions.py` then has that passage of the graph enclosed in an `if` 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from rushlight._capture.signals import Refusal
@@ -50,6 +50,7 @@ class Scope:
         self.is_discarded = False
         self.parameters: list[Value] = []
         self.outer_sizes: dict[int, Size] = {}  # by the dim of its own symbol for each
+        self.own_size: Callable[[Int], Int] | None = None  # if it has sizes of its own
         self.written: dict[Storage, Held] = {}  # older storages, as it leaves them
         self.barriers: list[tuple[Value, str]] = []  # its own, once it is closed
         self._no_writes = no_writes
@@ -62,6 +63,7 @@ class Scope:
         self._had_seed = tape.seed is not None
         self._hosts, self._guards = len(tape.hosts), len(tape.guard_origins)
         self._symbols = len(tape.bound)
+        self._own_names: set[str] | None = None  # once it is closed
         self.first = self._end = tape.native.node_count()
         tape.scopes.append(self)
 
@@ -76,10 +78,25 @@ class Scope:
         """The size as it is known outside, if it merely stands for such a one."""
         return self.outer_sizes.get(to_dim(size + 0), size + 0)
 
+    def own_symbols(self) -> set[str]:
+        """The names of the symbols that have no value outside it."""
+        if self._own_names is not None:
+            return self._own_names
+        return {f"s{index}" for index in self._tape.bound[self._symbols :]}
+
+    def is_older(self, storage: Storage) -> bool:
+        return storage.input is not None or storage in self._storages
+
+    def has_written(self, storage: Storage) -> bool:
+        return storage in self._overwritten
+
+    def hides(self, value: Value) -> bool:
+        """Whether it is closed, so that nothing more can be computed from this value of its own."""
+        return self.first <= value.id < self._end
+
     def note_write(self, storage: Storage) -> None:
         """Before a storage changes."""
-        is_older = storage.input is not None or storage in self._storages
-        if is_older and storage not in self._overwritten:
+        if self.is_older(storage) and storage not in self._overwritten:
             if self._no_writes:
                 raise Refusal(self._no_writes)
             self._overwritten[storage] = Held.by(storage)
@@ -87,6 +104,7 @@ class Scope:
     def close(self) -> None:
         tape = self._tape
         tape.scopes.pop()
+        self._own_names = self.own_symbols()
         self._end = tape.native.node_count()
         self.barriers = [barrier for barrier in tape.barriers if barrier[0].id >= self.first]
         tape.forget_from(self.first, self._symbols)

@@ -17,9 +17,10 @@ from rushlight._capture.lessons import Lessons
 from rushlight._capture.signals import Refusal, Restart
 from rushlight._errors import Error
 from rushlight._ir.sizes import Int, Size, hint
-from rushlight._ir.values import Graph, Value, dims, dtype_code
+from rushlight._ir.values import Graph, Number, Value, dims, dtype_code
 
 if TYPE_CHECKING:
+    from rushlight._capture.counts import Counts
     from rushlight._capture.functions import Application
     from rushlight._capture.inputs import Input
     from rushlight._capture.scopes import Scope
@@ -52,6 +53,9 @@ class Tape(Graph):
         self.scopes: list[Scope] = []  # the open ones, the outermost first
         self._hints: dict[int, int] = {}  # by symbol, where a run must not be given the table's
         self.read_number: Callable[[Value], Any] | None = None  # as a symbolic one, in a trace
+        # Both are set while Python's own control flow is recorded as regions.
+        self.counts: Counts | None = None
+        self.before_write: Callable[[Storage], None] | None = None
         self.lessons = lessons
         self.has_symbols = False
         self.storages: weakref.WeakSet[Storage] = weakref.WeakSet()
@@ -114,6 +118,11 @@ class Tape(Graph):
         if at_run_time:
             self.bound.append(self._symbol_count())
         return super().symbol(example, least, at_run_time=at_run_time)
+
+    def scalar(self, number: Number, dtype: torch.dtype) -> Value:
+        if self.counts and isinstance(number, Size) and self.counts.has(number):
+            return self.counts.value(number).cast(dtype)
+        return super().scalar(number, dtype)
 
     def _symbol_count(self) -> int:
         return len(memoryview(self.native.hints()).cast("q"))
@@ -195,7 +204,9 @@ class Tape(Graph):
 
     def forget_from(self, first: int, first_bound: int) -> None:
         """Let go of the nodes from that id on, and of their symbols: they are a region's own."""
-        self._hints.update((index, _UNBOUND) for index in self.bound[first_bound:])
+        self.leave_to_run(first_bound)
+        if self.counts:
+            self.counts.end(first)
         kept = {node[0] for node in self.native.inputs()} | {self.seed and self.seed.id}
         self.given = {key: each for key, each in self.given.items() if key < first or key in kept}
         self.barriers = [barrier for barrier in self.barriers if barrier[0].id < first]
@@ -236,7 +247,9 @@ class Tape(Graph):
         size = (
             self.found_size(look) if example is None else self.symbol(example, 0, at_run_time=True)
         )
-        count.emit("bind", at=(size,))
+        binding = count.emit("bind", at=(size,))
+        if self.counts:
+            self.counts.note_binding(size, count, binding)
         return size
 
     def found_size(self, look: Callable[[], int]) -> Size:
@@ -247,6 +260,10 @@ class Tape(Graph):
     def trip_count(self) -> Size:
         """The same for a loop, which is run only once some value is wanted."""
         return self.symbol(_UNBOUND, 0, at_run_time=True)
+
+    def leave_to_run(self, first_bound: int) -> None:
+        """Have evaluation find the symbols from that one on by itself, whatever their hints are."""
+        self._hints.update((index, _UNBOUND) for index in self.bound[first_bound:])
 
     def measure_later(self, results: Sequence[Value]) -> None:
         """A loop's gradient reads its count of trips, which computing a result of it finds."""

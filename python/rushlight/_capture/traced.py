@@ -18,7 +18,7 @@ from rushlight._capture import strides as layouts
 from rushlight._capture.signals import Decline, Refusal, Restart
 from rushlight._capture.strides import Equality, Order
 from rushlight._ir.dtypes import CODES
-from rushlight._ir.sizes import Int, Shape, hint, is_static, known_equal, product
+from rushlight._ir.sizes import Int, Shape, hint, is_less, is_static, known_equal, known_less, product
 from rushlight._ir.values import Value
 
 if TYPE_CHECKING:
@@ -71,6 +71,21 @@ class Slice:
 
 
 @dataclass(slots=True)
+class Take:
+    """One position along an axis, which goes. The position is a scalar of the graph."""
+
+    axis: int
+    position: Value
+
+    def read(self, base: Value) -> Value:
+        return base.take(self.position, self.axis)
+
+    def write(self, base: Value, part: Value) -> Value:
+        part = part.unsqueeze(self.axis)
+        return base.emit("scatter", self.position.expand(part.shape), part, at=(self.axis, 0))
+
+
+@dataclass(slots=True)
 class Expand:
     shape: Shape
 
@@ -108,13 +123,13 @@ class Resize:
     shape: Shape
 
     def read(self, base: Value) -> Value:
-        return _resized(base, self.shape)
+        return resized(base, self.shape)
 
     def write(self, base: Value, part: Value) -> Value:
-        return _resized(part, base.shape)
+        return resized(part, base.shape)
 
 
-def _resized(value: Value, shape: Shape) -> Value:
+def resized(value: Value, shape: Shape) -> Value:
     """Taking by index, unlike any view, makes no guard of the sizes."""
     for axis, size in enumerate(shape[: value.rank]):
         if not known_equal(size, value.shape[axis]):
@@ -342,6 +357,8 @@ class Traced:
         if storage.read_only:
             raise Refusal(storage.read_only)
         storage.settle_doubts()
+        if self.tape.before_write:
+            self.tape.before_write(storage)
         for scope in self.tape.scopes[-1:]:
             scope.note_write(storage)
         if storage.input is not None:
@@ -431,6 +448,15 @@ class Traced:
         offset = self.offset + start * strides[axis]
         strides[axis] = strides[axis] * step
         return self._view(Slice(axis, start, length, step), strides, offset)
+
+    def take(self, axis: int, index: Int) -> Traced:
+        """As `select`, with no guard on the index: a run that finds it out of range fails."""
+        position = self.tape.scalar(index, torch.int64)
+        if not known_less(-1, index):
+            position = position.emit("wrap_index", at=(self.shape[axis],))
+            index = index + self.shape[axis] * is_less(index, 0)
+        strides = self.strides[:axis] + self.strides[axis + 1 :]
+        return self._view(Take(axis, position), strides, self.offset + index * self.strides[axis])
 
     def expand(self, shape: Shape) -> Traced:
         missing = len(shape) - self.rank

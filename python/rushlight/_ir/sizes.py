@@ -121,12 +121,16 @@ def to_dim(size: Int) -> int:
 def apply(op: SizeOp, a: Int, b: Int = 0) -> Int:
     """Combine two sizes, of which at least one is symbolic. A condition is a size of 0 or 1."""
     table = a.table if isinstance(a, Size) else b.table  # type: ignore[union-attr]
-    return from_dim(table, table.apply(op, to_dim(a), to_dim(b)))
+    result = from_dim(table, table.apply(op, to_dim(a), to_dim(b)))
+    if _arbiter.note and isinstance(result, Size):
+        _arbiter.note(op, a, b, result)
+    return result
 
 
 class _Arbiter(threading.local):
     answer: Callable[[Size, bool], bool] | None = None
     presume: Callable[[Size, bool], bool] | None = None
+    note: Callable[[SizeOp, Int, Int, Size], None] | None = None
 
 
 _arbiter = _Arbiter()
@@ -153,6 +157,16 @@ def presumed_by(presume: Callable[[Size, bool], bool]) -> Iterator[None]:
         yield
     finally:
         _arbiter.presume = None
+
+
+@contextlib.contextmanager
+def noted_by(note: Callable[[SizeOp, Int, Int, Size], None]) -> Iterator[None]:
+    """Tell a function of each size that this thread derives from two others."""
+    _arbiter.note = note
+    try:
+        yield
+    finally:
+        _arbiter.note = None
 
 
 def may_presume(condition: Int, answer: bool) -> bool:

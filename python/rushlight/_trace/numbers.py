@@ -23,7 +23,7 @@ _INTEGER_MAX = 1 << 40
 # Floats from here up, like NaN, have no int64.
 _FLOAT_LIMIT = 2.0**63
 
-_COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
+COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
     "eq": Value.equals,
     "ne": lambda a, b: a.map("ne", b),
     "lt": Value.__lt__,
@@ -72,11 +72,11 @@ class Measured(Real):
 
     def combine(self, name: str, nodes: Sequence[Node]) -> Node | None:
         recorder, tape = self._recorder, self._recorder.tape
-        if name not in _COMPARISONS and name not in ON_REALS:
+        if name not in COMPARISONS and name not in ON_REALS:
             return None
         operands = [node.as_double(tape) for node in nodes]
-        if name in _COMPARISONS:
-            return Node(_look(recorder, _COMPARISONS[name](*operands)), bool)
+        if name in COMPARISONS:
+            return Node(_look(recorder, COMPARISONS[name](*operands)), bool)
         operator, hint = ON_REALS[name], float(at_hints(name, nodes))
         if operator in _DOMAINS and not _is_safe(operator, nodes[-1]):
             _look(recorder, _DOMAINS[operator](*operands))
@@ -99,7 +99,10 @@ def _as_size(recorder: Recorder, integer: Value) -> Any:
     if integer.dtype == torch.uint8:
         return to_torch(tape.bind(wide))
     # No symbol is negative. The least int64 is its own negation, and so fails to bind.
-    return to_torch(tape.bind(wide.map("max", 0)) - tape.bind(-wide.map("min", 0)))
+    size = tape.bind(wide.map("max", 0)) - tape.bind(-wide.map("min", 0))
+    if tape.counts:
+        tape.counts.equate(size, wide)
+    return to_torch(size)
 
 
 def read_number(recorder: Recorder, scalar: Value) -> Any:

@@ -51,6 +51,8 @@ def _narrowed(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
     parts = index if type(index) is tuple else (index,)
     if torch.SymInt not in map(type, parts):
         return tensor, index
+    if len(parts) == 1:
+        return tensor.select(0, parts[0]), ...
     axis = 0
     for place, part in enumerate(parts):
         if part is ...:

@@ -43,7 +43,7 @@ class Views:
                 return ["reshape", *map(self._size, step.shape)]
             case traced.Expand():
                 return ["expand", *map(self._size, step.shape)]
-            case traced.Pick():
+            case traced.Pick() | traced.Take():
                 raise LookupError
         return ["detach"]
 

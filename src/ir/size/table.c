@@ -265,6 +265,23 @@ dim size_symbol(sizes *s, symbol description) {
     return entry.self;
 }
 
+bool sizes_give_hint(sizes *s, int index, int64_t hint) {
+    symbol *description = &s->symbols[index].description;
+    if (description->hint != NO_HINT || hint < description->min || hint > description->max)
+        return false;
+    description->hint = hint;
+    for (size_t i = 0; i < s->expression_count; i++) {
+        expression *e = &s->expressions[i];
+        if (e->op == SIZE_SYMBOL && e->a == index) {
+            e->has_hint = true;
+            e->hint = hint;
+        } else if (e->op != SIZE_SYMBOL && !e->has_hint) {
+            e->has_hint = expression_evaluate_hint(s, e, &e->hint);
+        }
+    }
+    return true;
+}
+
 void sizes_bind_at_start(sizes *s, int index) {
     s->symbols[index].description.at_run_time = false;
 }

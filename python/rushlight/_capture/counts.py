@@ -1,0 +1,105 @@
+"""Ints that the graph computes, such as a loop's index, for as long as no shape needs them.
+
+Each is a symbol, since PyTorch takes no other kind of symbolic int. But binding a symbol stops a
+run to plan the rest, and keeps work from being hoisted out of a loop. So an index or an operand is
+computed from the value behind the symbol, and a binding that nothing else reads is dropped.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from rushlight._ir.sizes import LOWEST_NUMBER, Int, Size, SizeOp, to_dim
+from rushlight._ir.values import Value
+
+if TYPE_CHECKING:
+    from rushlight._capture.tape import Tape
+
+_ARITHMETIC = {
+    SizeOp.ADD: "add",
+    SizeOp.SUB: "sub",
+    SizeOp.MUL: "mul",
+    SizeOp.DIV: "floor_div",
+    SizeOp.MOD: "mod",
+    SizeOp.MIN: "min",
+    SizeOp.MAX: "max",
+}
+_COMPARISONS = {SizeOp.EQ: "eq", SizeOp.LT: "lt", SizeOp.LE: "le"}
+_CONNECTIVES = {SizeOp.AND: "and", SizeOp.OR: "or"}
+
+
+class _Formula(NamedTuple):
+    op: SizeOp
+    left: Int
+    right: Int
+
+
+class _Known(NamedTuple):
+    source: Value | _Formula
+    born: int  # the count of nodes at the time
+
+
+def symbols_in(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text))
+
+
+class Counts:
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self._known: dict[int, _Known] = {}  # by dim
+        self._bindings: dict[str, int] = {}  # the id of the node that binds each symbol
+
+    def note_binding(self, size: Size, count: Value, binding: Value) -> None:
+        self._bindings[self._tape.native.size_to_text(size.dim)] = binding.id
+        self.equate(size, count)
+
+    def equate(self, size: Int, value: Value) -> None:
+        """Say which scalar has the value of a size, or of a condition."""
+        if isinstance(size, Size):
+            self._known[size.dim] = _Known(value, self._tape.native.node_count())
+
+    def note_formula(self, op: SizeOp, left: Int, right: Int, result: Size) -> None:
+        if result.dim in self._known or not (self.has(left) or self.has(right)):
+            return
+        native = self._tape.native
+        if not symbols_in(native.size_to_text(result.dim)).isdisjoint(self._bindings):
+            self._known[result.dim] = _Known(_Formula(op, left, right), native.node_count())
+
+    def has(self, size: Int) -> bool:
+        return to_dim(size) in self._known
+
+    def value(self, size: Int) -> Value:
+        """An int64 scalar, or perhaps a bool one for a condition."""
+        if not self.has(size):
+            return self._tape.scalar(size, torch.int64)
+        source = self._known[to_dim(size)].source
+        if isinstance(source, Value):
+            return source
+        op, left = source.op, self.value(source.left)
+        if op is SizeOp.NOT:
+            return ~left.cast(torch.bool)
+        dtype = torch.bool if op in _CONNECTIVES else torch.int64
+        name = _ARITHMETIC.get(op) or _COMPARISONS.get(op) or _CONNECTIVES[op]
+        return left.cast(dtype).map(name, self.value(source.right).cast(dtype))
+
+    def end(self, first: int, needed: Iterable[Int] = ()) -> None:
+        """Forget what came after the node with that id, and drop its bindings that are not read."""
+        self._known = {dim: known for dim, known in self._known.items() if known.born <= first}
+        ended = {name: node for name, node in self._bindings.items() if node >= first}
+        if not ended:
+            return
+        native = self._tape.native
+        read = set(map(to_dim, needed))
+        for operator, _, attributes, (_, _, shape), results, _ in native.nodes()[first:]:
+            if operator != "bind":
+                read.update(attributes, shape, *(sizes for _, sizes in results))
+        texts = [native.size_to_text(dim) for dim in read if dim < LOWEST_NUMBER]
+        names = symbols_in(" ".join([*texts, *(text for text, _ in native.guards())]))
+        for name, node in ended.items():
+            del self._bindings[name]
+            if name not in names:
+                native.withdraw((), (node, node + 1, (), ()))
