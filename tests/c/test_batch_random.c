@@ -170,8 +170,9 @@ static value make_reduce(generator *g, value x, int axis) {
 }
 
 static value make_scan(generator *g, value x, int axis) {
-    if (pick(g, 2) || x->type.shape[axis] == 0)
+    if (pick(g, 2))
         return clamp(g, emit_along(g->graph, OP_CUMSUM, x, axis));
+    x = emit_pad(g->graph, x, axis, 0, 1, 1);
     return emit_gather(g->graph, x, emit_along(g->graph, OP_ARGMIN, x, axis), axis);
 }
 
