@@ -59,6 +59,14 @@ static status prepare(const backend *self, value n, arena *lasting, prepared *re
     }
 }
 
+static bool takes_packed_right(const backend *self, value n) {
+    return matmul_takes_packed_right(kernels_of(self), n);
+}
+
+static size_t pack_right(const backend *self, const tensor *matrix, void *packed) {
+    return matmul_pack_right(kernels_of(self), matrix, packed);
+}
+
 static status create_schedule(const backend *self, int threads, schedule **result) {
     return cpu_schedule_create(kernels_of(self), threads, result);
 }
@@ -75,6 +83,8 @@ static void offer(cpu_isa isa, const char *name, void (*install)(kernel_table *)
                    .fused_operands_max = FUSED_OPERANDS_MAX,
                    .fused_nodes_max = FUSED_NODES_MAX},
         .prepare = prepare,
+        .takes_packed_right = takes_packed_right,
+        .pack_right = pack_right,
         .schedule_create = create_schedule,
         .schedule_destroy = cpu_schedule_destroy,
         .schedule_step = cpu_schedule_step,

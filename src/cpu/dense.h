@@ -8,6 +8,10 @@
 status prepare_matmul(const kernel_table *kernels, value n, arena *lasting, prepared *result);
 status prepare_conv(const kernel_table *kernels, value n, arena *lasting, prepared *result);
 
+/* As the back end's functions of these names. */
+bool matmul_takes_packed_right(const kernel_table *kernels, value n);
+size_t matmul_pack_right(const kernel_table *kernels, const tensor *matrix, void *packed);
+
 void plan_matmul(planning *p);
 void plan_conv(planning *p);
 void plan_conv_weight_grad(planning *p);

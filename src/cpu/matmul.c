@@ -32,6 +32,29 @@ status prepare_matmul(const kernel_table *kernels, value n, arena *lasting, prep
     return prepare_panels(kernels->dense, c, &l, result);
 }
 
+bool matmul_takes_packed_right(const kernel_table *kernels, value n) {
+    /* A larger matrix streams from memory in each iteration, packed or not. */
+    enum { ELEMENTS_MAX = 1 << 23 };
+    if (node_main(n)->is.op != OP_MATMUL)
+        return false;
+    const graph *fused = n->is.regions[0];
+    const type *b = &n->is.operands[1]->type;
+    if (b->dtype != RUSH_F32 || b->rank != 2 ||
+        (fused && region_uses(fused, fused->inputs[1]) != 1))
+        return false;
+    return b->shape[0] > 0 && b->shape[1] >= kernels->dense->lanes &&
+           b->shape[0] <= ELEMENTS_MAX / b->shape[1];
+}
+
+size_t matmul_pack_right(const kernel_table *kernels, const tensor *matrix, void *packed) {
+    const dense_kernels *k = kernels->dense;
+    const weight_layout l = matrix_layout(&matrix->layout);
+    if (packed)
+        pack_weights(k, &l, matrix->data, 0, l.channels, l.columns, packed,
+                     panel_width(k, l.columns));
+    return (size_t)packed_floats(k, l.channels, l.columns) * sizeof(float);
+}
+
 /* The stride of an operand along an axis of the result. */
 static int64_t batch_stride(const layout *operand, const layout *result, int axis) {
     int own = axis - (result->rank - operand->rank);
@@ -121,10 +144,9 @@ void plan_matmul(planning *p) {
         what.transposed = true;
         what.a_stride = a.layout.strides[last];
     }
-    if (s->prepared.state) {
+    if (s->prepared.state)
         what.b = (place){.fixed = s->prepared.state};
-        what.packed = true;
-    }
+    what.packed = s->prepared.state || s->prepared.right_is_packed;
     what.finishing = plan_finishing(p, &c, NULL);
     if (product_is_deep(&what))
         plan_deep_product(p, &what);

@@ -18,6 +18,9 @@ typedef struct prepared {
     /* Bit i is set if operand i is a constant that `state` holds in packed form. Its view then has
      * a layout but no buffer, and the program does not keep its plain bytes. */
     uint32_t packed_operands;
+    /* Set by the runtime: operand 1 has its own layout, but its buffer holds what pack_right made.
+     */
+    bool right_is_packed;
 } prepared;
 
 static inline bool operand_is_packed(const prepared *p, int operand) {
@@ -70,6 +73,11 @@ struct backend {
 
     /* `lasting` lives as long as the program. Packed weights are forms of their blobs. */
     status (*prepare)(const backend *self, value n, arena *lasting, prepared *result);
+
+    /* A loop packs a fixed operand as it starts, if its body reads that only as operand 1 of nodes
+     * that take it packed. pack_right gives the size in bytes, and with NULL does nothing else. */
+    bool (*takes_packed_right)(const backend *self, value n);
+    size_t (*pack_right)(const backend *self, const tensor *matrix, void *packed);
 
     status (*schedule_create)(const backend *self, int threads, schedule **result);
     void (*schedule_destroy)(schedule *s);

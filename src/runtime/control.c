@@ -126,6 +126,7 @@ static status run_if(execution *e, const stage *s, value n) {
 typedef struct loop {
     value node;
     const routine *outside, *body;
+    const int *packed_slots;
     held *results;
     int carried;
     int64_t limit, trips;
@@ -171,10 +172,12 @@ static status push(execution *e, const loop *l, int result) {
     held *stack = &l->results[result];
     const layout *from = layout_of(e, l->body, v);
     const layout *stacked = &stack->tensor.layout;
+    int64_t added = from->rank == stacked->rank ? from->shape[0] : 1;
+    if (added == 0)
+        return RUSH_OK;
     size_t used = (size_t)layout_count(stacked) * dtype_size(from->dtype);
     int64_t length = 0;
-    if (__builtin_add_overflow(stacked->shape[0], from->rank == stacked->rank ? from->shape[0] : 1,
-                               &length))
+    if (__builtin_add_overflow(stacked->shape[0], added, &length))
         return fail_at(e->program->graph, l->node, RUSH_INVALID, "a stack's length overflows");
     TRY(resize_stack(e, stack, length));
 
@@ -205,6 +208,40 @@ static status settle_varying(execution *e, const loop *l, int count, int which) 
     return RUSH_OK;
 }
 
+static held *packed_form(const execution *e, const loop *l, int operand) {
+    bool is_packed = l->packed_slots && l->packed_slots[operand] != NO_SLOT;
+    return is_packed ? &e->slots[l->packed_slots[operand]] : NULL;
+}
+
+static status pack_operand(execution *e, const loop *l, int operand) {
+    const backend *be = e->program->backend;
+    value v = l->node->is.operands[operand];
+    held *packed = packed_form(e, l, operand);
+    const tensor plain = {data_of(e, l->outside, v), *layout_of(e, l->outside, v)};
+    packed->owner = block_take(e->workspace, be->pack_right(be, &plain, NULL));
+    if (!packed->owner)
+        return RUSH_NO_MEMORY;
+    packed->tensor = (tensor){packed->owner->data, plain.layout};
+    be->pack_right(be, &plain, packed->tensor.data);
+    return RUSH_OK;
+}
+
+/* Points the body's slots at the fixed operands, for the whole loop. */
+static status lend_fixed_operands(execution *e, const loop *l) {
+    for (int i = 1 + l->carried; i < l->node->is.operand_count; i++) {
+        held *slot = input_slot(e, l->body, i);
+        const held *packed = packed_form(e, l, i);
+        if (packed) {
+            TRY(pack_operand(e, l, i));
+            slot->tensor = packed->tensor;
+        } else {
+            value v = l->node->is.operands[i];
+            slot->tensor = (tensor){data_of(e, l->outside, v), *layout_of(e, l->outside, v)};
+        }
+    }
+    return RUSH_OK;
+}
+
 static status enter_iteration(execution *e, loop *l) {
     held *iteration = input_slot(e, l->body, 0);
     iteration->tensor.layout.dtype = RUSH_I64;
@@ -215,8 +252,12 @@ static status enter_iteration(execution *e, loop *l) {
         *input_slot(e, l->body, 1 + i) = l->results[i];
         l->results[i].owner = NULL;
     }
-    for (int i = 1 + l->carried; i < l->node->is.operand_count; i++)
-        share(e, l->outside, l->node->is.operands[i], input_slot(e, l->body, i));
+    /* A result may be a view of a fixed operand, and must then keep it alive. */
+    for (int i = 1 + l->carried; i < l->node->is.operand_count; i++) {
+        value v = l->node->is.operands[i];
+        block *owner = v->constant ? NULL : e->slots[l->outside->slots[v->id]].owner;
+        input_slot(e, l->body, i)->owner = block_retain(owner);
+    }
     return RUSH_OK;
 }
 
@@ -241,6 +282,7 @@ static status run_while(execution *e, const stage *s, value n) {
     loop l = {.node = n,
               .outside = s->routine,
               .body = s->regions[0],
+              .packed_slots = s->packed_slots,
               .results = result_slots(e, s),
               .carried = (int)n->is.attrs[WHILE_CARRIED]};
     TRY(evaluate_size(e->sizes, n->is.attrs[WHILE_LIMIT], symbols, &l.limit));
@@ -252,9 +294,14 @@ static status run_while(execution *e, const stage *s, value n) {
     int bound_outside = e->bound_count;
     bool go = is_true(e, l.outside, n->is.operands[0]);
     while (go && (l.limit < 0 || l.trips < l.limit)) {
+        if (l.trips == 0)
+            TRY(lend_fixed_operands(e, &l));
         TRY(iterate(e, &l, &go));
         unbind_down_to(e, bound_outside);
     }
+    for (int i = 1 + l.carried; i < n->is.operand_count; i++)
+        if (packed_form(e, &l, i))
+            slot_release(e, packed_form(e, &l, i));
     TRY(symbols_bind(e, n, n->is.attrs[WHILE_TRIPS], l.trips));
     TRY(settle_varying(e, &l, n->result_count, VARYING_OUTSIDE));
     return symbols_expect(e, n, n->is.attrs[WHILE_TRIPS], l.trips);

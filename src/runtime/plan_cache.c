@@ -36,11 +36,11 @@ static plan *find_plan(plan **list, const int64_t *key, size_t key_bytes) {
 }
 
 /* Under the lock. Returns the plan that no longer fits, or NULL. */
-static plan *insert_plan(plan **list, plan *made) {
+static plan *insert_plan(plan **list, plan *made, int most) {
     atomic_fetch_add(&made->references, 1);
     made->next = *list;
     *list = made;
-    for (int kept = 0; *list && kept < SEGMENT_PLANS_MAX; kept++)
+    for (int kept = 0; *list && kept < most; kept++)
         list = &(*list)->next;
     plan *evicted = *list;
     *list = NULL;
@@ -68,7 +68,7 @@ status plan_acquire(program *p, const stage *s, const held *slots, const call *c
     }
     pthread_mutex_lock(&p->lock);
     plan *rival = find_plan(list, key, key_bytes);
-    plan *spare = rival ? made : insert_plan(list, made);
+    plan *spare = rival ? made : insert_plan(list, made, s->plans_max);
     pthread_mutex_unlock(&p->lock);
     *result = rival ? rival : made;
     if (spare)

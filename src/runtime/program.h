@@ -28,8 +28,9 @@ program_target program_target_for(const backend *be);
 /* The optimised graph. */
 const graph *program_graph(const program *p);
 
-/* Each native segment keeps this many plans, and drops the one that it used longest ago. */
-enum { SEGMENT_PLANS_MAX = 64 };
+/* Each native segment keeps this many plans, and drops the one that it used longest ago. In a loop
+ * whose values vary, one run goes through many. */
+enum { SEGMENT_PLANS_MAX = 64, VARYING_PLANS_MAX = 256 };
 
 /* How many plans the program holds now. */
 int program_plan_count(program *p);

@@ -135,7 +135,46 @@ static status list_symbols(program *p, stage *s) {
     return s->symbols ? RUSH_OK : RUSH_NO_MEMORY;
 }
 
-static status build_routine(program *p, const graph *g, routine *r);
+static bool is_varying_loop(value n) {
+    return n->is.op == OP_WHILE && n->is.attr_count > WHILE_VARYING;
+}
+
+/* Sets uses[id] to 1 for a value of the body that is read only where it may be packed. */
+static void find_packable(const backend *be, const graph *body, int *uses) {
+    for (int id = 0; id < body->node_count; id++) {
+        value n = body->nodes[id];
+        for (int i = 0; i < n->is.operand_count; i++) {
+            int *use = &uses[n->is.operands[i]->id];
+            *use = *use >= 0 && i == 1 && be->takes_packed_right(be, n) ? 1 : -1;
+        }
+    }
+    for (int i = 0; i < body->output_count; i++)
+        uses[body->outputs[i]->id] = -1;
+}
+
+/* A batched loop multiplies a few rows by the same live weights again and again. */
+static status pack_fixed_operands(program *p, stage *s, routine *body) {
+    const graph *g = body->graph;
+    s->packed_slots = arena_new(&p->memory, (size_t)g->input_count, sizeof(int));
+    int *uses = s->packed_slots ? memory_new((size_t)g->node_count, sizeof(int)) : NULL;
+    if (!uses)
+        return RUSH_NO_MEMORY;
+    find_packable(p->backend, g, uses);
+    for (int i = 0; i < g->input_count; i++) {
+        if (i <= s->segment.control->is.attrs[WHILE_CARRIED])
+            uses[g->inputs[i]->id] = -1;
+        s->packed_slots[i] = uses[g->inputs[i]->id] == 1 ? p->slot_count++ : NO_SLOT;
+    }
+    for (int id = 0; id < g->node_count; id++) {
+        value right = g->nodes[id]->is.operand_count > 1 ? g->nodes[id]->is.operands[1] : NULL;
+        body->prepared[id].right_is_packed =
+            right && right->is.op == OP_INPUT && uses[right->id] == 1;
+    }
+    memory_free(uses);
+    return RUSH_OK;
+}
+
+static status build_routine(program *p, const graph *g, routine *r, int plans_max);
 
 static status build_stage(program *p, stage *s) {
     const segment *part = &s->segment;
@@ -157,12 +196,16 @@ static status build_stage(program *p, stage *s) {
         if (!region)
             return RUSH_NO_MEMORY;
         s->regions[i] = region;
-        TRY(build_routine(p, control->is.regions[i], region));
+        bool varies = is_varying_loop(control);
+        TRY(build_routine(p, control->is.regions[i], region,
+                          varies ? VARYING_PLANS_MAX : s->plans_max));
+        if (varies)
+            TRY(pack_fixed_operands(p, s, region));
     }
     return RUSH_OK;
 }
 
-static status build_routine(program *p, const graph *g, routine *r) {
+static status build_routine(program *p, const graph *g, routine *r, int plans_max) {
     bool deliver = r == &p->root;
     segment *segments = NULL;
     TRY(split_graph(g, deliver, &p->memory, &segments, &r->stage_count));
@@ -174,7 +217,7 @@ static status build_routine(program *p, const graph *g, routine *r) {
     if (!r->stages || !r->slots || !r->prepared || !r->pinned)
         return RUSH_NO_MEMORY;
     for (int i = 0; i < r->stage_count; i++)
-        r->stages[i] = (stage){.segment = segments[i], .routine = r};
+        r->stages[i] = (stage){.segment = segments[i], .routine = r, .plans_max = plans_max};
 
     for (int id = 0; id < g->node_count; id++)
         TRY(prepare_node(p, r, g->nodes[id]));
@@ -190,7 +233,7 @@ static status build_routine(program *p, const graph *g, routine *r) {
 }
 
 status routines_build(program *p) {
-    TRY(build_routine(p, p->graph, &p->root));
+    TRY(build_routine(p, p->graph, &p->root, SEGMENT_PLANS_MAX));
     p->caches = arena_new(&p->memory, (size_t)p->cache_count, sizeof(struct plan *));
     return p->caches ? RUSH_OK : RUSH_NO_MEMORY;
 }

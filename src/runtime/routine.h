@@ -21,6 +21,11 @@ typedef struct stage {
     bool has_work; /* false if the segment has no nodes to compute and no outputs to deliver */
     int cache;     /* its place in program.caches */
 
+    int plans_max;
+
+    /* Of a while, or NULL: by operand, the slot that holds it packed while the loop runs. */
+    int *packed_slots;
+
     int *symbols; /* those that the segment's sizes read */
     int symbol_count;
     int *last_reads; /* the slots that nothing needs once the stage has run */
