@@ -160,6 +160,18 @@ def test_tests_of_sizes_that_change_nothing_leave_no_guard(example):
 
 
 @pytest.mark.filterwarnings("ignore::rushlight.Warning")
+def test_a_test_that_chooses_between_tensors_of_one_name_is_kept():
+    def scaling(scale):
+        return lambda x: x * scale
+
+    small, large = scaling(torch.randn(3)), scaling(torch.randn(3))
+    with pytest.warns(rushlight.Warning, match="does not cover rows=5"):
+        traced = over_rows(lambda x: large(x) if len(x) > 4 else small(x))
+    check_call(traced, small, torch.randn(2, 3))
+    with pytest.raises(rushlight.Error, match="rows <= 4"):
+        traced(torch.randn(5, 3))
+
+
 def test_two_tests_that_matter_only_together_are_not_both_dropped():
     def f(x):
         is_large, is_odd = x.size(0) > 5, x.size(0) % 2 == 1

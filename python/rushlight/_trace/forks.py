@@ -12,6 +12,7 @@ import itertools
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from rushlight._capture.holders import same_items
 from rushlight._capture.patches import active_recorder
 from rushlight._ir import sizes
 from rushlight._ir.sizes import Size
@@ -49,7 +50,11 @@ class _Attempt(NamedTuple):
     answers: _Answers
 
     def serves_for(self, other: _Attempt) -> bool:
-        return serves_for(self.recorded.blueprint, other.recorded.blueprint, other.answers.assumed)
+        """A name does not tell a weight: two closures may each capture a `scale` of their own."""
+        ours, theirs = self.recorded, other.recorded
+        return same_items([*ours.weights.values()], [*theirs.weights.values()]) and serves_for(
+            ours.blueprint, theirs.blueprint, other.answers.assumed
+        )
 
 
 def with_fewest_guards(record: Callable[[bool], Recorded]) -> Recorded:

@@ -139,7 +139,10 @@ def _to_int(recorder: Recorder, number: torch.SymFloat) -> int:
 
 
 def _through_math(name: str) -> Callable[[Any], Any]:
-    return lambda number: getattr(math, name)(number)
+    def method(number: Any) -> Any:
+        return getattr(math, name)(number)  # which may be a stand-in by now
+
+    return method
 
 
 def stand_ins() -> Iterator[Change]:
