@@ -382,3 +382,10 @@ def test_an_index_past_the_table_raises_and_the_next_call_works(stage):
     with pytest.raises(IndexError):
         traced(torch.tensor([0, 4]))
     check_call(traced, table, torch.tensor([3, 2]))
+
+
+def test_an_operator_that_pytorch_runs_is_counted_in_calls_and_not_while_tracing():
+    traced = rushlight.trace(torch.linalg.det, torch.eye(3))
+    assert left_to_pytorch() == {}
+    check_call(traced, torch.linalg.det, torch.randn(3, 3))
+    assert list(left_to_pytorch().values()) == [1]

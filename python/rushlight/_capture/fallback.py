@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -84,12 +85,14 @@ class Fallback:
         self._check_aliases(name)
 
         operands = [tensor.clone() for tensor in tape.evaluate(self._values)]
+        uncounted = dataclasses.replace(host, reason="")  # for a run that is part of no call
+        now = uncounted if tape.is_closed else host
         try:
-            outcome = tape.once(func, lambda: host.call(operands, self._found.__getitem__))
+            outcome = tape.once(func, lambda: now.call(operands, self._found.__getitem__))
         except Exception:
             if not tape.is_hypothetical():
                 raise
-            outcome = rehearse(host, operands)
+            outcome = rehearse(uncounted, operands)
         host.results = [
             packing_of(leaf, name) if isinstance(leaf, torch.Tensor) else leaf
             for leaf in leaves(outcome)
