@@ -8,6 +8,7 @@ except ImportError as _missing:
     globals()["__getattr__"] = _start(globals(), _missing)
 else:
     from rushlight._batch.blueprints import to_batch
+    from rushlight._batch.function import batch
     from rushlight._batch.tensor import BatchTensor
     from rushlight._compile import compile
     from rushlight._engine.lowering import lower
@@ -27,6 +28,7 @@ __all__ = [
     "TensorSpec",
     "Warning",
     "__version__",
+    "batch",
     "compile",
     "counters",
     "explain",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import copy
 import functools
 import types
@@ -20,16 +21,39 @@ from rushlight._capture.patches import is_recording
 from rushlight._function import CompiledFunction, Options
 
 
-class State:
-    """What a compiled module does not share with its original."""
+class Link(abc.ABC):
+    """What a twin does not share with its original."""
 
-    __slots__ = ("__wrapped__", "compiled", "forward", "original")
+    __slots__ = ("__wrapped__", "forward", "original")
+    original: torch.nn.Module
+    forward: Callable[..., Any]
+    __wrapped__: tuple[object, ...]  # leads an enclosing recording to all that the twin reads
+
+    @abc.abstractmethod
+    def caller(self, module: torch.nn.Module, /) -> Callable[..., Any]:
+        """The twin's `__call__`."""
+
+    @abc.abstractmethod
+    def recipe(self) -> tuple[Callable[..., torch.nn.Module], object]:
+        """The function that makes such a twin of a module, and its second argument."""
+
+
+class State(Link):
+    """That of a compiled module."""
+
+    __slots__ = ("compiled",)
 
     def __init__(self, original: torch.nn.Module, compiled: CompiledFunction) -> None:
         self.original = original
         self.compiled = compiled
-        self.forward: Callable[..., Any] = compiled
-        self.__wrapped__ = compiled, original  # leads an enclosing recording to all that they read
+        self.forward = compiled
+        self.__wrapped__ = compiled, original
+
+    def caller(self, module: torch.nn.Module, /) -> Callable[..., Any]:
+        return _caller(module, self)
+
+    def recipe(self) -> tuple[Callable[..., torch.nn.Module], object]:
+        return compile_module, self.compiled._options
 
 
 class _Forward:
@@ -57,21 +81,22 @@ def _follow_class(module: Any, kind: Any) -> None:
     if type(state.original) is not kind:
         state.original.__class__ = kind
     vars(object)["__class__"].__set__(module, _compiled_class(kind))
-    object.__setattr__(module, "_rushlight_call", _caller(module, state))
+    object.__setattr__(module, "_rushlight_call", state.caller(module))
 
 
 def _reduce(module: Any, _protocol: int) -> tuple[Any, ...]:
-    state = module._rushlight
-    return compile_module, (state.original, state.compiled._options)
+    make, options = module._rushlight.recipe()
+    return make, (module._rushlight.original, options)
 
 
 def _copy(module: Any) -> torch.nn.Module:
-    state = module._rushlight
-    return compile_module(copy.copy(state.original), state.compiled._options)
+    link: Link = module._rushlight
+    make, options = link.recipe()
+    return make(copy.copy(link.original), options)
 
 
 def _equals(module: Any, other: object) -> bool:
-    state = state_of(other)
+    state = link_of(other)
     return module._rushlight.original is (state.original if state else other)
 
 
@@ -143,19 +168,29 @@ def _current_forward(original: torch.nn.Module) -> Callable[..., Any]:
     return forward
 
 
+def link_of(module: object) -> Link | None:
+    link = getattr(module, "_rushlight", None) if isinstance(module, torch.nn.Module) else None
+    return link if isinstance(link, Link) else None
+
+
 def state_of(module: object) -> State | None:
-    state = getattr(module, "_rushlight", None) if isinstance(module, torch.nn.Module) else None
-    return state if isinstance(state, State) else None
+    link = link_of(module)
+    return link if isinstance(link, State) else None
 
 
 def compile_module(original: torch.nn.Module, options: Options) -> torch.nn.Module:
     if earlier := state_of(original):
         original = earlier.original
+    compiled = CompiledFunction(_current_forward(original), options, original)
+    return make_twin(State(original, compiled))
+
+
+def make_twin(link: Link) -> torch.nn.Module:
+    original = link.original
     kind: type = type(original)
     module: torch.nn.Module = object.__new__(_compiled_class(kind))
     # One dict for both: a weight, a flag or a hook that is set on either is set on the other.
     object.__setattr__(module, "__dict__", original.__dict__)
-    state = State(original, CompiledFunction(_current_forward(original), options, original))
-    object.__setattr__(module, "_rushlight", state)
-    object.__setattr__(module, "_rushlight_call", _caller(module, state))
+    object.__setattr__(module, "_rushlight", link)
+    object.__setattr__(module, "_rushlight_call", link.caller(module))
     return module

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, TypeAlias
 
 import torch
@@ -322,10 +322,11 @@ class Inputs:
     def arguments(self) -> list[Input]:
         return [f for f in self._live() if f.source.is_argument and f.source.load.leg == 0]
 
-    def guard(self, *, gradients: bool, shapes: bool) -> None:
+    def guard(self, *, gradients: bool, shapes: bool, excepted: Collection[Input] = ()) -> None:
         """Guard the tensors that this leg has met. Its graph's inputs take the first slots."""
         checks = self._checks
-        new = [f for f in dict.fromkeys([*self.read(), *self.by_id.values()]) if not f.checks]
+        met = [f for f in dict.fromkeys([*self.read(), *self.by_id.values()]) if f not in excepted]
+        new = [found for found in met if not found.checks]
         outline = _outline if shapes else obstacle
         for source in self._unusable.values():
             self._guard_outline(source, outline)
@@ -338,7 +339,7 @@ class Inputs:
                 found.checks += self._guard_outline(found.source, outline)
             else:
                 live.append((found, self._guard_memory(found)))
-        for found in self.by_id.values():
+        for found in met:
             if gradients and found.snapshot is None and found.flag_check is None:
                 self._guard_flag(found)
         for found, slot in live if shapes else ():

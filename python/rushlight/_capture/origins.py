@@ -1,6 +1,7 @@
 """The line of the user's source that is running now."""
 
 import sys
+import traceback
 from pathlib import PurePath
 from types import CodeType, FrameType
 
@@ -33,6 +34,20 @@ class Origins:
         code = chosen.f_code
         key = id(code), chosen.f_lasti
         if key not in self._lines:
-            name = code.co_qualname.rpartition("<locals>.")[2]
-            self._lines[key] = code, f"{name} ({PurePath(code.co_filename).name}:{chosen.f_lineno})"
+            self._lines[key] = code, _describe(code, chosen.f_lineno)
         return self._lines[key][1]
+
+    @staticmethod
+    def of_error(error: BaseException) -> str:
+        """The last of the user's lines that it passed through."""
+        lines = [
+            _describe(frame.f_code, line)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if not is_library(frame.f_globals.get("__name__"))
+        ]
+        return lines[-1] if lines else ""
+
+
+def _describe(code: CodeType, line: int) -> str:
+    name = code.co_qualname.rpartition("<locals>.")[2]
+    return f"{name} ({PurePath(code.co_filename).name}:{line})"

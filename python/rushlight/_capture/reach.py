@@ -67,6 +67,8 @@ class Reach:
         # Told of each function, whose code it may replace for the length of the recording.
         self.on_function: Callable[[types.FunctionType], None] | None = None
         self.replaced: dict[int, types.CodeType] = {}  # the true code, by the replacement's id
+        # Asked first of each object. One that it gives a substitute for is its to guard.
+        self.divert: Callable[[Source], Any] | None = None
         self._meet_tensor = meet_tensor
         self._bypassed = lessons.bypassed
         self._doubted = lessons.doubted
@@ -89,6 +91,8 @@ class Reach:
             if type(value) is str and value.isidentifier():
                 self.name_attributes((value,))
             return value
+        if self.divert and (diverted := self.divert(source)) is not None:
+            return diverted
         if source.is_given and isinstance(value, tuple):  # not kept, so that its items can die
             return self._visit_tuple(source, replaceable=replaceable)
         first = self.sources.setdefault(id(value), source)

@@ -10,17 +10,27 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
-from rushlight._capture.holders import same_items
 from rushlight._capture.patches import active_recorder
+from rushlight._engine.blueprint import Blueprint
 from rushlight._ir import sizes
 from rushlight._ir.sizes import Size
 from rushlight._trace.likeness import serves_for
-from rushlight._trace.tracing import Recorded
 
 # Each test that is dropped doubles the recordings that the next one takes.
 _RECORDINGS_MAX = 64
+
+
+class _Comparable(Protocol):
+    @property
+    def blueprint(self) -> Blueprint: ...
+
+    def reads_as(self, other: Self, /) -> bool:
+        """Whether the two are alike in what their blueprints do not say."""
+
+
+Recorded = TypeVar("Recorded", bound=_Comparable)
 
 
 class _Answers:
@@ -44,15 +54,14 @@ class _Answers:
         return condition.table.decide(condition.dim)
 
 
-class _Attempt(NamedTuple):
+class _Attempt(NamedTuple, Generic[Recorded]):
     reversed: frozenset[str]
     recorded: Recorded
     answers: _Answers
 
-    def serves_for(self, other: _Attempt) -> bool:
-        """A name does not tell a weight: two closures may each capture a `scale` of their own."""
+    def serves_for(self, other: _Attempt[Recorded]) -> bool:
         ours, theirs = self.recorded, other.recorded
-        return same_items([*ours.weights.values()], [*theirs.weights.values()]) and serves_for(
+        return ours.reads_as(theirs) and serves_for(
             ours.blueprint, theirs.blueprint, other.answers.assumed
         )
 
@@ -61,13 +70,15 @@ def with_fewest_guards(record: Callable[[bool], Recorded]) -> Recorded:
     """`record` is told whether it is a repeat."""
     budget = _RECORDINGS_MAX
 
-    def attempt(free: list[str], reversed_: frozenset[str], *, is_repeat: bool = True) -> _Attempt:
+    def attempt(
+        free: list[str], reversed_: frozenset[str], *, is_repeat: bool = True
+    ) -> _Attempt[Recorded]:
         nonlocal budget
         budget -= is_repeat
         with sizes.decided_by(answers := _Answers(free, reversed_)):
             return _Attempt(reversed_, record(is_repeat), answers)
 
-    def general_one(free: list[str], test: str, known: frozenset[str]) -> _Attempt | None:
+    def general_one(free: list[str], test: str, known: frozenset[str]) -> _Attempt[Recorded] | None:
         """`known` is the mix whose graph served for all before this test was free."""
         pair = [attempt(free, known | {test}), attempt(free, known)]
         candidates = [a for a, b in (pair[::-1], pair) if a.serves_for(b)]

@@ -66,7 +66,7 @@ class TracedHooks(Hooks):
             source = tracer.reach.sources.get(id(module))
             name = source.path.removeprefix("self.") if source else "self"
             what = f"a backward hook of {type(module).__name__ if name == 'self' else name}"
-            tracer.warn(f"{what} is left out of the trace")
+            tracer.leave_out(what, is_backward=True)
             tracer.intercept(tracer.bar, tensors_in(result), what)
         return result
 

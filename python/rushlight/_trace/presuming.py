@@ -8,13 +8,14 @@ example's size of 1 really broadcasts, and then the true answers are given.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Generic
 
 from rushlight._ir import sizes
 from rushlight._ir.sizes import Size
-from rushlight._trace.tracing import Recorded
+from rushlight._trace.forks import Recorded
 
 
-class Presuming:
+class Presuming(Generic[Recorded]):
     """Records as `record` does, which is told whether it is a repeat."""
 
     def __init__(self, record: Callable[[bool], Recorded]) -> None:

@@ -62,7 +62,7 @@ def _root(number: Any, /, original: Callable[[Any], float] = math.sqrt) -> Any:
 
 
 def _print(tracer: Tracer, /, *values: Any, original: Any = print, **options: Any) -> None:
-    tracer.warn(f"a side effect is left out of the trace: print, in {tracer.origins.current()}")
+    tracer.leave_out_print()
     if tracer.is_quiet:
         return
     was_printing, tracer.tape.is_printing = tracer.tape.is_printing, True

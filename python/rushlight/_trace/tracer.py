@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -20,6 +21,7 @@ from rushlight._capture.lessons import Lessons
 from rushlight._capture.modes import records_gradients
 from rushlight._capture.operators import Operator
 from rushlight._capture.recorder import Recorder
+from rushlight._capture.recording import make_real
 from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
 from rushlight._capture.trees import leaves, tensors_in
@@ -41,9 +43,9 @@ class Tracer(Recorder):
 
     hooks: TracedHooks
 
-    def __init__(self, lessons: Lessons, *, is_quiet: bool) -> None:
+    def __init__(self, lessons: Lessons, *, is_quiet: bool, checks: Checks | None = None) -> None:
         tape = Tape(lessons, Journal(), is_closed=True)
-        super().__init__(Checks((), {}), tape, None, Exclusion((), None), _no_part)
+        super().__init__(checks or Checks((), {}), tape, None, Exclusion((), None), _no_part)
         tape.read_number = functools.partial(read_number, self)
         self.hooks = TracedHooks(self)
         self.sites = SiteLog()
@@ -59,6 +61,26 @@ class Tracer(Recorder):
 
     def warn(self, message: str) -> None:
         self.warnings[message] = None
+
+    def leave_out(self, what: str, *, is_backward: bool = False) -> None:  # noqa: ARG002
+        """Note something that the function does and the graph will not."""
+        self.warn(f"{what} is left out of the trace")
+
+    def leave_out_print(self) -> None:
+        self.warn(f"a side effect is left out of the trace: print, in {self.origins.current()}")
+
+    def release(self) -> bool:
+        """End the recording, and leave all as it was. True if something has kept a stand-in."""
+        self.inputs.restore_flags()
+        self.reach.release()
+        self.inputs.release()
+        self.hooks.restore_tables()
+        self.tape.applications.clear()
+        gc.collect(0)
+        kept = self.tape.live_wrappers()
+        make_real(self.tape, kept)
+        self.restore_generators()
+        return bool(kept)
 
     def restore_generators(self) -> None:
         for generator, state in reversed(self._generators):
@@ -115,7 +137,7 @@ class Tracer(Recorder):
             self.watcher.unwatched(self.hooks.keep_tables, args[0])
             return method(*args, **kwargs)
         what = f"Tensor.{method.__name__}, in {self.origins.current()}"
-        self.warn(f"{what}, is left out of the trace")
+        self.leave_out(f"{what},", is_backward=True)
         if method.__name__ == "retain_grad":
             return None
         self.intercept(self._hook, args[0], what)

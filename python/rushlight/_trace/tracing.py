@@ -8,18 +8,19 @@ import itertools
 import re
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from rushlight._capture import strides
 from rushlight._capture.built_ins import seal_generators
 from rushlight._capture.environment import Environment
+from rushlight._capture.holders import same_items
 from rushlight._capture.inputs import Input as Met
 from rushlight._capture.lessons import Lessons
-from rushlight._capture.recording import make_real
 from rushlight._capture.signals import Refusal, Restart
 from rushlight._capture.symbolic import to_torch
+from rushlight._capture.tape import Tape
 from rushlight._engine.blueprint import Blueprint, Input, Role
 from rushlight._engine.convention import Convention
 from rushlight._errors import Error, UnsupportedError
@@ -34,6 +35,8 @@ from rushlight._trace.stand_ins import stand_ins
 from rushlight._trace.tracer import Tracer
 from rushlight._trace.unpinning import Unpinning
 
+Made = TypeVar("Made")
+
 
 class Recorded(NamedTuple):
     blueprint: Blueprint
@@ -41,6 +44,10 @@ class Recorded(NamedTuple):
     warnings: list[str]
     symbols: Symbols
     sites: Sites
+
+    def reads_as(self, other: Recorded, /) -> bool:
+        """A name does not tell a weight: two closures may each capture a `scale` of their own."""
+        return same_items([*self.weights.values()], [*other.weights.values()])
 
 
 class Subject(NamedTuple):
@@ -51,13 +58,18 @@ class Subject(NamedTuple):
 
 
 def record_trace(subject: Subject, is_repeat: bool) -> Recorded:
-    """Leaves all as it was, the random generator included. The caller holds the lock."""
+    """Leaves all as it was. The caller holds the lock."""
+    return until_settled(lambda: _Attempt(subject, is_quiet=is_repeat).run())
+
+
+def until_settled(attempt: Callable[[], Made]) -> Made:
+    """Attempt a recording until it does not start again, and put the random generator back."""
     while True:
         collecting, generator = gc.isenabled(), torch.get_rng_state()
         gc.disable()
         try:
             with contextlib.suppress(Restart):
-                return _Attempt(subject, is_quiet=is_repeat).run()
+                return attempt()
         finally:
             torch.set_rng_state(generator)
             if collecting:
@@ -88,15 +100,7 @@ class _Attempt:
                 raise Error(f"{tracer.diagnosis}\nPyTorch says: {error}") from error
             raise
         finally:
-            tracer.inputs.restore_flags()
-            tracer.reach.release()
-            tracer.inputs.release()
-            tracer.hooks.restore_tables()
-            tracer.tape.applications.clear()
-            gc.collect(0)
-            kept = tracer.tape.live_wrappers()
-            make_real(tracer.tape, kept)
-            tracer.restore_generators()
+            tracer.release()
         return Recorded(blueprint, self._weights, list(tracer.warnings), self._symbols, sites)
 
     def _call(self) -> Any:
@@ -172,7 +176,7 @@ class _Attempt:
                 name = self._inputs[index].name
                 results.add(name, met.traced.value, writes=index, differentiable=met.is_tracked)
         self._check_specs()
-        no_gradient = self._first_barrier(results)
+        no_gradient = first_barrier(tape, results)
         ids = [tuple(value.id for value in values) for values in (self._values, results.values)]
         blueprint = Blueprint(
             tape.native.extract(ids[0], ids[1], True),
@@ -223,14 +227,15 @@ class _Attempt:
                         f"{origin}, so that example must be a tensor and not a TensorSpec"
                     ) from None
 
-    def _first_barrier(self, results: Results) -> str:
-        tape = self._tracer.tape
-        ends = [v for v, o in zip(results.values, results.outputs, strict=True) if o.differentiable]
-        if not (ends and tape.barriers):
-            return ""
-        reached = tape.native.gradient_targets(tuple(value.id for value in ends))
-        reasons = (why for value, why in tape.barriers if reached[value.id])
-        return next((f"the graph lacks the gradient of {why}" for why in reasons), "")
+
+def first_barrier(tape: Tape, results: Results) -> str:
+    """Why the graph of these results may not be differentiated, if so."""
+    ends = [v for v, o in zip(results.values, results.outputs, strict=True) if o.differentiable]
+    if not (ends and tape.barriers):
+        return ""
+    reached = tape.native.gradient_targets(tuple(value.id for value in ends))
+    reasons = (why for value, why in tape.barriers if reached[value.id])
+    return next((f"the graph lacks the gradient of {why}" for why in reasons), "")
 
 
 def weights_of(owner: torch.nn.Module | None) -> dict[str, torch.Tensor]:

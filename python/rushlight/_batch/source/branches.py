@@ -93,7 +93,9 @@ class _Branch:
     def _join(self) -> _Outcome:
         first, second = self._outcomes
         return {
-            place: self._state.join(place, self._left_in(first, place), self._left_in(second, place))
+            place: self._state.join(
+                place, self._left_in(first, place), self._left_in(second, place)
+            )
             for place in first | second
         }
 

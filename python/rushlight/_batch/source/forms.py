@@ -179,7 +179,9 @@ def _takes(tensor: Tensor, number: Number, is_in_loop: bool) -> bool:
     is_single = all(isinstance(size, int) and size == 1 for size in tensor.shape)
     is_zero = type(number.item) in (int, float) and number.item == 0
     fits = torch.can_cast(numbers.DTYPES[number.kind], tensor.dtype)
-    return fits and all(s is not None for s in tensor.shape) and (is_single or is_zero or is_in_loop)
+    return (
+        fits and all(s is not None for s in tensor.shape) and (is_single or is_zero or is_in_loop)
+    )
 
 
 def _join_tensors(first: Tensor, second: Tensor) -> Tensor:
@@ -334,7 +336,10 @@ class Forms:
         traced = recorder.trace(item)
         if traced.foreign or traced.padding is not None:
             return Form(item)
-        shape, memories = tuple(map(self._outer, traced.shape)), self._now.memories_of(traced.storage)
+        shape, memories = (
+            tuple(map(self._outer, traced.shape)),
+            self._now.memories_of(traced.storage),
+        )
         return Tensor(
             item, traced.dtype, shape, traced.order, traced.needs_grad, memories, traced.value
         )
@@ -416,7 +421,9 @@ class Forms:
                 make = numbers.bool_of if form.kind is bool else numbers.float_of
                 return make(self._now, next(values))
             case Tensor():
-                traced = Traced.new(self._tape, next(values), form.order, needs_grad=form.needs_grad)
+                traced = Traced.new(
+                    self._tape, next(values), form.order, needs_grad=form.needs_grad
+                )
                 self._now.memories[traced.storage] = form.memories | {object()}
                 return Wrapper.of(traced)
             case Stack():

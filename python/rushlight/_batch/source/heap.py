@@ -134,7 +134,9 @@ class Heap:
             id(cell): name
             for function in functions
             if type(function) is FunctionType and is_part(function.__code__)
-            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+            for name, cell in zip(
+                function.__code__.co_freevars, function.__closure__ or (), strict=True
+            )
         }
         for item, parts in _walk(now, functions):
             if type(item) is CellType:
@@ -162,7 +164,9 @@ class Heap:
             return "an attribute, a global or a container that outlasts the call"
         for item, parts, state in self._others:
             if not same_items(_parts(item), parts) or _hidden_state(item) != state:
-                return "a dict or an attribute" if type(item) is dict else f"a {type(item).__name__}"
+                return (
+                    "a dict or an attribute" if type(item) is dict else f"a {type(item).__name__}"
+                )
         return None
 
     def restore(self) -> None:

@@ -111,7 +111,11 @@ class _Recording:
             return go
         some = 1 if count is None else is_less(0, count)
         has_some = self._tape.scalar(some, torch.bool)
-        return Condition(has_some & go.value) if isinstance(go, Condition) else Condition(has_some, some)
+        return (
+            Condition(has_some & go.value)
+            if isinstance(go, Condition)
+            else Condition(has_some, some)
+        )
 
     def _first(self, place: Place) -> Form:
         if place not in self._firsts:
@@ -317,12 +321,18 @@ class _Recording:
         tape.measure_later(results)
         unknown = [results[index] for index in varying]
         if not self._is_counted:
-            unknown += [r for i, r in enumerate(results) if i >= len(firsts) and i not in varying][:1]
+            unknown += [r for i, r in enumerate(results) if i >= len(firsts) and i not in varying][
+                :1
+            ]
         self._measure(unknown)
         regions.carry_barriers(tape, scope, outputs[1:], results, is_loop=True)
-        for (storage, held), value in zip(self._held.items(), results[len(carried) :], strict=False):
+        for (storage, held), value in zip(
+            self._held.items(), results[len(carried) :], strict=False
+        ):
             regions.write_back(storage, Held(value, held.needs_grad))
-        stacks = [r if i in varying else _end_to_end(r) for i, r in enumerate(results) if i >= len(firsts)]
+        stacks = [
+            r if i in varying else _end_to_end(r) for i, r in enumerate(results) if i >= len(firsts)
+        ]
         self._leave([_to_front(r, c.axis) for r, c in zip(results, carried, strict=False)], stacks)
 
     def _measure(self, results: list[Value]) -> None:

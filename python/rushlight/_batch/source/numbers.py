@@ -98,7 +98,9 @@ def compare(now: Session, name: str, left: Any, right: Any) -> Any:
     if first.is_constant() and second.is_constant():
         return getattr(operator, name)(first.number, second.number)
     if float in (first.pytype, second.pytype):
-        return bool_of(now, COMPARISONS[name](first.as_double(now.tape), second.as_double(now.tape)))
+        return bool_of(
+            now, COMPARISONS[name](first.as_double(now.tape), second.as_double(now.tape))
+        )
     return as_bool(getattr(first, name)(second).number)
 
 
@@ -110,7 +112,9 @@ def condition_of(now: Session, item: Any) -> Condition | bool:
     size = node_of(truth).number
     if isinstance(size, Size):
         size = size + 0  # which guards may have settled
-    return Condition(now.tape.scalar(size, torch.bool), size) if isinstance(size, Size) else bool(size)
+    return (
+        Condition(now.tape.scalar(size, torch.bool), size) if isinstance(size, Size) else bool(size)
+    )
 
 
 def truth_of(now: Session, condition: Condition) -> Any:

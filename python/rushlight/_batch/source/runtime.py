@@ -180,7 +180,9 @@ def _go_through(items: Any, iterate: Part, site: Site, parts: Sequence[Any]) -> 
         session.refuse("examples leave a loop at different times, and its iterator has a state")
     for count, item in enumerate(iterator):
         if count == _UNROLLED_MAX:
-            session.refuse(f"examples leave a long loop over a {type(items).__name__} at different times")
+            session.refuse(
+                f"examples leave a long loop over a {type(items).__name__} at different times"
+            )
         go = _truth(_decide(go, (functools.partial(iterate, item), lambda: False), site, parts))
         if go is False:
             return
@@ -192,7 +194,9 @@ def _as_long_loop(items: Any, done: int) -> Varying | None:
         return None
     if type(items) is itertools.count and not any(now.aside(heap.holders_of, now, items)):
         first, second = next(items), next(items)
-        return Counted(None, lambda index: first + (index - done) * (second - first), is_iterator=True)
+        return Counted(
+            None, lambda index: first + (index - done) * (second - first), is_iterator=True
+        )
     if isinstance(items, range | torch.Tensor) and len(items) - done > _SHORT:
         return sequences.counted(items)
     return None
@@ -207,7 +211,9 @@ def _count_through(
     def step(index: Any) -> Any:
         return iterate(items.at(index + done))
 
-    loop = loops.Loop(step, go, count, site, parts, _truth, can_unroll=isinstance(count, int) and done > 0)
+    loop = loops.Loop(
+        step, go, count, site, parts, _truth, can_unroll=isinstance(count, int) and done > 0
+    )
     loops.record(session.required(), loop)
 
 
@@ -258,7 +264,11 @@ def _listed(items: Any) -> Any:
         return items.copy()
     if sequences.varying(items) is None:
         return items
-    return sequences.unbind(items) if isinstance(items, torch.Tensor) else collect(items, lambda i: [i])
+    return (
+        sequences.unbind(items)
+        if isinstance(items, torch.Tensor)
+        else collect(items, lambda i: [i])
+    )
 
 
 def _sum(items: Any, /, start: Any = 0) -> Any:

@@ -24,7 +24,9 @@ def varying(items: Any) -> Varying | None:
 def counted(items: Any) -> Varying:
     """For a loop that is to go through it now."""
     if type(items) is range:
-        return Counted(len(items), lambda index: items.start + index * items.step, is_iterator=False)
+        return Counted(
+            len(items), lambda index: items.start + index * items.step, is_iterator=False
+        )
     found = varying(items)
     if found is None and isinstance(items, torch.Tensor):
         return Counted(len(items), items.__getitem__, is_iterator=False)

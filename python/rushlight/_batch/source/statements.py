@@ -125,7 +125,9 @@ class _Function:
             case ast.For() | ast.While():
                 return self._loop(node)
             case ast.FunctionDef() if not _is_generator(node):
-                _Function(expressions.parts(node), self._names, self._owner, is_method=False).rewrite()
+                _Function(
+                    expressions.parts(node), self._names, self._owner, is_method=False
+                ).rewrite()
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 self._only_expressions(node)
             case ast.AugAssign(ast.Name(name), op, value):

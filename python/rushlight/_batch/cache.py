@@ -1,0 +1,228 @@
+"""The graphs of one batched function, and the choice between running, recording and the loop."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from rushlight._batch import groups
+from rushlight._batch.arguments import Call, count_of
+from rushlight._batch.capturing import Batches, Capturer, static_sizes
+from rushlight._batch.entry import Entry, NeedsLoop, Outcome, Refused, Stop, is_readable
+from rushlight._batch.loop import run_loop
+from rushlight._batch.recording import Subject, Unbatchable
+from rushlight._cache import MAX_GRAPHS, MAX_RECOMPILES
+from rushlight._capture import modes
+from rushlight._capture.environment import lock
+from rushlight._capture.guards import Miss
+from rushlight._capture.inputs import obstacle
+from rushlight._counters import counts
+from rushlight._errors import UnsupportedError, warn
+from rushlight._ir.dtypes import CODES
+
+
+class _Failure(NamedTuple):
+    """An entry fitted a call, but not every example."""
+
+    entry: Entry
+    stop: Stop
+    examples: dict[int, str]  # that fail a condition on sizes
+
+
+def _forms(batches: Batches) -> list[object]:
+    return [(b.dtype, b.requires_grad, static_sizes(b)) for b in batches.values()]
+
+
+class BatchCache:
+    def __init__(self, subject: Subject, *, fullgraph: bool) -> None:
+        self.subject = subject
+        self.fullgraph = fullgraph
+        self._capturer = Capturer(subject)
+        # Both are replaced and never changed, so that threads may read them without a lock.
+        self.entries: tuple[Entry, ...] = ()  # the most recently used first
+        self._refusals: tuple[Refused, ...] = ()
+        self._strikes: Counter[str] = Counter()
+        self._warned: set[str] = set()
+        self.captures = 0
+        self.eager_calls: Counter[str] = Counter()
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        known = None
+        entry = self.entries[0] if self.entries else None
+        if entry and not entry.is_picky:
+            match = entry.recorded.guards.match(args, kwargs)
+            found = [] if isinstance(match, int) else match.take(entry.recorded.registers)
+            if found and (fitted := entry.fit(found)):
+                if len(fitted) > 1:
+                    count_of(fitted, entry.names)
+                outcome = entry.run(fitted, found[len(fitted) :])
+                if isinstance(outcome, Outcome):
+                    return outcome.conclude(found)
+                known = _Failure(entry, outcome, {})
+        return self._long_way(Call(args, kwargs, has_self=self.subject.has_self), known)
+
+    def _long_way(self, call: Call, known: _Failure | None) -> Any:
+        """`known` is a run that has just failed, and is not made again."""
+        if not call.batches:
+            return self.subject.function(*call.args, **call.kwargs)
+        try:
+            outcome = self._natively(call, call.batches, known)
+        except NeedsLoop as needed:
+            stop = needed.stop
+        else:
+            return outcome.conclude(list(call.batches.values()))
+        return self._loop(call, stop)
+
+    def _natively(self, call: Call, batches: Batches, known: _Failure | None = None) -> Outcome:
+        """Its writes go by the order of `batches`. Raises NeedsLoop."""
+        failures: list[_Failure] = []
+        misses: list[Miss] = []
+        for entry in self.entries:
+            tried = self._try(entry, call, batches, known)
+            if isinstance(tried, Outcome):
+                if batches is call.batches:
+                    self.entries = (entry, *(other for other in self.entries if other is not entry))
+                return tried
+            (misses if isinstance(tried, Miss) else failures).append(tried)  # type: ignore[arg-type]
+        if not failures or self._may_retry(failures, batches):
+            cause = failures[0].stop.reason if failures else self._blame(call, batches, misses)
+            try:
+                entry = self._capture(call, batches, cause)
+            except Unbatchable as stop:
+                return self._refuse(stop, call, batches)
+            tried = self._try(entry, call, batches)
+            if isinstance(tried, Outcome):
+                return tried
+            if isinstance(tried, Miss):
+                raise NeedsLoop(f"{tried} since the call was recorded")
+            failures.append(tried)
+        small = groups.small_sizes(batches)
+        for failure in failures:
+            if _is_of_small(failure, small):
+                return self._apart(call, batches, set(failure.examples))
+        raise NeedsLoop(*_stop_of(failures[-1], small))
+
+    def _try(
+        self, entry: Entry, call: Call, batches: Batches, known: _Failure | None = None
+    ) -> Outcome | _Failure | Miss:
+        guards = entry.recorded.guards
+        match = guards.match(call.args, call.kwargs)
+        if isinstance(match, int):
+            return guards.miss(match)
+        found = match.take(entry.recorded.registers)
+        keys, shared = list(map(id, found[: len(entry.slots)])), found[len(entry.slots) :]
+        fitted = entry.fit([batches[key] for key in keys]) if set(keys) == batches.keys() else None
+        if not fitted:
+            return Miss("shape", "a batched argument")
+        if examples := entry.unmet(fitted, match.symbols()):
+            entry.is_picky = True
+            stop = Stop(f"not every example satisfies {next(iter(examples.values()))}")
+            return _Failure(entry, stop, examples)
+        outcome = known.stop if known and known.entry is entry else entry.run(fitted, shared)
+        if isinstance(outcome, Stop):
+            return _Failure(entry, outcome, {})
+        places = [list(batches).index(key) for key in keys]
+        return outcome._replace(writes=[(places[n], *rest) for n, *rest in outcome.writes])  # type: ignore[misc]
+
+    def _may_retry(self, failures: list[_Failure], batches: Batches) -> bool:
+        """Whether another recording may hold for examples that these do not hold for."""
+        small, count = groups.small_sizes(batches), len(next(iter(batches.values())))
+        if any(_is_of_small(failure, small) for failure in failures):
+            return False
+        is_hopeful = all(f.entry.is_doubtful or len(f.examples) == count for f in failures)
+        is_hopeful &= not any(f.stop.raised for f in failures)
+        self._strikes["guards"] += is_hopeful
+        for failure in failures:
+            failure.entry.is_doubtful = failure.entry.recorded.guards_shared_values
+        return is_hopeful and self._strikes["guards"] <= MAX_RECOMPILES
+
+    def _blame(self, call: Call, batches: Batches, misses: list[Miss]) -> str:
+        """Why no graph fits. Raises NeedsLoop if another would not help."""
+        if observer := modes.observer():
+            raise NeedsLoop(f"{observer} is active")
+        for key, batch in batches.items():
+            if not is_readable(batch.values) or obstacle(batch.values) or batch.dtype not in CODES:
+                problem = obstacle(batch.values) or f"a negated view or a {batch.dtype} tensor"
+                raise NeedsLoop(f"{call.paths[key]} holds {problem}")
+        reasons = {}
+        for refusal in self._refusals:
+            failed = refusal.guards.match(call.args, call.kwargs)
+            if isinstance(failed, int):
+                misses = [*misses, miss := refusal.guards.miss(failed)]
+                reasons.setdefault(miss, refusal.reason)
+            elif refusal.forms == _forms(batches):
+                raise NeedsLoop(refusal.reason)
+        if not misses:
+            return ""
+        counts["guard_misses"] += bool(self.entries)
+        # What a side effect changes makes each call miss the refusal of the one before.
+        restless = [miss for miss in reasons if not miss.is_routine]
+        miss = restless[0] if restless else max(misses, key=lambda each: each.is_routine)
+        self._strikes[miss.path] += not miss.is_routine
+        if self._strikes[miss.path] > MAX_RECOMPILES:
+            raise NeedsLoop(reasons.get(miss, f"{miss}, {MAX_RECOMPILES} times"))
+        return str(miss)
+
+    def _capture(self, call: Call, batches: Batches, cause: str) -> Entry:
+        with lock:
+            entry = self._capturer.capture(call, batches)
+        for host in entry.recorded.blueprint.hosts:
+            if host.reason:
+                self._report(f"{host.name} is left to PyTorch: {host.why}", key=host.name)
+        self._warn(entry.recorded.batch_norm)
+        self.captures += 1
+        entry.number, entry.cause = self.captures, cause
+        if entry.serves_examples:
+            self.entries = (entry, *self.entries[: MAX_GRAPHS - 1])
+        return entry
+
+    def _refuse(self, stop: Unbatchable, call: Call, batches: Batches) -> Outcome:
+        small = groups.small_sizes(batches)
+        if not stop.is_certain and small:  # no example was fit to stand in for others
+            return self._apart(call, batches, set(range(len(small))))
+        reason = stop.reason
+        if stop.recorded and stop.recorded.batch_norm:
+            reason = f"{stop.recorded.batch_norm}; and {reason}"
+        refusal = Refused(stop.guards, _forms(batches), reason) if stop.is_certain else None
+        raise NeedsLoop(reason, stop.raised, refusal) from None
+
+    def _apart(self, call: Call, batches: Batches, apart: set[int]) -> Outcome:
+        members, parts = zip(*groups.divide(batches, apart), strict=True)
+        return groups.join(members, [self._natively(call, part) for part in parts])
+
+    def _loop(self, call: Call, needed: Stop) -> Any:
+        message = f"the call runs as a loop over the examples: {needed.reason}"
+        if not call.count:
+            raise UnsupportedError(f"the batch is empty, so it has no result if {message}")
+        if not needed.raised:
+            self._report(message)
+        result = run_loop(self.subject.function, call)
+        self._report(message)
+        if needed.refusal:
+            self._refusals = (needed.refusal, *self._refusals[: MAX_GRAPHS - 1])
+        self.eager_calls[needed.reason] += 1
+        counts["eager_calls"] += 1
+        return result
+
+    def _report(self, message: str, key: str | None = None) -> None:
+        """Warn once of work that is left to PyTorch, or raise if none may be."""
+        if self.fullgraph:
+            raise UnsupportedError(f"fullgraph=True, but {message}")
+        self._warn(message, key)
+
+    def _warn(self, message: str, key: str | None = None) -> None:
+        if message and (key or message) not in self._warned:
+            self._warned.add(key or message)
+            warn(message)
+
+
+def _is_of_small(failure: _Failure, small: list[tuple[bool, ...]]) -> bool:
+    return bool(failure.examples and small) and all(any(small[n]) for n in failure.examples)
+
+
+def _stop_of(failure: _Failure, small: list[tuple[bool, ...]]) -> Stop:
+    """It does not name the example, so that one warning serves for later batches too."""
+    for index, condition in failure.examples.items():
+        if not (small and any(small[index])):
+            return Stop(f"not every example satisfies {condition}")
+    return failure.stop

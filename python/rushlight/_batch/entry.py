@@ -1,0 +1,204 @@
+"""One batched graph: which batches it takes, and running it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rushlight import _native
+from rushlight._autograd import Segment
+from rushlight._batch.blueprints import batch_blueprint
+from rushlight._batch.packing import Dims
+from rushlight._batch.recording import Recorded
+from rushlight._batch.tensor import BatchTensor
+from rushlight._capture.guards import Guards
+from rushlight._capture.hosts import SEED, call_host
+from rushlight._counters import counts
+from rushlight._engine.executable import Executable
+from rushlight._engine.structure import Structure
+from rushlight._errors import Error
+from rushlight._timing import KernelTimes, ProfileRow
+
+
+class Refused(NamedTuple):
+    """Calls that pass these guards, with batches of these forms, need the loop."""
+
+    guards: Guards
+    forms: list[object]
+    reason: str
+
+
+class Stop(NamedTuple):
+    """Why a call cannot run natively."""
+
+    reason: str
+    raised: bool = False  # there was an error, which the loop may well raise too
+    refusal: Refused | None = None  # to be kept, if the loop raises nothing
+
+
+class NeedsLoop(Exception):  # noqa: N818 - a signal, not an error
+    """It takes the fields of a Stop."""
+
+    @property
+    def stop(self) -> Stop:
+        return Stop(*self.args)
+
+
+class Slot(NamedTuple):
+    """What a batched argument must be like."""
+
+    dtype: torch.dtype
+    dims: Dims
+    static: tuple[int | None, ...]  # the static axes' sizes; None for any
+    requires_grad: bool | None
+
+    def fit(self, batch: BatchTensor) -> BatchTensor | None:
+        """The batch as the graph takes it. An axis that is static by chance may be made ragged."""
+        values, own = batch._values, batch._dims
+        if values.dtype is not self.dtype or self.requires_grad is (not values.requires_grad):
+            return None
+        if own != self.dims:
+            is_within = len(own) == len(self.dims) and all(map(bool.__le__, own, self.dims))
+            if not (is_within and batch._inferred):
+                return None
+            batch = batch._with_dims(self.dims)
+        sizes = batch._values.shape[1:]
+        if sizes != self.static and any(
+            wanted not in (None, size) for wanted, size in zip(self.static, sizes, strict=True)
+        ):
+            return None
+        return batch if is_readable(values) else None
+
+
+def is_readable(values: Tensor) -> bool:
+    is_plain = type(values) is Tensor or type(values) is torch.nn.Parameter
+    return is_plain and values.is_cpu and not values.is_neg()
+
+
+class Outcome(NamedTuple):
+    """What a run gives, before any of it is seen."""
+
+    result: Structure
+    outputs: list[BatchTensor]
+    writes: list[tuple[int, int, bool]]  # the argument, the output, and whether autograd sees it
+
+    def conclude(self, batches: Sequence[BatchTensor]) -> Any:
+        for argument, output, is_tracked in self.writes:
+            target = batches[argument]
+            new = self.outputs[output]._with_dims(target._dims)._values
+            if is_tracked:
+                target._values.copy_(new)
+            else:
+                target._values.detach().copy_(new.detach())
+        return self.result.build(self.outputs, ())
+
+
+class Entry:
+    """Making one raises Error if the graph cannot be batched."""
+
+    def __init__(self, recorded: Recorded, slots: Sequence[Slot], *, is_doubtful: bool) -> None:
+        self.recorded = recorded
+        self.slots = slots
+        # Another recording may hold where this one's guards fail.
+        self.is_doubtful = is_doubtful or recorded.guards_shared_values
+        self.is_picky = False  # some example has failed a condition on sizes
+        self.serves_examples = True  # or else only a batch of none
+        self.names = [each.name for each in recorded.blueprint.inputs[: len(slots)]]
+        self.number = 0
+        self.cause = ""
+        self.runs = 0
+        self.times = KernelTimes()
+        self.segment: Segment | None = None
+
+        single = recorded.blueprint
+        blueprint, self.notes = batch_blueprint(single, dict(enumerate(s.dims for s in slots)))
+        self.executable = Executable(blueprint)
+        self._needs_grad = tuple(each.differentiable for each in blueprint.inputs)
+        self._is_tracked = any(self._needs_grad) and any(o.differentiable for o in single.outputs)
+        self._host = functools.partial(call_host, single.hosts) if single.hosts else None
+        self._writes = [
+            (output.writes, place, output.differentiable)
+            for place, output in enumerate(single.outputs)
+            if output.writes is not None
+        ]
+
+    def fit(self, batches: Sequence[BatchTensor]) -> list[BatchTensor] | None:
+        fitted = []
+        for slot, batch in zip(self.slots, batches, strict=False):
+            if (found := slot.fit(batch)) is None:
+                return None
+            fitted.append(found)
+        return fitted
+
+    def flatten(self, batches: Sequence[BatchTensor], shared: Sequence[Tensor]) -> list[Tensor]:
+        """The graph's inputs, but for its seed."""
+        return [*(part for b in batches for part in (b._values, *b._offsets)), *shared]
+
+    def run(self, batches: Sequence[BatchTensor], shared: Sequence[Tensor]) -> Outcome | Stop:
+        """Nothing is written yet."""
+        executable, symbols = self.executable, bytearray()
+        inputs = self.flatten(batches, shared)
+        if executable.seed_places:
+            inputs.append(SEED.operator())
+        if executable.writes and _native.overlaps(inputs, tuple(executable.writes)):
+            return Stop("it writes to a batched argument that shares memory with another tensor")
+        rows: list[ProfileRow] | None = None if self.runs < self.times.next_timed else []
+        try:
+            segment = executable.segment(self._needs_grad) if self._is_tracked else None
+            if isinstance(segment, str):
+                return Stop(segment)
+            self.segment = segment
+            program = segment.program if segment else executable.program()
+            outputs = program.run(inputs, symbols, torch.get_num_threads(), self._host, rows)
+        except MemoryError:
+            raise
+        except Exception as error:  # noqa: BLE001 - the loop shows which example it comes from
+            return Stop(f"its native run raised {error}", raised=True)
+        if isinstance(outputs, int):
+            return Stop(_native.last_error())
+        counts["runs"] += 1
+        self.runs += 1
+        if rows is not None:
+            self.times.keep(rows, self.runs)
+        if segment:
+            outputs = segment.attach(inputs, outputs, symbols)
+        made = executable.blueprint.convention.build(outputs, ())
+        for (argument, *_), place in zip(self._writes, executable.writes.values(), strict=True):
+            made.append(batches[argument]._like(outputs[place]))
+        return Outcome(self.recorded.result, made, self._writes)
+
+    def unmet(self, batches: Sequence[BatchTensor], symbols: bytearray) -> dict[int, str]:
+        """By example, a condition on sizes that it fails. `symbols` has the shared ones."""
+        recorded = self.recorded
+        if not (recorded.axes and recorded.sizes.size_guards()):
+            return {}
+        columns = [batches[each.argument]._sizes(each.axis).tolist() for each in recorded.axes]
+        shapes = list(zip(*columns, strict=True))
+        broken = {shape: self._broken(shape, symbols) for shape in set(shapes)}
+        if not any(broken.values()):
+            return {}
+        return {index: broken[shape] for index, shape in enumerate(shapes) if broken[shape]}
+
+    def _broken(self, shape: Sequence[int], symbols: bytearray) -> str:
+        recorded, sizes = self.recorded, self.recorded.sizes
+        with memoryview(symbols).cast("q") as values:
+            for each, size in zip(recorded.axes, shape, strict=True):
+                values[each.symbol] = size
+        for condition in sizes.size_guards():
+            try:
+                holds = sizes.size(condition, symbols)
+            except Error:  # it needs a size that only a run finds
+                continue
+            if not holds:
+                text = sizes.size_to_text(condition)
+                origin = self._origins.get(text)
+                return f"{text}, in {origin}" if origin else text
+        return ""
+
+    @functools.cached_property
+    def _origins(self) -> dict[str, str | None]:
+        return dict(self.recorded.blueprint.graph.guards())

@@ -1,0 +1,25 @@
+"""Calling a batched function inside `compile`, `trace` or another batched function."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from rushlight._batch.arguments import Call
+from rushlight._capture.legs import Pause
+
+if TYPE_CHECKING:
+    from rushlight._batch.cache import BatchCache
+    from rushlight._capture.recorder import Recorder
+
+
+def call_inside(
+    recorder: Recorder, cache: BatchCache, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """With no batch among its arguments, it is the function for one example."""
+    call = recorder.intercept(
+        functools.partial(Call, args, kwargs, has_self=cache.subject.has_self)
+    )
+    if not call.batches:
+        return cache.subject.function(*args, **kwargs)
+    return recorder.pause(Pause("a batched function", cache.call), [args, kwargs])
