@@ -131,6 +131,7 @@ static const layer_case norms[] = {
     {"channel_moments", "[n0, 3] [n0, 3]", NULL},
     {"channel_moments", "[2, 3, 2, 2]", NULL},
     {"channel_affine", "[2, 3, 2] w[3] w[3] w[3]", NULL},
+    {"channel_affine", "[2, 3, 2, n0] w[3] w[3] w[3]", NULL},
     {"channel_affine", "[1, 3, n0, m0] [3] [3] w[3]", NULL},
 };
 

@@ -146,5 +146,13 @@ static value spell_affine(graph *g, const operation *what) {
 }
 
 bool batch_channel_affine(batcher *b, value n, const batched *in, batched *out) {
-    return batch_along_first_axis(b, n, in, out, 1) || batch_spelling(b, n, in, out, spell_affine);
+    if (batch_along_first_axis(b, n, in, out, 1))
+        return true;
+    if (in[1].is_batched || in[2].is_batched || in[3].is_batched)
+        return batch_spelling(b, n, in, out, spell_affine);
+    const uint32_t others = all_axes(n->type) & ~(1U << IMAGE_CHANNELS);
+    const axis_list pixels = axes_then(axes_of(batch_ragged_axes(b, n->type)), others);
+    const value operands[] = {lay(b, in[0], pixels), in[1].data, in[2].data, in[3].data};
+    *out = unlay(b, n->type, emit_again(b->to, n, operands), pixels);
+    return true;
 }
