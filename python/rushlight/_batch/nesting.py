@@ -6,7 +6,9 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from rushlight._batch.arguments import Call
+from rushlight._batch.in_trace import trace_call
 from rushlight._capture.legs import Pause
+from rushlight._trace.tracer import Tracer
 
 if TYPE_CHECKING:
     from rushlight._batch.cache import BatchCache
@@ -22,4 +24,6 @@ def call_inside(
     )
     if not call.batches:
         return cache.subject.function(*args, **kwargs)
+    if isinstance(recorder, Tracer) and recorder.outside:
+        return trace_call(recorder, cache, call)
     return recorder.pause(Pause("a batched function", cache.call), [args, kwargs])

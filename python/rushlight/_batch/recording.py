@@ -25,6 +25,7 @@ from rushlight._capture.inputs import Input as Met
 from rushlight._capture.lessons import Lessons
 from rushlight._capture.origins import within
 from rushlight._capture.signals import Refusal
+from rushlight._capture.symbolic import SYMBOLIC_TYPES
 from rushlight._engine.blueprint import Blueprint, Input, Role
 from rushlight._engine.classes import Class
 from rushlight._engine.convention import Convention
@@ -207,6 +208,8 @@ class _Attempt:
     def _divert(self, source: Source) -> Any:
         """The stand-in for a batched argument, whose sizes its entry guards."""
         key, checks = id(source.value), self._checks
+        if type(source.value) in SYMBOLIC_TYPES:
+            raise Refusal(f"{source.path} is a varying number of the trace; pass it as a tensor")
         if key not in self._examples or not source.is_argument:
             return None
         if key in self._batched:

@@ -18,7 +18,16 @@ from rushlight._capture import strides as layouts
 from rushlight._capture.signals import Decline, Refusal, Restart
 from rushlight._capture.strides import Equality, Order
 from rushlight._ir.dtypes import CODES
-from rushlight._ir.sizes import Int, Shape, hint, is_less, is_static, known_equal, known_less, product
+from rushlight._ir.sizes import (
+    Int,
+    Shape,
+    hint,
+    is_less,
+    is_static,
+    known_equal,
+    known_less,
+    product,
+)
 from rushlight._ir.values import Value
 
 if TYPE_CHECKING:

@@ -142,21 +142,21 @@ def decided_by(answer: Callable[[Size, bool], bool]) -> Iterator[None]:
 
     It is also told whether the caller relies on the true answer.
     """
-    _arbiter.answer = answer
+    outer, _arbiter.answer = _arbiter.answer, answer
     try:
         yield
     finally:
-        _arbiter.answer = None
+        _arbiter.answer = outer
 
 
 @contextlib.contextmanager
 def presumed_by(presume: Callable[[Size, bool], bool]) -> Iterator[None]:
     """Have a function give the answers of `may_presume` in this thread."""
-    _arbiter.presume = presume
+    outer, _arbiter.presume = _arbiter.presume, presume
     try:
         yield
     finally:
-        _arbiter.presume = None
+        _arbiter.presume = outer
 
 
 @contextlib.contextmanager
