@@ -18,7 +18,9 @@ enum {
     /* A dot product ends with a sum across lanes, which only some depth repays. */
     DOT_DEPTH_PER_ROW = 8,
     /* The fewest columns whose products cost much more than a look at the left operand. */
-    SKIPPING_COLUMNS_MIN = 128
+    SKIPPING_COLUMNS_MIN = 128,
+    /* The columns of a piece, where a loop takes the pieces back and forth. */
+    SWING_COLUMNS = 32
 };
 
 static route choose_route(const dense_kernels *k, const product *p) {
@@ -52,7 +54,12 @@ static void choose_pieces(const dense_kernels *k, const product *p, blocking *s)
         smaller_of(deepest, round_up(piece_count(depth, piece_count(depth, deepest)), 16));
     s->piece_depth = smaller_of(s->piece_depth, depth);
     s->near_columns = larger_of(1, k->near_floats / (s->piece_depth * s->width)) * k->tile_columns;
-    if (p->packed && p->rows <= k->tile_rows)
+    /* A few rows wait for weights that overflow the second-level cache. Turning round in each
+     * iteration meets those that are still there first. */
+    s->swings = p->repeats && p->packed && large && p->rows <= 2 * k->tile_rows;
+    if (s->swings)
+        s->near_columns = round_up(SWING_COLUMNS, k->tile_columns);
+    else if (p->packed && p->rows <= k->tile_rows)
         s->near_columns = round_up(p->columns, k->tile_columns);
     s->piece_columns = s->near_columns;
     if (row_major && large)
@@ -63,7 +70,7 @@ static void choose_pieces(const dense_kernels *k, const product *p, blocking *s)
                      s->width == k->tile_columns && s->piece_columns == k->wide_columns;
 
     /* The processor follows by itself panels that are read once. */
-    s->looks_ahead = large && (p->rows > k->tile_rows || !p->packed);
+    s->looks_ahead = large && !s->swings && (p->rows > k->tile_rows || !p->packed);
 }
 
 /* Cuts the blocks further, towards `wanted` in all. Columns come first, since each cut across the
@@ -112,7 +119,8 @@ static void choose_blocks(const planning *plan, const product *p, blocking *s) {
     const double small = fmin(tile_cycles * (double)tiles / BLOCK_CYCLES, 16.0 * (double)threads);
     if (wanted > 1)
         divide_blocks(k, p, s,
-                      s->route == ROUTE_IN_PLACE ? threads : larger_of(wanted, (int64_t)small),
+                      s->route == ROUTE_IN_PLACE || s->swings ? threads
+                                                              : larger_of(wanted, (int64_t)small),
                       threads);
     s->blocks = batch_count(p) * s->row_blocks * s->column_blocks;
     s->tasks = wanted > 1 ? smaller_of(s->blocks, TASKS_PER_THREAD_MAX * threads) : 1;

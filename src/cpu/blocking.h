@@ -19,6 +19,7 @@ typedef struct blocking {
     int64_t near_columns; /* of a piece, that one call of the kernel takes */
     bool looks_ahead;     /* whether the tiles fetch the next piece */
     bool packs_ahead;     /* and pack it too */
+    bool swings;          /* whether odd iterations of a loop take a block's pieces from the last */
     bool skips_zeros;     /* whether blocks look for zeros along the left operand's adjacent axis */
 
     int64_t column_unit; /* at whose multiples blocks are cut */

@@ -147,6 +147,7 @@ void plan_matmul(planning *p) {
     if (s->prepared.state)
         what.b = (place){.fixed = s->prepared.state};
     what.packed = s->prepared.state || s->prepared.right_is_packed;
+    what.repeats = s->prepared.repeats;
     what.finishing = plan_finishing(p, &c, NULL);
     if (product_is_deep(&what))
         plan_deep_product(p, &what);

@@ -15,6 +15,7 @@ typedef struct worker {
     struct team *team;
     const struct phase *phase; /* what it is running, for worker_fail */
     int64_t task;
+    bool is_odd;  /* as the run is */
     bool follows; /* it has just run the task before this one, and `local` is as that left it */
 } worker;
 

@@ -332,6 +332,10 @@ static void multiply_block(const product_plan *s, const worker *w, block b, prog
                           .a_stride = p->a_stride,
                           .c_stride = p->c_stride,
                           .fetches_result = b.rows > w->kernels->dense->tile_rows};
+    /* Where the last piece starts, if they are taken backwards. */
+    const int64_t last = s->cut.swings && w->is_odd
+                             ? round_up(b.columns, s->cut.piece_columns) - s->cut.piece_columns
+                             : -1;
     const nest *window = p->gathered ? &p->window : &(nest){{1, 1, p->depth}, {0, 0, 1}};
     if (p->gathered)
         nest_offsets(&p->pixels, b.row, b.rows, row_offsets);
@@ -351,7 +355,7 @@ static void multiply_block(const product_plan *s, const worker *w, block b, prog
         else
             call.a = b.a + b.row * p->a_stride + first;
         for (int64_t j = 0; j < b.columns; j += s->cut.piece_columns) {
-            const piece now = piece_at(s, &b, first, b.column + j);
+            const piece now = piece_at(s, &b, first, b.column + (last < 0 ? j : last - j));
             multiply_piece(s, w, &b, &now, task, call);
         }
     }

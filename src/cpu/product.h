@@ -40,6 +40,7 @@ typedef struct product {
 
     place b;
     bool packed;
+    bool repeats;           /* a loop multiplies by the same right operand in each iteration */
     weight_layout b_layout; /* of one matrix, unless it is packed */
 
     /* The finishing sees all of `c`, batch included, as one matrix of this stride. */

@@ -92,6 +92,7 @@ static worker worker_of(team *t, int thread) {
     return (worker){.buffers = t->run->buffers,
                     .local = (char *)t->run->workspace + local,
                     .kernels = s->kernels,
+                    .is_odd = t->run->is_odd,
                     .team = t};
 }
 

@@ -21,6 +21,7 @@ typedef struct prepared {
     /* Set by the runtime: operand 1 has its own layout, but its buffer holds what pack_right made.
      */
     bool right_is_packed;
+    bool repeats; /* set by the runtime: the node is in the body of a loop whose values vary */
 } prepared;
 
 static inline bool operand_is_packed(const prepared *p, int operand) {
@@ -63,6 +64,7 @@ typedef struct schedule_run {
     void *workspace; /* of schedule_workspace bytes, aligned to MEMORY_ALIGNMENT */
     double *seconds; /* NULL, or one entry for each step, to which its time is added */
     int64_t *guard;  /* receives the id of a guard that fails */
+    bool is_odd;     /* in an odd iteration of a loop; it may change speed, and never results */
 } schedule_run;
 
 typedef struct backend backend;

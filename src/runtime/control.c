@@ -264,6 +264,7 @@ static status enter_iteration(execution *e, loop *l) {
 static status iterate(execution *e, loop *l, bool *go) {
     TRY(settle_varying(e, l, l->carried, VARYING_INSIDE));
     TRY(enter_iteration(e, l));
+    e->is_odd = l->trips % 2 != 0;
     TRY(run_routine(e, l->body));
 
     const value *outputs = l->body->graph->outputs;

@@ -48,15 +48,16 @@ static status bind_blocks(execution *e, const plan *p, const buffers *b) {
     return RUSH_OK;
 }
 
-static status run_stretches(call *c, const stage *s, const plan *p, const buffers *b,
+static status run_stretches(const execution *e, const stage *s, const plan *p, const buffers *b,
                             void *memory) {
+    call *c = e->call;
     stretch done = {0};
     for (const stretch *now = p->stretches; now < p->stretches + p->stretch_count; now++) {
         for (const int *i = p->due + done.output_end; i < p->due + now->output_end; i++)
             TRY(c->allocate(c->context, s->segment.outputs[*i], &p->output_layouts[*i],
                             &b->addresses[p->first_output + *i]));
         double *seconds = b->seconds ? b->seconds + done.step_end : NULL;
-        schedule_run run = {b->addresses, memory, seconds, &c->failed_guard};
+        schedule_run run = {b->addresses, memory, seconds, &c->failed_guard, e->is_odd};
         if (now->step_end > done.step_end)
             TRY(p->backend->schedule_run(now->schedule, &run));
         if (now + 1 < p->stretches + p->stretch_count)
@@ -77,7 +78,7 @@ static status run_plan(execution *e, const stage *s, const plan *p, const buffer
     for (int i = p->first_temporary; i < p->buffer_count; i++)
         b->addresses[i] = memory + p->temporary_offsets[i - p->first_temporary];
 
-    TRY(run_stretches(e->call, s, p, b, memory));
+    TRY(run_stretches(e, s, p, b, memory));
     if (b->seconds)
         TRY(profile_add(e->call->profile, p, e->sizes, e->call->symbols, b->seconds));
 

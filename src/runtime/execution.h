@@ -17,6 +17,7 @@ typedef struct execution {
     /* The symbols that this run has bound, in order, so that a loop can unbind its body's. */
     int *bound;
     int bound_count;
+    bool is_odd; /* the latest iteration of a loop to have started */
 } execution;
 
 /* The routine's inputs must be in their slots. A region leaves its outputs in theirs. */

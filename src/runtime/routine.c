@@ -153,7 +153,7 @@ static void find_packable(const backend *be, const graph *body, int *uses) {
 }
 
 /* A batched loop multiplies a few rows by the same live weights again and again. */
-static status pack_fixed_operands(program *p, stage *s, routine *body) {
+static status prepare_varying_loop(program *p, stage *s, routine *body) {
     const graph *g = body->graph;
     s->packed_slots = arena_new(&p->memory, (size_t)g->input_count, sizeof(int));
     int *uses = s->packed_slots ? memory_new((size_t)g->node_count, sizeof(int)) : NULL;
@@ -167,6 +167,7 @@ static status pack_fixed_operands(program *p, stage *s, routine *body) {
     }
     for (int id = 0; id < g->node_count; id++) {
         value right = g->nodes[id]->is.operand_count > 1 ? g->nodes[id]->is.operands[1] : NULL;
+        body->prepared[id].repeats = true;
         body->prepared[id].right_is_packed =
             right && right->is.op == OP_INPUT && uses[right->id] == 1;
     }
@@ -200,7 +201,7 @@ static status build_stage(program *p, stage *s) {
         TRY(build_routine(p, control->is.regions[i], region,
                           varies ? VARYING_PLANS_MAX : s->plans_max));
         if (varies)
-            TRY(pack_fixed_operands(p, s, region));
+            TRY(prepare_varying_loop(p, s, region));
     }
     return RUSH_OK;
 }
