@@ -131,8 +131,9 @@ static void a_shared_count_of_trips_keeps_every_example(void **state) {
     check_all(sources, COUNT_OF(sources));
 }
 
-static void a_row_past_the_end_fails_only_the_example_that_reaches_it(void **state) {
+static void a_batch_fails_only_if_an_example_would(void **state) {
     (void)state;
+    assert_true(check_batched_text(RECURRENCE("n", "n, n", "own", "yes")).refusals > 0);
     assert_true(check_batched_text(RECURRENCE("n", "1, 1", "yes", "yes")).refusals > 0);
     assert_true(check_batched_text(RECURRENCE("n", "n + 2, trips", "own", "more")).refusals > 0);
 }
@@ -472,7 +473,7 @@ int main(void) {
         cmocka_unit_test(a_shared_branch_keeps_a_shared_size),
         cmocka_unit_test(a_recurrence_stops_by_its_own_length_or_condition),
         cmocka_unit_test(a_shared_count_of_trips_keeps_every_example),
-        cmocka_unit_test(a_row_past_the_end_fails_only_the_example_that_reaches_it),
+        cmocka_unit_test(a_batch_fails_only_if_an_example_would),
         cmocka_unit_test(only_the_product_with_the_state_stays_in_the_loop),
         cmocka_unit_test(carried_values_may_be_ragged_or_become_batched_later),
         cmocka_unit_test(a_carried_value_may_grow),

@@ -66,14 +66,15 @@ static bool limit_is_at_least(const looping *l, int64_t least) {
     return size_apply(l->b->to->sizes, SIZE_LE, least, limit_of(l)) == 1;
 }
 
-/* Whether nothing but the limit ends the loop. */
+/* Whether nothing but the limit ends the loop. If its count of trips must equal that, a first
+ * condition can only fail the run. */
 static bool is_counted(const looping *l) {
     value again = l->body->outputs[0];
     for (int i = 1 + l->carried; i < l->body->input_count; i++)
         if (again == l->body->inputs[i] && !l->in[i].is_batched)
             again = l->in[i].data;
-    return !l->in[0].is_batched && is_true(l->in[0].data) && is_true(again) &&
-           limit_is_at_least(l, 0);
+    bool starts = is_true(l->in[0].data) || l->node->is.attrs[WHILE_TRIPS] == limit_of(l);
+    return starts && is_true(again) && limit_is_at_least(l, 0);
 }
 
 static departure find_departure(const looping *l) {
@@ -103,6 +104,8 @@ static parting sort_by_limit(const looping *l) {
     batcher *b = l->b;
     graph *g = b->to;
     value limits = batch_sizes(b, limit_of(l));
+    if (!is_true(l->in[0].data))
+        expect_sizes(b, limit_of(l), emit_keep(g, batch_packed(b, l->in[0]), limits));
     value order = emit_node(g, OP_ARGSORT, &limits, 1, (dim[]){b->count, true}, 2);
     value enters = emit_cast(g, emit_cast(g, limits, RUSH_BOOL), RUSH_I64);
     dim count =
