@@ -1,14 +1,22 @@
 """Python's own control flow, recorded as regions, against eager on other values and lengths."""
 
+import contextlib
+import functools
 import itertools
 import math
+import traceback
+import types
 
 import pytest
 import torch
 from torch import nn
 
 import rushlight
+from control_programs import random_program
 from rushlight._batch.source import convert
+from rushlight._errors import UnsupportedError
+
+pytestmark = pytest.mark.usefixtures("gradients_on")
 
 WIDTH = 3
 LENGTHS = (0, 1, 2, 5, 9)
@@ -371,3 +379,308 @@ def helpers_and_closures(x):
 @pytest.mark.parametrize(("function", "options"), PROGRAMS)
 def test_matches_eager_on_other_values_and_lengths(function, options):
     check(function, **options)
+
+
+def check_random_program(seed, size=3):
+    function, generator = random_program(seed, size), torch.Generator().manual_seed(seed)
+
+    def draw(length):
+        return torch.randn(length, WIDTH, dtype=torch.float64, generator=generator).requires_grad_()
+
+    w, shapes = draw(WIDTH), [{0: torch.export.Dim("n")}, None]
+    graph = rushlight.trace(convert(function), (draw(seed % 4), w), dynamic_shapes=shapes)
+    for length in LENGTHS:
+        assert_same(lambda x: graph(x, w), lambda x: function(x, w), draw(length))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_programs_match_eager(seed):
+    check_random_program(seed)
+
+
+def test_a_counted_loop_is_limited_by_its_count_and_binds_nothing():
+    text = str(traced(recurrence).graph)
+    assert "; 1, n, n)" in text
+    assert "take(" in text
+    assert "bind(" not in text
+    assert "require" not in text
+
+
+def test_a_list_that_is_only_appended_to_is_stacked_and_not_carried():
+    assert "; 1, n, n)" in str(traced(appended_and_stacked).graph)
+
+
+def test_plain_tests_and_short_loops_leave_no_region():
+    def function(x, depth=3):
+        for layer in range(depth):
+            if layer == 1:
+                continue
+            x = x.sin()
+        return x if x.sum() > 0 else -x
+
+    text = str(check(function).graph)
+    assert (text.count("if("), text.count("while("), text.count("sin(")) == (1, 0, 2)
+
+
+def test_a_long_fixed_loop_that_breaks_is_a_loop():
+    assert "while(" in str(traced(newton).graph)
+
+
+def _twice(method):
+    @functools.wraps(method)
+    def wrapper(self, x):
+        return method(self, method(self, x))
+
+    return wrapper
+
+
+class _Gate(nn.Module):
+    def forward(self, x, *, scale=2.0):
+        return x * scale if x.sum() > 0 else x.sin()
+
+
+class _Model(_Gate):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.gates = nn.GRUCell(WIDTH, WIDTH), nn.Sequential(_Gate(), nn.Tanh())
+        self.__shift = torch.ones(WIDTH)
+
+    @property
+    def start(self):
+        return self.__shift if self.cell.bias_hh.sum() > 0 else -self.__shift
+
+    @_twice
+    def __squash(self, h):
+        __size = h.norm()
+        while __size > 1:
+            h, __size = h / 2, __size / 2
+        return h * 1.5
+
+    def forward(self, x):
+        h = self.start
+        for row in x:
+            if row[0] > 0:
+                row = super().forward(row)
+            h = self.__squash(self.gates(self.cell(row, h)))
+        return h
+
+
+def test_methods_and_submodules_are_followed_and_left_as_they_were():
+    codes = [_Model.forward.__code__, _Gate.forward.__code__]
+    check(_Model().forward)
+    assert [_Model.forward.__code__, _Gate.forward.__code__] == codes
+
+
+def test_outside_a_recording_the_function_runs_as_it_is():
+    x = rows(4)
+    torch.testing.assert_close(convert(jumps)(x), jumps(x))
+
+
+def test_a_raise_in_a_branch_is_a_guard_that_names_its_line():
+    def function(x):
+        for row in x:
+            assert row[0] < 50, f"{row} is too large"
+        if x.sum() > -50:
+            y = x * 2
+        else:
+            raise ValueError("too small")
+        return y
+
+    graph, first = check(function), function.__code__.co_firstlineno
+    for value, line in ((100.0, first + 2), (-100.0, first + 6)):
+        with pytest.raises(rushlight.Error, match=f"test_source.py:{line}"):
+            graph(torch.full((2, WIDTH), value))
+
+
+def test_a_variable_that_an_example_has_not_set_fails_its_run():
+    def function(x):
+        if x.sum() > 0:
+            y = x * 2
+        return y
+
+    with pytest.raises(rushlight.Error, match="guard"):
+        traced(function)(-torch.ones(2, WIDTH))
+
+
+def test_a_traceback_has_the_users_name_and_line():
+    def function(x):
+        if x.sum() > 0:
+            x = x * 2
+        for _ in range(2):
+            raise KeyError("always")
+
+    with pytest.raises(KeyError) as caught:
+        traced(function)
+    last = traceback.extract_tb(caught.tb)[-1]
+    assert (last.name, last.line) == ("function", 'raise KeyError("always")')
+
+
+def changes_a_dict(x):
+    seen = {"count": 0}
+    if x.sum() > 0:
+        seen["count"] += 1
+    return x * seen["count"]
+
+
+def changes_an_attribute(x):
+    state = types.SimpleNamespace(h=x.sum(0))
+    for row in x:
+        state.h = state.h + row
+    return state.h
+
+
+_CALLS = []
+
+
+def changes_a_global(x):
+    if x.sum() > 0:
+        _CALLS.append(1)
+    return x
+
+
+def advances_an_iterator(x):
+    scales = iter([1, 2, 3])
+    if x.sum() > 0:
+        next(scales)
+    return x * next(scales)
+
+
+def gives_two_ranks(x):
+    if x.sum() > 0:
+        x = x.sum()
+    return x
+
+
+def gives_two_dtypes(x):
+    return x if x.sum() > 0 else x.double()
+
+
+def branches_inside_try(x):
+    try:
+        if x.sum() > 0:
+            raise ValueError  # noqa: TRY301
+    except ValueError:
+        return -x
+    return x
+
+
+def uses_a_generator(x):
+    def positive():
+        for row in x:
+            if row[0] > 0:
+                yield row
+
+    return torch.stack([x.sum(0), *positive()])
+
+
+def writes_to_what_may_be_the_input(x):
+    y = x.detach()
+    z = y if x.sum() > 0 else y * 2
+    z += 1
+    return y + z
+
+
+def writes_to_what_it_has_appended(x):
+    h, states = torch.zeros(WIDTH), [torch.zeros(WIDTH)]
+    for row in x:
+        h += row
+        states.append(h)
+    return torch.stack(states)
+
+
+def indexes_a_list_by_the_counter(x):
+    total, scales = 0, list(range(100))
+    for t in range(len(x)):
+        total = total + x[t] * scales[t]
+    return total
+
+
+def returns_a_varying_list(x):
+    return [row for row in x if row[0] > 0]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (changes_a_dict, r"changes a dict.*changes_a_dict \(test_source.py:\d+\)"),
+        (changes_an_attribute, "changes .*attribute"),
+        (changes_a_global, "outlasts the call"),
+        (advances_an_iterator, "changes a list_iterator"),
+        (gives_two_ranks, r"'x' is a torch.float32 tensor of shape \[\] on one path"),
+        (gives_two_dtypes, "float32 .* on one path and .*float64"),
+        (branches_inside_try, "inside a try statement"),
+        (uses_a_generator, "it is a generator"),
+        (writes_to_what_may_be_the_input, "writes in place"),
+        (writes_to_what_it_has_appended, "writes in place"),
+        (indexes_a_list_by_the_counter, "counter as a plain int"),
+        (returns_a_varying_list, "returns a list whose length"),
+    ],
+)
+def test_what_no_region_can_hold_is_refused(function, message):
+    with pytest.raises(UnsupportedError, match=message):
+        traced(function)
+    assert not _CALLS
+
+
+def test_a_function_without_source_is_refused_only_if_it_branches():
+    entries = {"__name__": "made"}
+    exec("def plain(x): return x * 2\ndef branching(x): return x if x.sum() > 0 else -x", entries)
+    check(entries["plain"])
+    with pytest.raises(UnsupportedError, match="source code cannot be found"):
+        traced(entries["branching"])
+
+
+def test_a_function_whose_file_has_changed_is_refused(tmp_path):
+    path, entries = tmp_path / "edited.py", {"__name__": "edited"}
+    text = "def function(x):\n    return x + 1 if x.sum() > 0 else x\n"
+    exec(compile(text, str(path), "exec"), entries)
+    path.write_text(text.replace("x + 1", "x - 1"))
+    with pytest.raises(UnsupportedError, match="has changed since it was loaded"):
+        traced(entries["function"])
+
+
+def test_a_function_from_the_command_line_is_found(monkeypatch):
+    text, entries = "f = lambda x: x + 1 if x.sum() > 0 else x", {"__name__": "__main__"}
+    monkeypatch.setattr("sys.orig_argv", ["python", "-c", text])
+    exec(text, entries)
+    check(entries["f"])
+
+
+def test_plain_control_flow_keeps_its_meaning_in_a_rewritten_function():
+    def function(x):
+        log: list[object] = []
+        y = x * 2 if x.sum() > 0 else x
+        for i in range(5):
+            try:
+                if i == 1:
+                    continue
+                with contextlib.suppress(ZeroDivisionError):
+                    log.append(6 // (i - 2))
+                if i == 3:
+                    break
+            except KeyError:
+                log.append("never")
+            else:
+                log.append("else")
+            finally:
+                log.append(i)
+        else:
+            log.append("ended")
+        while (n := len(log)) < 12:
+            match n % 2:
+                case 0:
+                    log.append(0 or None or "even")
+                case rest:
+                    log.append(rest and [k * n for k in range(3) if k])
+        logs.append(log.copy())
+        return y
+
+    logs = []
+    function(rows(2))
+    expected = logs.pop()
+
+    def outer(x):
+        y = function(x)
+        return y * (logs.pop() == expected)
+
+    check(outer)

@@ -10,7 +10,7 @@ from rushlight._aten.table import Rows, axes_of, axis_of, require
 from rushlight._capture.strides import dense_strides, exactly_equal
 from rushlight._capture.traced import Traced
 from rushlight._ir import sizes
-from rushlight._ir.sizes import Int, Shape, Size, ceil_div, known_equal, product
+from rushlight._ir.sizes import Int, Shape, Size, ceil_div, is_static, known_equal, product
 
 rows = Rows()
 view = functools.partial(rows, takes_tensors=True, is_view=True)
@@ -172,9 +172,11 @@ def narrow(x: Traced, dim: int, start: Int, length: Int) -> Traced:
 
 @view("select.int")
 def select(x: Traced, dim: int, index: Int) -> Traced:
-    if x.tape.counts and x.tape.counts.has(index):
+    if counts := x.tape.counts:
         require(x.rank)
-        return x.take(axis_of(dim, x.rank), index)
+        axis = axis_of(dim, x.rank)
+        if counts.has(index) or (x.tape.scopes and not is_static((index, x.shape[axis]))):
+            return x.take(axis, index)
     return _without(narrow(x, dim, index, 1), [axis_of(dim, x.rank)])
 
 

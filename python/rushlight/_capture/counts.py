@@ -31,6 +31,9 @@ _ARITHMETIC = {
 _COMPARISONS = {SizeOp.EQ: "eq", SizeOp.LT: "lt", SizeOp.LE: "le"}
 _CONNECTIVES = {SizeOp.AND: "and", SizeOp.OR: "or"}
 
+# Larger numbers are limits, which no branch is meant for.
+_BOUND_MAX = 256
+
 
 class _Formula(NamedTuple):
     op: SizeOp
@@ -50,6 +53,7 @@ def symbols_in(text: str) -> set[str]:
 class Counts:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
+        self.largest_bound = 0  # among the numbers that sizes have been compared with
         self._known: dict[int, _Known] = {}  # by dim
         self._bindings: dict[str, int] = {}  # the id of the node that binds each symbol
 
@@ -63,6 +67,9 @@ class Counts:
             self._known[size.dim] = _Known(value, self._tape.native.node_count())
 
     def note_formula(self, op: SizeOp, left: Int, right: Int, result: Size) -> None:
+        if op in _COMPARISONS:
+            numbers = (each for each in (left, right) if isinstance(each, int))
+            self.largest_bound = max(self.largest_bound, min(sum(numbers), _BOUND_MAX))
         if result.dim in self._known or not (self.has(left) or self.has(right)):
             return
         native = self._tape.native

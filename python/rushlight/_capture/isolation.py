@@ -34,13 +34,13 @@ def isolating(recorder: Recorder, scope: Scope, test: Int | None) -> Iterator[No
     if not ((wrappers or tape.counts) and tape.is_closed):
         yield
         return
-    level = tape.lessons.isolated.get((scope.origin, scope.wanted), Isolation.NONE)
+    level = tape.lessons.isolated.get(_key(scope), Isolation.NONE)
     guard_count = len(tape.native.guards())
     originals = recorder.aside(_isolate, tape, scope, wrappers, test, level) if level else []
     try:
         yield
     except Exception:
-        if level < Isolation.SAME_SIZES and recorder.aside(tape.is_hypothetical):
+        if level < max(Isolation) and recorder.aside(tape.is_hypothetical):
             recorder.aside(_raise_level, tape, scope, level)
         raise
     finally:
@@ -52,8 +52,12 @@ def isolating(recorder: Recorder, scope: Scope, test: Int | None) -> Iterator[No
         recorder.aside(_raise_level, tape, scope, level)
 
 
+def _key(scope: Scope) -> tuple[str, bool | None]:
+    return scope.origin, None if scope.parameters else scope.wanted
+
+
 def _raise_level(tape: Tape, scope: Scope, level: Isolation) -> NoReturn:
-    tape.lessons.isolated[scope.origin, scope.wanted] = Isolation(level + 1)
+    tape.lessons.isolated[_key(scope)] = Isolation(level + 1)
     raise Restart
 
 
@@ -69,6 +73,8 @@ def _isolate(
     example = _Example(tape)
     if level is Isolation.LIKELY_SIZES and tape.is_hypothetical():
         example.make_likely(test, wanted=scope.wanted)
+    if level is Isolation.LARGE_SIZES:
+        example.make_large()
     own: dict[int, Size] = {}
 
     def own_size(size: Int) -> Int:
@@ -105,10 +111,17 @@ class _Example:
         except Error:  # it divides by zero there
             return hint(size)
 
+    def make_large(self) -> None:
+        """For a branch whose condition does not show what it implies of the sizes."""
+        counts = self._tape.counts
+        least = max(LIKELY_COUNT, counts.largest_bound + 1 if counts else 0)
+        for index, value in enumerate(self._values):
+            self._values[index] = max(value, least)
+
     def make_likely(self, test: Int | None, *, wanted: bool) -> None:
         """Move to sizes for which the branch may be meant, by changing one symbol of its test."""
         values = self._values
-        for index in self._tape.bound:
+        for index in range(len(values)) if self._tape.counts else self._tape.bound:
             values[index] = max(values[index], LIKELY_COUNT)
         if not isinstance(test, Size) or bool(self.of(test)) == wanted:
             return

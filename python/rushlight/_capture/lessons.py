@@ -14,6 +14,7 @@ class Isolation(IntEnum):
     NONE = 0
     LIKELY_SIZES = 1  # with sizes of its own, at values for which it would be taken
     SAME_SIZES = 2  # with sizes of its own, at the example's values
+    LARGE_SIZES = 3  # with sizes of its own, above every number that a size was compared with
 
 
 @dataclass
@@ -39,8 +40,8 @@ class Lessons:
     # Lines whose branch or loop cannot be a region, and lines whose `vmap` must be a loop.
     unrolled: frozenset[str] = frozenset()
     looped: frozenset[str] = frozenset()
-    # By a branch's line, and the truth on which it is taken.
-    isolated: dict[tuple[str, bool], Isolation] = field(default_factory=dict)
+    # By a branch's line, and the truth on which it is taken, or None for a loop.
+    isolated: dict[tuple[str, bool | None], Isolation] = field(default_factory=dict)
     # The code of functions whose control flow is rewritten, and the new code, by the old one's id.
     rewritten: dict[int, tuple[CodeType, CodeType]] = field(default_factory=dict)
     # The code of the hooks that are part of the function, and are traced through.

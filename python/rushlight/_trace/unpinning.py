@@ -13,6 +13,7 @@ from rushlight._capture.kinds import is_library
 from rushlight._capture.patches import Change, diverted
 from rushlight._capture.symbolic import SYMBOLIC_TYPES
 from rushlight._capture.wrapper import Wrapper
+from rushlight._ir.sizes import is_static
 
 if TYPE_CHECKING:
     from rushlight._capture.recorder import Recorder
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 _BASIC_INDICES = (int, slice, type(None), type(...))
 _PLAIN = (torch.Tensor, torch.nn.Parameter, Wrapper)
+_WHOLE = (...,)
 _SEQUENCES = (list, tuple, torch.Size)
 _KINDS = {bool: 0, int: 1, torch.SymInt: 1, float: 2, torch.SymFloat: 2}
 
@@ -45,27 +47,36 @@ def _axes_taken(part: Any) -> int:
     return 1
 
 
+def _is_in_region(tensor: torch.Tensor) -> bool:
+    """There a plain position on a symbolic axis is checked by the run, and leaves no guard."""
+    if type(tensor) is not Wrapper or is_static(tensor._traced.shape):
+        return False
+    return bool(tensor._traced.tape.counts and tensor._traced.tape.scopes)
+
+
 def _narrowed(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
     """A view and an index that select the same, with no symbolic position left to be pinned."""
     index = _with_sizes(index)
     parts = index if type(index) is tuple else (index,)
-    if torch.SymInt not in map(type, parts):
+    kinds = (torch.SymInt, int) if _is_in_region(tensor) else (torch.SymInt,)
+    if not any(type(part) in kinds for part in parts):
         return tensor, index
-    if len(parts) == 1:
-        return tensor.select(0, parts[0]), ...
+    if len(parts) == 1 and tensor.dim():
+        return tensor.select(0, parts[0]), _WHOLE
     axis = 0
     for place, part in enumerate(parts):
         if part is ...:
             axis = tensor.dim() - sum(map(_axes_taken, parts[place + 1 :]))
             continue
-        if type(part) is torch.SymInt:
+        if type(part) in kinds:
             tensor = tensor.select(axis, part).unsqueeze(axis)
         axis += _axes_taken(part)
-    return tensor, tuple(0 if type(part) is torch.SymInt else part for part in parts)
+    return tensor, tuple(0 if type(part) in kinds else part for part in parts)
 
 
 def _get_item(original: Callable[..., Any], tensor: torch.Tensor, index: Any) -> Any:
-    return original(*_narrowed(tensor, index))
+    tensor, index = _narrowed(tensor, index)
+    return tensor if index is _WHOLE else original(tensor, index)
 
 
 def _set_item(original: Callable[..., Any], tensor: torch.Tensor, index: Any, value: Any) -> None:

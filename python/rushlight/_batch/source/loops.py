@@ -207,7 +207,7 @@ class _Recording:
     def _check_pins(self, index: Any) -> None:
         """What changes from one iteration to the next cannot be held to its first value."""
         counts = [each for each in (index, *self._given.values()) if type(each) is torch.SymInt]
-        if any(numbers.is_pinned(self._now, each) for each in counts):
+        if any(numbers.is_pinned(self._now, numbers.node_of(each).number) for each in counts):
             if not self._loop.can_unroll:
                 raise Refusal(
                     "a loop whose length varies needs its counter as a plain int, as to index a list"
@@ -215,8 +215,7 @@ class _Recording:
             self._tape.lessons.unrolled |= {self._origin}
             raise Restart
         for each in itertools.chain.from_iterable(self._carried.values()):
-            inside = each.parameter.shape[0] if each.axis is not None else None
-            if inside is not None and dims([inside + 0]) != dims([inside]):
+            if each.axis is not None and numbers.is_pinned(self._now, each.parameter.shape[0]):
                 self._give_up("a tensor's size changes in a loop whose body needs it to be fixed")
 
     def _end(self, scope: Scope, again: Condition | bool) -> bool:

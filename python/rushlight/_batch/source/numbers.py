@@ -39,16 +39,11 @@ def is_symbolic(item: Any) -> bool:
     return type(item) in SYMBOLIC_TYPES and isinstance(item.node, Node) and item.node.is_symbolic()
 
 
-def text_of(number: Any) -> str:
-    size = node_of(number).number
-    return size.table.size_to_text(size.dim) if isinstance(size, Size) else ""
-
-
-def is_pinned(now: Session, number: torch.SymInt) -> bool:
-    size = node_of(number).number
+def is_pinned(now: Session, size: object) -> bool:
+    """Whether a guard has tied a symbol to a number, or to another."""
     if not isinstance(size, Size):
         return False
-    return isinstance(size + 0, int) or text_of(number) in now.pinned
+    return sizes.to_dim(size + 0) != size.dim or size.table.size_to_text(size.dim) in now.pinned
 
 
 def scalar_of(now: Session, number: Any) -> Value:

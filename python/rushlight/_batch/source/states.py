@@ -126,10 +126,12 @@ class State:
                     if (origin := _raise_statement(error)) is None:
                         raise
                     raise Raised(origin) from None
-        except Exception as error:  # noqa: BLE001 - which eager raises only for some examples
+        except Exception as error:  # which eager raises only for some examples
+            if len(now.tape.scopes) > 1:  # and which other sizes for an outer scope may cure
+                raise
             where = now.recorder.origins.current()
             now.recorder.refusal = now.recorder.refusal or (
-                f"the branch or the loop in {where} raises {type(error).__name__}: {error}"
+                f"a branch or a loop raises {type(error).__name__} ({error}), in {where}"
             )
             raise Refusal(now.recorder.refusal) from error
 
@@ -138,9 +140,10 @@ class State:
         """If the scope has sizes of its own, the variables that hold sizes get those too."""
         swapped = self._now.aside(self._swap_ints, scope) if scope.own_size else []
         yield
+        for dim, size in scope.outer_sizes.items():
+            if isinstance(Size(size.table, dim) + 0, int):
+                self._now.pinned |= symbols_in(size.table.size_to_text(size.dim))
         for variable, outer, own in swapped:
-            if numbers.is_pinned(self._now, own):
-                self._now.pinned |= symbols_in(numbers.text_of(outer))
             if variable.get() is own:
                 variable.put(outer)
 
