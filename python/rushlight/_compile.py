@@ -24,7 +24,7 @@ def cache_of(compiled: object) -> Cache:
     found = getattr(found, "__func__", found)
     if not isinstance(found, CompiledFunction):
         raise ArgumentError(
-            f"expected a result of rushlight.compile, not a {type(compiled).__name__}"
+            f"expected a result of rushlight.compile or batch, not a {type(compiled).__name__}"
         )
     return found._cache
 

@@ -7,7 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from rushlight import _native
+from rushlight._batch.cache import BatchCache
+from rushlight._batch.entry import Entry as BatchEntry
+from rushlight._batch.function import batch_cache_of
 from rushlight._cache import Cache
+from rushlight._capture.origins import within
 from rushlight._compile import cache_of
 from rushlight._entry import Entry
 from rushlight._timing import ProfileRow
@@ -20,12 +24,15 @@ def explain(compiled: object, *, profile: bool = False) -> str:
     """Say what runs natively, what is left to PyTorch and why, and the cause of each recompile.
 
     Args:
-        compiled: A result of `compile`, after one call or more. For one of `torch.compile`, all
-            the backend's graphs are described, since Dynamo shares them among its results.
+        compiled: A result of `compile` or `batch`, after one call or more. For one of
+            `torch.compile`, all the backend's graphs are described, since Dynamo shares them among
+            its results.
         profile: Add the time of each kernel of the graph that ran last. Some calls are timed as
             they run, so this runs nothing.
 
     """
+    if batched := batch_cache_of(compiled):
+        return "\n".join(_batch_account(batched, profile=profile))
     if not _is_from_dynamo(compiled):
         return _account(cache_of(compiled), profile=profile)
     from rushlight._backend import backend
@@ -104,6 +111,50 @@ def _graph(entry: Entry, cause: str | None) -> Iterator[str]:
         yield f"  pauses for {name}{f' {times} times' if times > 1 else ''}"
     for (name, why), times in left.items():
         yield f"  {name} runs in PyTorch{f' {times} times' if times > 1 else ''}: {why}"
+
+
+def _batch_account(cache: BatchCache, *, profile: bool) -> Iterator[str]:
+    function = cache.subject.function
+    name = getattr(function, "__qualname__", type(function).__name__)
+    if not cache.captures and not cache.eager_calls:
+        yield f"{name}: nothing is captured before the first call on a batch"
+        return
+    yield (
+        f"{name}, batched, on {_native.backend_name()}: {_count(cache.captures, 'graph')} "
+        f"captured, {_count(cache.eager_calls.total(), 'call')} left to PyTorch"
+    )
+    for entry in sorted(cache.entries, key=lambda entry: entry.number):
+        yield ""
+        yield from _batch_graph(entry)
+    if cache.eager_calls:
+        yield "\nCalls that ran as a loop over the examples in PyTorch:"
+        for reason, calls in cache.eager_calls.most_common():
+            yield f"  {reason} ({_count(calls, 'call')})"
+    for entry in [each for each in cache.entries if each.runs and profile][:1]:
+        best = f"each at its best of {_count(entry.times.timed_runs, 'timed call')}"
+        yield from ("", *_profile(f"Kernels of graph {entry.number}", best, entry.times.rows))
+        if rows := entry.segment and entry.segment.backward_profile():
+            yield from ("", *_profile("Kernels of its backward passes", "each at its best", rows))
+
+
+def _batch_graph(entry: BatchEntry) -> Iterator[str]:
+    blueprint = entry.recorded.blueprint
+    left = Counter((host.name, host.why) for host in blueprint.hosts if host.reason)
+    share = f"native but for {_count(left.total(), 'operator')}" if left else "all native"
+    yield f"Graph {entry.number}: {share}, {_count(entry.runs, 'run')}"
+    signature = ", ".join(f"{n}: {slot}" for n, slot in zip(entry.names, entry.slots, strict=True))
+    yield f"  for examples {textwrap.shorten(signature, _SIGNATURE_WIDTH)}"
+    if entry.cause:
+        yield f"  captured because {entry.cause}"
+    for condition, origin in dict.fromkeys(blueprint.graph.guards()):
+        yield f"  needs {condition}{within(origin or '')}"
+    for origin in entry.recorded.value_guards:
+        yield f"  guards a tensor's value in {origin or 'the function'}"
+    for (name, why), times in left.items():
+        yield f"  {name} runs in PyTorch{f' {times} times' if times > 1 else ''}: {why}"
+    for note in dict.fromkeys(entry.notes):
+        where = within(note.origin or "")
+        yield f"  {note.operator} loops over the examples in C{where}: {note.why}"
 
 
 def _profile(title: str, method: str, timed: list[ProfileRow]) -> Iterator[str]:

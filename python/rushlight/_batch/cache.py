@@ -37,7 +37,7 @@ class BatchCache:
     def __init__(self, subject: Subject, *, fullgraph: bool) -> None:
         self.subject = subject
         self.fullgraph = fullgraph
-        self._capturer = Capturer(subject)
+        self.capturer = Capturer(subject)
         # Both are replaced and never changed, so that threads may read them without a lock.
         self.entries: tuple[Entry, ...] = ()  # the most recently used first
         self._refusals: tuple[Refused, ...] = ()
@@ -165,7 +165,7 @@ class BatchCache:
 
     def _capture(self, call: Call, batches: Batches, cause: str) -> Entry:
         with lock:
-            entry = self._capturer.capture(call, batches)
+            entry = self.capturer.capture(call, batches)
         for host in entry.recorded.blueprint.hosts:
             if host.reason:
                 self._report(f"{host.name} is left to PyTorch: {host.why}", key=host.name)

@@ -13,7 +13,7 @@ from rushlight._batch import packing
 from rushlight._batch.arguments import Call
 from rushlight._batch.entry import Entry, Slot
 from rushlight._batch.packing import Dims
-from rushlight._batch.recording import Recorded, StandIn, Subject, Unbatchable, record
+from rushlight._batch.recording import Enclosing, Recorded, StandIn, Subject, Unbatchable, record
 from rushlight._batch.tensor import BatchTensor
 from rushlight._errors import Error
 
@@ -46,12 +46,12 @@ class Capturer:
         first = {key: varied[key] or _likeliest(batch) for key, batch in batches.items()}
         if any(first.values()):
             with contextlib.suppress(Unbatchable):
-                entry = self._capture(call, batches, first)
+                entry = self.capture_with(call, batches, first)
                 if (second := _next_guess(entry.recorded, batches, first, varied)) != first:
-                    entry = self._capture(call, batches, second)
+                    entry = self.capture_with(call, batches, second)
                 if not entry.notes and _covers(entry, call, batches):
                     return entry
-        return self._capture(call, batches, {key: set() for key in batches})
+        return self.capture_with(call, batches, {key: set() for key in batches})
 
     def _learn(self, path: str, batch: BatchTensor) -> set[int]:
         """The static axes of this batch that earlier ones had otherwise."""
@@ -68,14 +68,17 @@ class Capturer:
             and (batch._inferred or size >= LEAST_GENERAL)
         }
 
-    def _capture(self, call: Call, batches: Batches, optional: _Axes) -> Entry:
+    def capture_with(
+        self, call: Call, batches: Batches, optional: _Axes, enclosing: Enclosing | None = None
+    ) -> Entry:
+        """The optional axes may vary besides the ragged ones, unless the function fixes them."""
         varying = {
             key: tuple(ragged or axis in optional[key] for axis, ragged in enumerate(batch.dims))
             for key, batch in batches.items()
         }
         examples, is_made_up, has_ties = _stand_ins(batches, varying)
         try:
-            recorded = record(self.subject, call, examples)
+            recorded = record(self.subject, call, examples, enclosing)
         except Unbatchable as stop:
             stop.is_certain = not is_made_up
             if stop.recorded is None or len(next(iter(batches.values()))):

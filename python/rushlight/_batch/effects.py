@@ -10,10 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 from rushlight._capture.holders import same_items
 from rushlight._capture.kinds import is_library
+from rushlight._trace.effects import Effect, changes
 
 if TYPE_CHECKING:
-    from rushlight._trace.effects import Effect
     from rushlight._trace.tracer import Tracer
+
+
+def first_effect(tracer: Tracer) -> Effect | None:
+    """Before the changes are undone."""
+    if sealed := next((each for each in tracer.reach.sealed if each.changed()), None):
+        return Effect(sealed.what, lambda: [sealed.changed()])
+    return next(changes(tracer), None)
 
 
 class EffectFinder:

@@ -56,6 +56,11 @@ class Slot(NamedTuple):
     static: tuple[int | None, ...]  # the static axes' sizes; None for any
     requires_grad: bool | None
 
+    def __str__(self) -> str:
+        static = ("?" if size is None else str(size) for size in self.static)
+        sizes = ", ".join("*" if is_ragged else next(static) for is_ragged in self.dims)
+        return f"{str(self.dtype).removeprefix('torch.')}[{sizes}]"
+
     def fit(self, batch: BatchTensor) -> BatchTensor | None:
         """The batch as the graph takes it. An axis that is static by chance may be made ragged."""
         values, own = batch._values, batch._dims
@@ -159,6 +164,7 @@ class Entry:
         except Exception as error:  # noqa: BLE001 - the loop shows which example it comes from
             return Stop(f"its native run raised {error}", raised=True)
         if isinstance(outputs, int):
+            self.is_doubtful |= outputs < 0  # a condition on sizes that all examples share
             return Stop(_native.last_error())
         counts["runs"] += 1
         self.runs += 1

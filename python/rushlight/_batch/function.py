@@ -50,7 +50,7 @@ class BatchedFunction:
             first = int(cache.subject.has_self and not is_named)
             args = (*args[:first], *arguments.mapped(args[first:], in_dims))
         if recorder := active_recorder():
-            return call_inside(recorder, cache, args, kwargs)
+            return call_inside(recorder, self, cache, args, kwargs)
         return cache.call(args, kwargs)
 
     def __set_name__(self, _owner: type, _name: str) -> None:

@@ -14,7 +14,7 @@ import torch
 
 from rushlight import _native
 from rushlight._batch.arguments import Call
-from rushlight._batch.effects import EffectFinder
+from rushlight._batch.effects import EffectFinder, first_effect
 from rushlight._batch.recorder import ExampleResults, ExampleTracer
 from rushlight._batch.source import convert
 from rushlight._capture import modes, strides
@@ -26,13 +26,14 @@ from rushlight._capture.lessons import Lessons
 from rushlight._capture.origins import within
 from rushlight._capture.signals import Refusal
 from rushlight._capture.symbolic import SYMBOLIC_TYPES
+from rushlight._capture.wrapper import Wrapper
 from rushlight._engine.blueprint import Blueprint, Input, Role
 from rushlight._engine.classes import Class
 from rushlight._engine.convention import Convention
 from rushlight._engine.structure import Container, Structure, Tensor
 from rushlight._errors import Error
-from rushlight._ir.sizes import Int, Size
-from rushlight._trace import effects
+from rushlight._ir.sizes import Int, Size, hint, to_dim
+from rushlight._trace.effects import Effect
 from rushlight._trace.forks import with_fewest_guards
 from rushlight._trace.objects import unique
 from rushlight._trace.presuming import Presuming
@@ -58,6 +59,13 @@ class StandIn(NamedTuple):
     varies: tuple[bool, ...]  # by axis
 
 
+class Enclosing(NamedTuple):
+    """A trace that the call is part of. The function may meet its stand-ins anywhere."""
+
+    value_of: Callable[[torch.Tensor], torch.Tensor]
+    tensors: dict[int, torch.Tensor]  # the shared ones that have been met, by id
+
+
 class Axis(NamedTuple):
     """An axis of a batched argument that was given a symbol."""
 
@@ -80,7 +88,7 @@ class Recorded:
     registers: tuple[int, ...]  # of all the inputs but the seed
     axes: list[Axis]
     guards_flags: bool  # whether it matters which tensors require a gradient
-    guards_values: bool
+    value_guards: list[str]  # the lines at which Python has looked at a tensor
     guards_shared_values: bool
     batch_norm: str
 
@@ -105,28 +113,31 @@ class Unbatchable(Exception):  # noqa: N818 - a signal, not an error
         self.recorded = recorded  # which still serves for a batch of no examples
         self.raised = raised  # the function did, as it may well do in PyTorch too
         self.is_certain = True  # the example was a real one
-        self.effect: effects.Effect | None = None  # if its line is yet to be found
+        self.effect: Effect | None = None  # if its line is yet to be found
 
 
-def record(subject: Subject, call: Call, examples: Mapping[int, StandIn]) -> Recorded:
+def record(
+    subject: Subject, call: Call, examples: Mapping[int, StandIn], enclosing: Enclosing | None
+) -> Recorded:
     """Raises Unbatchable. Leaves all as it was. The caller holds the lock."""
+
+    def attempt(finder: EffectFinder | None = None) -> Recorded:
+        return until_settled(lambda: _Attempt(subject, call, examples, enclosing).run(finder))
 
     def once(_is_repeat: bool) -> Recorded:
         try:
-            return until_settled(lambda: _Attempt(subject, call, examples).run())
+            return attempt()
         except Unbatchable as stop:
             if stop.reason != _LEAK:
                 raise
-        # A cache that the first attempt filled is now only read.
-        return until_settled(lambda: _Attempt(subject, call, examples).run())
+        return attempt()  # in which a cache that the first has filled is only read
 
     try:
         return with_fewest_guards(Presuming(once))
     except Unbatchable as stop:
         if stop.effect:
-            finder = EffectFinder(stop.effect)
             with contextlib.suppress(Unbatchable):
-                until_settled(lambda: _Attempt(subject, call, examples, finder).run())
+                attempt(finder := EffectFinder(stop.effect))
             stop.reason += within(finder.origin)
         raise
 
@@ -142,9 +153,13 @@ class _Attempt:
         subject: Subject,
         call: Call,
         examples: Mapping[int, StandIn],
-        finder: EffectFinder | None = None,
+        enclosing: Enclosing | None,
     ) -> None:
-        self._subject, self._call, self._examples, self._finder = subject, call, examples, finder
+        self._subject, self._call, self._examples = subject, call, examples
+        self._enclosing = enclosing
+        self._borrowed: dict[int, Met] = {}  # by the id of the enclosing trace's stand-in
+        self._outer_sizes: dict[int, Int] = {}  # by its dim
+        self._finder: EffectFinder | None = None
         self._checks = Checks(call.args, call.kwargs)
         self._tracer = ExampleTracer(subject.lessons, self._checks)
         self._tracer.reach.divert = self._divert
@@ -153,8 +168,8 @@ class _Attempt:
         self._symbols: list[tuple[int, int, int, Size]] = []  # argument, axis, index and size
         self._names: set[str] = set()
 
-    def run(self) -> Recorded:
-        tracer = self._tracer
+    def run(self, finder: EffectFinder | None) -> Recorded:
+        tracer, self._finder = self._tracer, finder
         modes.guard_modes(self._checks)
         try:
             with self._environment.below_autograd():
@@ -208,6 +223,8 @@ class _Attempt:
     def _divert(self, source: Source) -> Any:
         """The stand-in for a batched argument, whose sizes its entry guards."""
         key, checks = id(source.value), self._checks
+        if self._enclosing and type(source.value) in (Wrapper, *SYMBOLIC_TYPES):
+            return self._borrow(source, self._enclosing)
         if type(source.value) in SYMBOLIC_TYPES:
             raise Refusal(f"{source.path} is a varying number of the trace; pass it as a tensor")
         if key not in self._examples or not source.is_argument:
@@ -232,6 +249,26 @@ class _Attempt:
         self._batched[key] = source, inputs.by_id[id(example)]
         _ = self._batched[key][1].traced.value  # an input even if it is never read
         return wrapper
+
+    def _borrow(self, source: Source, enclosing: Enclosing) -> Any:
+        """A stand-in of this recording for one of the enclosing trace. A number is pinned."""
+        outer, inputs, tape = source.value, self._tracer.inputs, self._tracer.tape
+        if isinstance(outer, SYMBOLIC_TYPES):
+            return outer.node.pin()
+        if outer._traced.tape is tape:
+            return outer
+        if id(outer) not in self._borrowed:
+            real = enclosing.value_of(outer)
+            for size in outer._traced.shape:
+                if isinstance(size, Size) and size.dim not in self._outer_sizes:
+                    self._outer_sizes[size.dim] = tape.symbol(hint(size), 0)
+            shape = tuple(self._outer_sizes.get(to_dim(n), n) for n in outer._traced.shape)
+            inputs.declare(
+                real, (shape, strides.dense_strides(shape, strides.row_major(real.ndim)))
+            )
+            inputs.meet(Source(source.load, real, is_argument=True), replaceable=True)
+            self._borrowed[id(outer)] = inputs.by_id[id(real)]
+        return self._borrowed[id(outer)].wrapper
 
     def _name_of(self, path: str) -> str:
         """Such as "batch.x" for "args[0]['x']"."""
@@ -262,7 +299,7 @@ class _Attempt:
         tracer.inputs.check_unchanged()
         results = ExampleResults(tracer, {})
         structure = results.describe(result)
-        effect = next(effects.changes(tracer), None)
+        effect = first_effect(tracer)
         batched = [met for _, met in self._batched.values()]
         shared = [met for met in tracer.inputs.read() if met not in batched]
         for place, met in enumerate(batched):
@@ -274,17 +311,20 @@ class _Attempt:
         obstacles += filter(None, [first_barrier(tape, results)])
         sizes = blueprint.graph.compile((), (), False)
         sources = [source for source, _ in self._batched.values()] + [m.source for m in shared]
+        tensors = self._checks.registers.take(met.source.register for met in shared)
+        if self._enclosing:
+            self._enclosing.tensors.update((id(each), each) for each in tensors)
         recorded = Recorded(
             blueprint,
             structure,
             self._guard(sizes),
             sizes,
             list(self._batched),
-            [id(met.tensor) for met in shared],
+            list(map(id, tensors)),
             tuple(source.register for source in sources),
             [Axis(*place, isinstance(size + 0, int)) for *place, size in self._symbols],
             tracer.may_depend_on_flags(),
-            bool(tape.guard_origins),
+            list(dict.fromkeys(tape.guard_origins)),
             self._looks_at_only(shared),
             tracer.batch_norm,
         )

@@ -24,6 +24,7 @@ class Environment:
 
     def __init__(self, recorder: Recorder, stand_ins: Iterable[Change] = ()) -> None:
         self._recorder = recorder
+        recorder.environment = self
         self.patches = Patches(recorder, stand_ins)
         self._settings = Settings.current()
         self._is_outside = False

@@ -36,6 +36,7 @@ from rushlight._capture.wrapper import Wrapper
 from rushlight._errors import Error
 
 if TYPE_CHECKING:
+    from rushlight._capture.environment import Environment
     from rushlight._capture.pauses import Pauses
 
 _DETACH = torch.ops.aten.detach_.default
@@ -51,6 +52,7 @@ class _NotNative(BaseException):
 
 
 class Recorder(TorchDispatchMode):
+    environment: Environment
     pauses: Pauses
 
     def __init__(

@@ -39,10 +39,15 @@ def inline(
     kwargs: dict[str, Any],
 ) -> Any:
     """Do to the recorded tensors what a call does to real ones."""
+    arguments = executable.blueprint.convention.flatten(args, kwargs)
+    return inline_flat(tracer, executable, [*arguments, *weights])
+
+
+def inline_flat(tracer: Tracer, executable: Executable, tensors: Sequence[Any]) -> Any:
+    """The same, given all the graph's inputs but its seed."""
     blueprint = executable.blueprint
-    arguments = blueprint.convention.flatten(args, kwargs)
     names = [each.name for each in blueprint.inputs if each.role is not Role.SEED]
-    given = dict(zip(names, [*arguments, *weights], strict=True))
+    given = dict(zip(names, tensors, strict=True))
     outputs = tracer.aside(lambda: _Call(tracer, executable, given).record())
     inputs = [given.get(each.name) for each in blueprint.inputs]
     return conclude(tracer, executable, inputs, outputs)
