@@ -145,7 +145,7 @@ static value make_pad(generator *g, value x, int axis) {
 }
 
 static value make_take(generator *g, value x, int axis) {
-    const dim shape[] = {any_size(g), any_size(g)};
+    const dim shape[RANK_MAX] = {any_size(g), any_size(g)};
     value indices = new_input(g, RUSH_I64, pick(g, 3), shape);
     return emit_take(g->graph, x, within(g, indices, x->type.shape[axis]), axis);
 }
@@ -216,7 +216,7 @@ static void generate(generator *g) {
         g->sizes[i] = size_symbol(g->graph->sizes,
                                   (symbol){.name = names[i], .max = INT64_MAX, .hint = NO_HINT});
     graph_input(g->graph, (type){RUSH_BOOL, 3, g->sizes}, "x");
-    const dim shape[] = {any_size(g), any_size(g), any_size(g)};
+    const dim shape[RANK_MAX] = {any_size(g), any_size(g), any_size(g)};
     g->values[g->count++] = new_input(g, g->dtype, 1 + pick(g, 3), shape);
     for (int i = 0; i < STEPS; i++) {
         value x = any_value(g);

@@ -108,7 +108,7 @@ static batched take_by_gather(batcher *b, const taking *k) {
     int along = batch_data_axis(b, k->x.type, k->axis);
     dim count = size_product(g, k->indices.type.shape, k->indices.type.rank);
     dim narrow[RANK_MAX];
-    dim wide[RANK_MAX];
+    dim wide[RANK_MAX] = {0};
     for (int axis = 0; axis < x->type.rank; axis++) {
         wide[axis] = axis == along ? count : x->type.shape[axis];
         narrow[axis] = axis == 0 || axis == along ? wide[axis] : 1;

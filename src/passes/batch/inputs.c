@@ -133,19 +133,18 @@ static void read_offsets(const boundary *at, ragged_axis *axes, int count, value
     graph *g = b->to;
     char label[PHRASE_MAX];
     input_label(at, axes->input, label);
-    value valid = NULL;
-    value rows = NULL;
+    value valid = graph_integer(g, RUSH_BOOL, 1);
+    /* A product of sizes could wrap round as an integer. */
+    value rows = graph_integer(g, count > 1 ? RUSH_F64 : RUSH_I64, 1);
     for (int i = 0; i < count; i++) {
         value offsets = axes[i].sizes;
         value starts = emit_slice(g, offsets, 0, 0, b->count, 1);
         value ends = emit_slice(g, offsets, 0, 1, b->count, 1);
         value rises = emit_along(g, OP_AMIN, emit_binary(g, OP_LE, starts, ends), 0);
         rises = emit_binary(g, OP_AND, rises, emit_is_zero(g, emit_slice(g, offsets, 0, 0, 1, 1)));
-        valid = valid ? emit_binary(g, OP_AND, valid, rises) : rises;
+        valid = emit_binary(g, OP_AND, valid, rises);
         axes[i].sizes = emit_sub(g, ends, starts);
-        /* A product of sizes could wrap round as an integer. */
-        value wide = count > 1 ? emit_cast(g, axes[i].sizes, RUSH_F64) : axes[i].sizes;
-        rows = rows ? emit_mul(g, rows, wide) : wide;
+        rows = emit_mul(g, rows, emit_cast(g, axes[i].sizes, rows->type.dtype));
 
         row_space *space = batch_space(b, axes[i].size);
         if (!space->offsets && batch_is_ragged(b, axes[i].size)) {
