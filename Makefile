@@ -2,6 +2,8 @@
 #
 #   make demo      compile a pretrained model and use it
 #   make examples  run the training and hook examples; make example-NAME runs examples/NAME.py
+#   make examples-batching
+#                  run the examples of code for one example on ragged batches
 #   make example-c, make example-fortran
 #                  save an engine, install the library under build/, and run the engine from a program
 #   make test      the C tests, then the Python tests; ARGS goes to pytest
@@ -30,8 +32,8 @@ C_FILES := $(shell find include src cli python tests bench examples -name '*.[ch
 CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DRUSH_PYTHON=ON \
              -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_INSTALL_LIBDIR:PATH=lib $(CMAKE_FLAGS)
 
-.PHONY: demo examples example-c example-fortran test test-c test-python bench lint lint-c \
-        lint-python format clean extension libraries installed cmocka
+.PHONY: demo examples examples-batching example-c example-fortran test test-c test-python bench \
+        lint lint-c lint-python format clean extension libraries installed cmocka
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -39,6 +41,9 @@ demo: $(VENV)/extra-demo extension
 	$(BIN)/python examples/demo.py
 
 examples: example-fine_tune example-steer example-grad_cam example-physics
+
+examples-batching: example-lstm example-greedy example-newton example-embeddings \
+                   example-point_sets example-molecules
 
 example-%: examples/%.py $(VENV)/extra-examples extension
 	$(BIN)/python $< $(ARGS)

@@ -7,7 +7,18 @@ from PIL import Image
 from torchvision.transforms.functional import to_pil_image, to_tensor
 
 import rushlight
-from examples import fine_tune, grad_cam, physics, steer
+from examples import (
+    embeddings,
+    fine_tune,
+    grad_cam,
+    greedy,
+    lstm,
+    molecules,
+    newton,
+    physics,
+    point_sets,
+    steer,
+)
 
 pytestmark = pytest.mark.usefixtures("native_training")
 
@@ -48,3 +59,29 @@ def test_grad_cam_saves_a_picture_that_is_lit_where_the_object_is(tmp_path):
 
 def test_the_physics_informed_network_finds_the_exact_solution():
     assert physics.main(steps=300) < 0.01
+
+
+def test_the_batched_lstm_gives_the_loops_states():
+    assert lstm.main(width=16, count=8) < 1e-5
+
+
+def test_greedy_decoding_stops_at_the_end_of_each_word():
+    assert greedy.main() == greedy.WORDS
+
+
+def test_newtons_method_solves_and_differentiates_each_orbit():
+    assert max(newton.main(orbits=1000)) < 1e-9
+
+
+def test_embeddings_without_a_mask_are_the_loops_and_find_the_answer():
+    nearest, error = embeddings.main()
+    assert "rushes" in nearest
+    assert error < 1e-5
+
+
+def test_attention_pooling_tells_the_shapes_apart():
+    assert point_sets.main(epochs=6) > 0.9
+
+
+def test_the_graph_network_learns_the_forces():
+    assert molecules.main(steps=100) < 0.3
