@@ -4,12 +4,14 @@ Examples:
   python -m bench                           everything
   python -m bench training                  the training steps, and the cost of hooks
   python -m bench engines                   engine files, the C library and the executable
+  python -m bench batching                  code for one example, on ragged batches
   python -m bench bert --quick --profile    one workload against ONNX Runtime, kernel by kernel
 
 """
 
 import argparse
 import json
+import math
 import os
 import sys
 import tempfile
@@ -19,15 +21,21 @@ from pathlib import Path
 
 import torch
 
-from bench import cold_start, engines, hooks, machine, race, report, worker
+from bench import batching, cold_start, engines, hooks, machine, race, report, worker
 from bench.peers import PEERS, Peer, Setting
-from bench.results import Results
+from bench.ragged import RAGGED, Ragged
+from bench.results import Race, Results
 from bench.steps import STEPS
 from bench.store import Store
 from bench.workloads import WORKLOADS
 
-NAMED = {**WORKLOADS, **STEPS, hooks.NAME: WORKLOADS[hooks.WORKLOAD]}
-GROUPS = {"inference": list(WORKLOADS), "training": [*STEPS, hooks.NAME], engines.NAME: []}
+NAMED = {**WORKLOADS, **STEPS, hooks.NAME: WORKLOADS[hooks.WORKLOAD], **RAGGED}
+GROUPS = {
+    "inference": list(WORKLOADS),
+    "training": [*STEPS, hooks.NAME],
+    engines.NAME: [],
+    batching.NAME: list(RAGGED),
+}
 QUICK_PEERS = ["ort", "ort_fused", "live", "frozen"]
 QUICK_TRAINING_PEERS = ["eager", "live"]
 PACKAGES = ["torch", "transformers", "onnxruntime", "openvino"]
@@ -94,7 +102,7 @@ def installed_version(package: str) -> str:
 def measure(options: argparse.Namespace, scratch: Path) -> Results:
     workloads = [NAMED[name] for name in options.workloads]
     used = workloads + (engines.MODELS if options.engines else [])
-    worker.preload(["bench.race", *(workload.module for workload in used)])
+    worker.preload(["bench.race", "bench.batching", *(workload.module for workload in used)])
     meter = machine.PeakMeter(scratch, options.threads)
     results = Results(
         machine=machine.describe(),
@@ -104,6 +112,9 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
     )
     for number, (name, workload) in enumerate(zip(options.workloads, workloads, strict=True), 1):
         race.progress(f"[{number}/{len(workloads)}] {name}: {workload.title}")
+        if isinstance(workload, Ragged):
+            results.batches.append(race_ragged(workload, options, scratch))
+            continue
         store = Store.of(workload, options.cache)
         if name == hooks.NAME:
             results.hooks = race.run_hooks(workload, store, options.threads, options.rounds)
@@ -129,6 +140,12 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
     return results
 
 
+def race_ragged(workload: Ragged, options: argparse.Namespace, scratch: Path) -> Race:
+    setting = Setting(batching.RaggedStore.of(workload, options.cache), options.threads, scratch)
+    rounds = math.ceil(options.rounds / workload.slowness)
+    return race.run(workload, batching.PEERS[workload.name], setting, rounds, options.profile)
+
+
 def choose_peers(options: argparse.Namespace, training: bool) -> list[Peer]:
     quick = QUICK_TRAINING_PEERS if training else QUICK_PEERS
     chosen = options.peers or (quick if options.quick else PEERS)
@@ -141,6 +158,12 @@ def rushlight_failed(results: Results) -> bool:
         for each in results.races + results.steps
         for peer, measurement in each.peers.items()
         if PEERS[peer].package == "rushlight"
+    ]
+    ours += [
+        each.peers[peer.name]
+        for each in results.batches
+        for peer in batching.PEERS[each.name]
+        if peer.package == "rushlight"
     ]
     others = [*results.cold_starts, results.hooks, results.engines]
     return any(each and each.failure for each in (*ours, *others))

@@ -24,6 +24,8 @@ class Setting:
 class Runner:
     """A workload as one peer runs it. The constructor loads the model; `compile` is timed."""
 
+    part = slice(None)  # of the examples, which it computes
+
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
 

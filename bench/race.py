@@ -8,10 +8,11 @@ from statistics import median
 
 from bench import hooks
 from bench.peers import Peer, Setting
+from bench.ragged import Ragged
 from bench.results import HookCost, Measurement, Race
 from bench.steps import Step
 from bench.store import Store
-from bench.trial import StepTrial, Trial
+from bench.trial import SteadyTrial, StepTrial, Trial
 from bench.worker import Worker, WorkerError
 from bench.workloads import Workload
 
@@ -52,6 +53,8 @@ def run_hooks(workload: Workload, store: Store, threads: int, rounds: int) -> Ho
 
 def _trial(workload: Workload, peer: Peer, setting: Setting) -> Trial | None:
     """None if the peer has no part in this workload."""
+    if isinstance(workload, Ragged):
+        return SteadyTrial(peer, setting)
     if isinstance(workload, Step):
         trains = peer.name in (*workload.rivals, "live")
         return StepTrial(peer, setting, workload.tolerance) if trains else None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from statistics import geometric_mean, median, quantiles
 
-from bench import targets
+from bench import batching, targets
 from bench.peers import PEERS
 from bench.results import Engines, FirstAnswers, Measurement, Race, Results
 
@@ -28,6 +28,7 @@ def markdown(results: Results, brief: bool) -> str:
         if not brief:
             sections += [_first_steps(steps), _gradient_errors(steps)]
     sections += [_hooks(results), *_engines(results.engines or Engines())]
+    sections += map(_batching, results.batches)
     sections += ["" if brief else _verdicts(results)]
     sections += [*_profiles(results), _failures(results)]
     return "\n\n".join(section for section in sections if section) + "\n"
@@ -81,16 +82,17 @@ def _heading(results: Results) -> str:
     )
 
 
-def _times(races: list[Race], unit: str) -> str:
-    def cell(_: Race, each: Measurement) -> str:
-        text = _figure(each.seconds * 1e3)
-        if len(each.rounds) < 2:
-            return text
-        low, _middle, high = quantiles(each.rounds, method="inclusive")
-        return f"{text} ±{(high - low) / 2 / each.seconds:.0%}"
+def _milliseconds(_: Race, each: Measurement) -> str:
+    text = _figure(each.seconds * 1e3)
+    if len(each.rounds) < 2:
+        return text
+    low, _middle, high = quantiles(each.rounds, method="inclusive")
+    return f"{text} ±{(high - low) / 2 / each.seconds:.0%}"
 
+
+def _times(races: list[Race], unit: str) -> str:
     note = "The median of the rounds, and half of their interquartile range."
-    return _table(f"Milliseconds per {unit}", note, _by_peer(races, cell))
+    return _table(f"Milliseconds per {unit}", note, _by_peer(races, _milliseconds))
 
 
 def _speedups(races: list[Race]) -> str:
@@ -231,6 +233,22 @@ def _first_answers(first: FirstAnswers) -> str:
     return _table(f"From a file to the first answer of {first.title}", note, rows)
 
 
+def _batching(race: Race) -> str:
+    rows = [["peer", "ms", "ratio", "peak MiB", "first call, s", "error"]]
+    for peer in batching.PEERS[race.name]:
+        each, ratio = race.peers[peer.name], race.speedup("live", peer.name)
+        if each.failure:
+            rows.append([peer.title, "failed", "", "", "", ""])
+            continue
+        time, *rest = (cell(race, each) for cell in (_milliseconds, _mebibytes, _wait, _error))
+        rows.append([peer.title, time, f"{ratio:.2f}" if ratio else "", *rest])
+    note = (
+        "The median of the rounds with half of their interquartile range, and the median of each\n"
+        "round's time over Rushlight's. Memory is the peak of the calls after the first."
+    )
+    return _table(f"{race.title} on a ragged batch", note, rows)
+
+
 def _verdicts(results: Results) -> str:
     words = {True: "met", False: "MISSED", None: "not measured"}
     lines = [
@@ -243,7 +261,7 @@ def _verdicts(results: Results) -> str:
 
 
 def _profiles(results: Results) -> Iterator[str]:
-    for race in results.races + results.steps:
+    for race in results.races + results.steps + results.batches:
         for peer, each in race.peers.items():
             if each.profile:
                 yield f"## {race.title}, {peer}\n\n```\n{each.profile.rstrip()}\n```"
@@ -255,6 +273,12 @@ def _failures(results: Results) -> str:
         for race in results.races + results.steps
         for peer, each in race.peers.items()
         if each.failure
+    ]
+    lines += [
+        f"- {race.title}, {peer.title}: {race.peers[peer.name].failure}"
+        for race in results.batches
+        for peer in batching.PEERS[race.name]
+        if race.peers[peer.name].failure
     ]
     lines += [
         f"- {start.title}, cold start, {start.peer}: {start.failure}"

@@ -151,3 +151,4 @@ class Results:
     steps: list[Race] = field(default_factory=list)
     hooks: HookCost | None = None
     engines: Engines | None = None
+    batches: list[Race] = field(default_factory=list)  # of ragged examples

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench import steps, workloads
+from bench import ragged, steps, workloads
 
 
 @dataclass(frozen=True)
 class Example:
-    input: Tensor
+    input: Any  # a tensor, or a ragged workload's list of them
     expected: Any  # the output, or a step's loss and gradients
     flops: int = 0  # not counted for a step
 
@@ -34,6 +34,8 @@ class Store:
         source = Path(workloads.__file__).read_text()
         if isinstance(workload, steps.Step):
             source += Path(steps.__file__).read_text()
+        if isinstance(workload, ragged.Ragged):
+            source += Path(ragged.__file__).read_text()
         makers = [version(package) for package in ("torch", "torchvision", "transformers")]
         digest = hashlib.sha256(repr((source, makers)).encode()).hexdigest()[:8]
         return cls(cache.resolve() / f"{workload.name}-{digest}")
@@ -65,6 +67,10 @@ class Store:
     def onnx_path(self, fused: bool) -> Path:
         return self.folder / ("fused.onnx" if fused else "standard.onnx")
 
+    def exported(self) -> tuple[nn.Module, dict[str, Tensor], Any]:
+        """The module to export, its inputs by name, and their dynamic shapes."""
+        return self.model(), {"x": self.example().input}, None
+
     def export(self, fused: bool) -> float | None:
         """Export to ONNX. Returns the seconds that it took, or None if the file was there.
 
@@ -73,11 +79,16 @@ class Store:
         """
         if self.onnx_path(fused).exists():
             return None
-        model, x = self.model(), self.example().input
+        model, inputs, shapes = self.exported()
         start = time.perf_counter()
         with torch.no_grad():
             program = torch.onnx.export(
-                model, (x,), input_names=["x"], opset_version=20 if fused else 23, verbose=False
+                model,
+                tuple(inputs.values()),
+                input_names=list(inputs),
+                dynamic_shapes=shapes,
+                opset_version=20 if fused else 23,
+                verbose=False,
             )
         assert program is not None
         if fused:

@@ -19,6 +19,18 @@ SYSTEM_LIBRARY = re.compile(r"lib(c|m|pthread|gomp|omp)\.so|ld-linux")
 FIRST_ANSWER_SHARE = 0.5
 MEMORY_OVER_WEIGHTS = 1.2
 PLANNING_SECONDS = 0.002
+UNEVEN_COST = 1.25  # of a batch whose lengths are far apart, over an even one of as many rows
+# For each ragged workload: a rival, the peers of which the fastest counts, and the least speed-up.
+BATCHING_RIVALS = {
+    "lstm_ragged": [
+        ("the eager loop", ("loop",), 10),
+        ("the best hand-batched PyTorch", ("packed", "padded", "sorted", "shrinking"), 1.5),
+    ],
+    "minilm_ragged": [
+        ("padded ONNX Runtime", ("padded", "padded_fused"), 4),
+        ("ONNX Runtime on length-sorted batches of 8", ("sorted", "sorted_fused"), 1.5),
+    ],
+}
 ENGINE_NOISE = 0.03  # how far two copies of one program can differ, by where their weights lie
 
 
@@ -46,6 +58,32 @@ def judge(results: Results) -> Iterator[Verdict]:
         yield _judge_hooks(results.hooks)
     if results.engines:
         yield from _judge_engines(results.engines)
+    for race in results.batches:
+        yield from _judge_rivals(race) if race.name in BATCHING_RIVALS else _judge_uneven(race)
+
+
+def _judge_rivals(race: Race) -> Iterator[Verdict]:
+    for title, rivals, least in BATCHING_RIVALS[race.name]:
+        target = f"{race.title}: `batch` is at least {least:g} times as fast as {title}"
+        live, frozen = (race.speedup(peer, *rivals) for peer in ("live", "frozen"))
+        if race.peers["live"].failure:
+            yield Verdict(target, False, "it failed")
+        elif live is None:
+            yield Verdict(target, None, "")
+        else:
+            engine = f", and its engine {frozen:.2f}" if frozen else ""
+            yield Verdict(target, live >= least, f"{live:.2f}{engine}")
+
+
+def _judge_uneven(race: Race) -> Iterator[Verdict]:
+    target = f"{race.title}: uneven lengths take at most {UNEVEN_COST} times the {{}} of even ones"
+    time = race.speedup("even", "live")
+    if time is None:
+        yield Verdict(target.format("time and memory"), False, "it failed")
+        return
+    memory = race.peers["live"].peak_bytes / race.peers["even"].peak_bytes
+    for what, ratio in [("time", time), ("memory", memory)]:
+        yield Verdict(target.format(what), ratio <= UNEVEN_COST, f"{ratio:.2f}")
 
 
 def _judge_step(race: Race) -> Iterator[Verdict]:

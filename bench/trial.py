@@ -106,7 +106,9 @@ class Trial:
     def verify(self) -> float:
         """Check the latest output and who computed it. Returns its relative error."""
         self.runner.check(self.calls)
-        return checked_error(self.runner.output(self.result), self.example.expected)
+        return checked_error(
+            self.runner.output(self.result), self.example.expected[self.runner.part]
+        )
 
     def peak_bytes(self) -> int:
         """How far the model, its compile and its calls have raised the peak resident size."""
@@ -139,23 +141,13 @@ class Trial:
         return seconds / loop
 
 
-class StepTrial(Trial):
-    """A call is a forward and a backward pass. Memory is the peak of the steady ones."""
-
-    def __init__(self, peer: Peer, setting: Setting, tolerance: float) -> None:
-        super().__init__(peer, setting)
-        self.tolerance = tolerance
+class SteadyTrial(Trial):
+    """Memory is the peak of the calls after the first."""
 
     def compile(self) -> float:
         seconds = super().compile()
         forget_peak()
         return seconds
-
-    def verify(self) -> float:
-        self.runner.check(self.calls)
-        loss, gradients = self.example.expected
-        checked_error(self.result, loss)
-        return checked_gradient_error(gradients_of(self.model), gradients, self.tolerance)
 
     def peak_bytes(self) -> int:
         return allocated_bytes(peak=True) - self.baseline
@@ -163,6 +155,20 @@ class StepTrial(Trial):
     def _baseline(self) -> int:
         forget_peak()
         return allocated_bytes()
+
+
+class StepTrial(SteadyTrial):
+    """A call is a forward and a backward pass."""
+
+    def __init__(self, peer: Peer, setting: Setting, tolerance: float) -> None:
+        super().__init__(peer, setting)
+        self.tolerance = tolerance
+
+    def verify(self) -> float:
+        self.runner.check(self.calls)
+        loss, gradients = self.example.expected
+        checked_error(self.result, loss)
+        return checked_gradient_error(gradients_of(self.model), gradients, self.tolerance)
 
     def _compile(self) -> Callable[[], Any]:
         assert isinstance(self.runner, Eager)

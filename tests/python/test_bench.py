@@ -138,6 +138,29 @@ def test_a_ratio_is_taken_within_each_round():
     assert Race("mlp", "MLP", None, 1, peers).speedup("live", "ort") == 2
 
 
+LSTM = {"loop": 30, "packed": 6, "padded": 9, "sorted": 4, "shrinking": 5, "live": 2, "frozen": 1}
+MINILM = {"padded": 9, "padded_fused": 8, "sorted": 4, "sorted_fused": 3, "live": 2, "frozen": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "peers", "expected"),
+    [
+        ("lstm_ragged", LSTM, [True, True]),
+        ("lstm_ragged", LSTM | {"loop": 19, "shrinking": 2.9}, [False, False]),
+        ("lstm_ragged", LSTM | {"live": None}, [False, False]),
+        ("minilm_ragged", MINILM | {"sorted": 2.9}, [True, False]),
+        ("minilm_ragged", MINILM | {"padded": None, "padded_fused": None}, [None, True]),
+        ("pooling_ragged", {"even": 2, "live": 2.4}, [True, True]),
+        ("pooling_ragged", {"even": 2, "live": 2.6}, [False, True]),
+    ],
+)
+def test_each_batching_target_goes_by_the_fastest_rival(name, peers, expected):
+    race = Race(name, name, None, 100, {peer: measured(time) for peer, time in peers.items()})
+    run = Results("a CPU", 2, {}, Peak(100, "AVX2"), batches=[race])
+    assert [verdict.met for verdict in targets.judge(run)] == expected
+    assert f"## {name} on a ragged batch" in report.markdown(run, brief=False)
+
+
 def test_report_gives_the_cause_of_a_failure():
     text = report.markdown(results(vit={"inductor": None}), brief=False)
     assert "- ViT-B/16, Inductor: it crashed" in text
