@@ -126,6 +126,8 @@ def _compiled_class(kind: Any) -> Any:
 def _caller(module: torch.nn.Module, state: State) -> Callable[..., Any]:
     """`Module.__call__`, bypassed whenever it would do no more than call the compiled `forward`."""
     kind = type(state.original)
+    if link_of(state.original):  # a twin of another sort, which calls its hooks in its own way
+        return state.compiled
 
     def ordinary(*args: Any, **kwargs: Any) -> Any:
         if type(state.original) is not kind:
@@ -181,7 +183,8 @@ def state_of(module: object) -> State | None:
 def compile_module(original: torch.nn.Module, options: Options) -> torch.nn.Module:
     if earlier := state_of(original):
         original = earlier.original
-    compiled = CompiledFunction(_current_forward(original), options, original)
+    function = original._rushlight_call if link_of(original) else _current_forward(original)
+    compiled = CompiledFunction(function, options, original)
     return make_twin(State(original, compiled))
 
 

@@ -66,6 +66,24 @@ def test_images_of_one_size_and_then_of_several_share_a_capture():
     assert count("compiles") == 1
 
 
+def test_examples_that_are_alike_give_static_axes_unless_values_decide():
+    x = BatchTensor([torch.tensor([1.0, -1]), torch.tensor([2.0, 3])])
+    doubled, positive = check_batched(lambda each: (each.repeat(2), each[each > 0]), x)(x)
+    assert (doubled.dims, positive.dims) == ((False,), (True,))
+
+
+def test_a_batch_that_is_no_argument_is_shared_and_guarded():
+    other = None
+
+    def f(x):
+        return x * other.values.sum()
+
+    batched = rushlight.batch(f, fullgraph=True)
+    for lengths in ([1, 2], [2, 1], [5]):
+        other = ragged(lengths)
+        check(batched, f, ragged([2, 3]))
+
+
 def test_an_axis_that_was_static_may_be_ragged_later():
     shapes = ([(2, 3), (4, 3)], [(2, 3), (2, 5)], [(1, 2), (3, 4)])
     calls = [BatchTensor(map(torch.randn, each)) for each in shapes]

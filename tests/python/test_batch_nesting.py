@@ -60,6 +60,16 @@ def test_compile_pauses_for_a_batched_module():
         torch.testing.assert_close(found, wanted)
 
 
+def test_a_batched_module_may_be_compiled_and_a_compiled_one_batched():
+    model = Recurrent()
+    for both in (
+        rushlight.compile(rushlight.batch(model)),
+        rushlight.batch(rushlight.compile(model)),
+    ):
+        for lengths in ([2, 3], [4, 0, 1]):
+            check(both, model, ragged(lengths, 3))
+
+
 def test_a_batched_closure_in_compile_sees_each_call_s_tensors():
     fast = rushlight.compile(lambda x, w: rushlight.batch(lambda each: each * w)(x))
     with falls_back("makes a batched function"):

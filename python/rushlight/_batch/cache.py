@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -19,6 +20,9 @@ from rushlight._capture.inputs import obstacle
 from rushlight._counters import counts
 from rushlight._errors import UnsupportedError, warn
 from rushlight._ir.dtypes import CODES
+
+# Any but that of a line. Calls that differ in nothing else get one warning.
+_NUMBER = re.compile(r"(?<![:\d])\d+")
 
 
 class _Failure(NamedTuple):
@@ -57,7 +61,7 @@ class BatchCache:
                     count_of(fitted, entry.names)
                 outcome = entry.run(fitted, found[len(fitted) :])
                 if isinstance(outcome, Outcome):
-                    return outcome.conclude(found)
+                    return outcome.conclude(found[: len(fitted)])
                 known = _Failure(entry, outcome, {})
         return self._long_way(Call(args, kwargs, has_self=self.subject.has_self), known)
 
@@ -118,6 +122,7 @@ class BatchCache:
             entry.is_picky = True
             stop = Stop(f"not every example satisfies {next(iter(examples.values()))}")
             return _Failure(entry, stop, examples)
+        entry.is_picky = False
         outcome = known.stop if known and known.entry is entry else entry.run(fitted, shared)
         if isinstance(outcome, Stop):
             return _Failure(entry, outcome, {})
@@ -194,10 +199,11 @@ class BatchCache:
         message = f"the call runs as a loop over the examples: {needed.reason}"
         if not call.count:
             raise UnsupportedError(f"the batch is empty, so it has no result if {message}")
+        key = _NUMBER.sub("", message)
         if not needed.raised:
-            self._report(message)
+            self._report(message, key)
         result = run_loop(self.subject.function, call)
-        self._report(message)
+        self._report(message, key)
         if needed.refusal:
             self._refusals = (needed.refusal, *self._refusals[: MAX_GRAPHS - 1])
         self.eager_calls[needed.reason] += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,10 +19,13 @@ from rushlight._batch.tensor import BatchTensor
 from rushlight._capture.guards import Guards
 from rushlight._capture.hosts import SEED, call_host
 from rushlight._counters import counts
+from rushlight._engine.blueprint import Blueprint
 from rushlight._engine.executable import Executable
 from rushlight._engine.structure import Structure
 from rushlight._errors import Error
 from rushlight._timing import KernelTimes, ProfileRow
+
+_NAME = re.compile(r"[^\W\d]\w*")
 
 
 class Refused(NamedTuple):
@@ -70,13 +74,22 @@ class Slot(NamedTuple):
             is_within = len(own) == len(self.dims) and all(map(bool.__le__, own, self.dims))
             if not (is_within and batch._inferred):
                 return None
-            batch = batch._with_dims(self.dims)
+            batch = _loosened(batch, self.dims)
         sizes = batch._values.shape[1:]
         if sizes != self.static and any(
             wanted not in (None, size) for wanted, size in zip(self.static, sizes, strict=True)
         ):
             return None
         return batch if is_readable(values) else None
+
+
+def _loosened(batch: BatchTensor, dims: Dims) -> BatchTensor:
+    """With more ragged axes. The first alone, which is the usual case, takes two operators."""
+    if batch._offsets or any(dims[1:]) or not batch._values.shape[1]:
+        return batch._with_dims(dims)
+    count, size = batch._values.shape[:2]
+    offsets = torch.arange(0, count * size + 1, size, device=batch.device)
+    return BatchTensor._of(batch._values.flatten(0, 1), [offsets], dims, inferred=True)
 
 
 def is_readable(values: Tensor) -> bool:
@@ -90,6 +103,8 @@ class Outcome(NamedTuple):
     result: Structure
     outputs: list[BatchTensor]
     writes: list[tuple[int, int, bool]]  # the argument, the output, and whether autograd sees it
+    # Each output's dims, if the examples of every argument are alike.
+    even_dims: Sequence[Dims]
 
     def conclude(self, batches: Sequence[BatchTensor]) -> Any:
         for argument, output, is_tracked in self.writes:
@@ -99,7 +114,16 @@ class Outcome(NamedTuple):
                 target._values.copy_(new)
             else:
                 target._values.detach().copy_(new.detach())
-        return self.result.build(self.outputs, ())
+        if any(batch._offsets for batch in batches):
+            return self.result.build(self.outputs, ())
+        return self.result.build(list(map(_evened, self.outputs, self.even_dims)), ())
+
+
+def _evened(batch: BatchTensor, dims: Dims) -> BatchTensor:
+    if dims == batch._dims or not len(batch):
+        return batch
+    even = batch._with_dims(dims)
+    return BatchTensor._of(even._values, even._offsets, dims, inferred=True)
 
 
 class Entry:
@@ -122,6 +146,7 @@ class Entry:
         single = recorded.blueprint
         blueprint, self.notes = batch_blueprint(single, dict(enumerate(s.dims for s in slots)))
         self.executable = Executable(blueprint)
+        self._even_dims = self._find_even_dims(blueprint)
         self._needs_grad = tuple(each.differentiable for each in blueprint.inputs)
         self._is_tracked = any(self._needs_grad) and any(o.differentiable for o in single.outputs)
         self._host = functools.partial(call_host, single.hosts) if single.hosts else None
@@ -129,6 +154,19 @@ class Entry:
             (output.writes, place, output.differentiable)
             for place, output in enumerate(single.outputs)
             if output.writes is not None
+        ]
+
+    def _find_even_dims(self, blueprint: Blueprint) -> list[Dims]:
+        """A result's axis is then ragged only if values decide its size."""
+        graph = self.recorded.blueprint.graph
+        given = {each.label for each in self.recorded.axes} | {"min", "max"}
+        parts = blueprint.convention.result.items  # type: ignore[union-attr]
+        return [
+            tuple(
+                is_ragged and not given.issuperset(_NAME.findall(graph.size_to_text(size)))
+                for is_ragged, size in zip(part.dims, shape, strict=True)  # type: ignore[union-attr]
+            )
+            for part, (_, _, shape) in zip(parts, graph.outputs(), strict=False)
         ]
 
     def fit(self, batches: Sequence[BatchTensor]) -> list[BatchTensor] | None:
@@ -175,7 +213,7 @@ class Entry:
         made = executable.blueprint.convention.build(outputs, ())
         for (argument, *_), place in zip(self._writes, executable.writes.values(), strict=True):
             made.append(batches[argument]._like(outputs[place]))
-        return Outcome(self.recorded.result, made, self._writes)
+        return Outcome(self.recorded.result, made, self._writes, self._even_dims)
 
     def unmet(self, batches: Sequence[BatchTensor], symbols: bytearray) -> dict[int, str]:
         """By example, a condition on sizes that it fails. `symbols` has the shared ones."""

@@ -95,7 +95,7 @@ class BatchLink(Link):
 
 
 def _batch_module(original: torch.nn.Module, options: Options) -> torch.nn.Module:
-    if earlier := link_of(original):
+    while earlier := link_of(original):
         original = earlier.original
     return make_twin(BatchLink(original, options))
 

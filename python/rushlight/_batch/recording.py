@@ -72,6 +72,7 @@ class Axis(NamedTuple):
     argument: int
     axis: int
     symbol: int
+    label: str
     is_pinned: bool
 
 
@@ -165,7 +166,7 @@ class _Attempt:
         self._tracer.reach.divert = self._divert
         self._environment = Environment(self._tracer, stand_ins())
         self._batched: dict[int, tuple[Source, Met]] = {}  # by the id of the BatchTensor
-        self._symbols: list[tuple[int, int, int, Size]] = []  # argument, axis, index and size
+        self._symbols: list[tuple[int, int, int, str, Size]] = []  # as in an Axis, and the size
         self._names: set[str] = set()
 
     def run(self, finder: EffectFinder | None) -> Recorded:
@@ -286,7 +287,7 @@ class _Attempt:
         index = tape._symbol_count()
         label = unique(f"{name.replace('.', '_')}_{axis}", self._names)
         size = Size(tape.native, tape.native.symbol(example, 0, False, None, label))
-        self._symbols.append((len(self._batched), axis, index, size))
+        self._symbols.append((len(self._batched), axis, index, label, size))
         tape.has_symbols = True
         return size
 

@@ -81,6 +81,11 @@ def is_array(value: Any) -> bool:
     return "numpy" in sys.modules and isinstance(value, _numpy().ndarray)
 
 
+def is_batch(kind: type) -> bool:
+    """Whether it is BatchTensor or a subclass, which this package lies below."""
+    return hasattr(kind, "_with_dims")
+
+
 def is_opaque(kind: type) -> bool:
     """Whether instances are guarded by identity alone."""
     module = str(kind.__module__)

@@ -209,6 +209,8 @@ class Reach:
             self.checks.test("distinct", source)
         if kind.__dictoffset__:
             self._visit_attributes(source)
+            if kinds.is_batch(kind):  # whose methods are ours, and so name no attribute
+                self.open(value)
         if slots:
             visit_slots(self, source, f"{source.path}.")
 
