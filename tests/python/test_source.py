@@ -36,10 +36,9 @@ def traced(function, length=4, seed=0):
 def assert_same(graph, function, x):
     results = [each(x) for each in (graph, function)]
     found, expected = (list(r) if isinstance(r, tuple) else [r] for r in results)
-    for ours, theirs in zip(found, expected, strict=True):
-        if not isinstance(theirs, torch.Tensor):
-            ours = torch.as_tensor(ours)
-            theirs = torch.full_like(ours, theirs)
+    for one, other in zip(found, expected, strict=True):
+        ours = torch.as_tensor(one)
+        theirs = other if isinstance(other, torch.Tensor) else torch.full_like(ours, other)
         torch.testing.assert_close(ours, theirs)
         if theirs.requires_grad:
             seed = torch.linspace(1, 2, theirs.numel()).view(theirs.shape)
@@ -118,7 +117,7 @@ def ranges(x):
 @program
 def iterators(x):
     h = torch.ones(WIDTH)
-    for i, (a, b) in enumerate(zip(x, x[1:], strict=False), 1):
+    for i, (a, b) in enumerate(zip(x, x[1:], strict=False), 1):  # noqa: RUF007
         h = h * 0.5 + a * b / i
     for column in x.t().unbind(1):
         h = h.sin() + column
@@ -327,7 +326,7 @@ def layers_in_a_list(x):
     states = [torch.zeros(WIDTH), torch.ones(WIDTH)]
     for row in x:
         for layer in range(2):
-            row = states[layer] = torch.tanh(row + states[layer] @ W)
+            states[layer] = torch.tanh(row + states[layer] @ W + states[0])
     return tuple(states)
 
 
@@ -347,6 +346,35 @@ def accumulator_that_broadcasts(x):
     for row in x:
         total = total + row
     return total.sum()
+
+
+@program(least=1)
+def halves_its_length(x):
+    while len(x) > 1:
+        if len(x) % 2:
+            x = torch.cat([x, x[-1:]])
+        x = torch.tanh(x[0::2] + x[1::2])
+    return x[0]
+
+
+@program
+def bisects(x):
+    keys, low, high = x[:, 0].sort().values, 0, len(x)
+    while low < high:
+        middle = (low + high) // 2
+        if keys[middle] < 0:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@program
+def converges(x):
+    y = x.sum(0)
+    while not torch.allclose(z := y.cos(), y, atol=0.05):
+        y = z
+    return y * (float(len(x)) if (x > 1).any().item() else 1)
 
 
 def _clipped(row, limit=1.0):
@@ -459,9 +487,8 @@ class _Model(_Gate):
     def forward(self, x):
         h = self.start
         for row in x:
-            if row[0] > 0:
-                row = super().forward(row)
-            h = self.__squash(self.gates(self.cell(row, h)))
+            gated = super().forward(row) if row[0] > 0 else row
+            h = self.__squash(self.gates(self.cell(gated, h)))
         return h
 
 
@@ -558,7 +585,7 @@ def gives_two_dtypes(x):
 def branches_inside_try(x):
     try:
         if x.sum() > 0:
-            raise ValueError  # noqa: TRY301
+            raise ValueError
     except ValueError:
         return -x
     return x
@@ -669,7 +696,7 @@ def test_plain_control_flow_keeps_its_meaning_in_a_rewritten_function():
         while (n := len(log)) < 12:
             match n % 2:
                 case 0:
-                    log.append(0 or None or "even")
+                    log.append(n - n or None or "even")
                 case rest:
                     log.append(rest and [k * n for k in range(3) if k])
         logs.append(log.copy())

@@ -278,7 +278,7 @@ def _join(tape: Tape, scopes: Sequence[Scope], slots: Sequence[Sequence[_Slot]])
 def enclose_branch(
     tape: Tape, scopes: Sequence[Scope], given: Sequence[Sequence[Value]]
 ) -> list[Value]:
-    """Add the `if` node of two closed scopes, and return its result for each pair that they give."""
+    """Add the `if` node of two closed scopes, and return a result for each pair they give."""
     storages = list(scopes[0].written | scopes[1].written)
     held = [[s.written.get(each) or Held.by(each) for each in storages] for s in scopes]
     outputs = [[*given[side], *(each.value for each in held[side])] for side in range(2)]

@@ -138,7 +138,7 @@ def rewritten(code: CodeType, entries: dict[str, Any], runtime: ModuleType) -> C
                 statements.rewrite(function, code.co_freevars, owner)
                 new = _compiled(function, owner, code)
                 if new.co_freevars != code.co_freevars:
-                    raise SyntaxError("code that never runs names its free variables")  # noqa: TRY301
+                    raise SyntaxError("code that never runs names its free variables")
                 return _finished(new, code.co_name, code.co_qualname, runtime)
     except SyntaxError as error:
         raise UnavailableError(error.msg) from None

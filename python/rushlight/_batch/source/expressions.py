@@ -18,7 +18,7 @@ PART = "rewritten.part"
 # Calls under these names may be meant for something that has a stand-in.
 _DIVERTED = frozenset(
     {"range", "reversed", "enumerate", "zip", "unbind", "list", "tuple", "sum", "any", "all"}
-    | {"bool", "int", "float", "min", "max", "tensor", "as_tensor"}
+    | {"bool", "int", "float", "min", "max", "tensor", "as_tensor", "item", "allclose", "equal"}
 )
 _CONSUMERS = ("sum", "list", "tuple", "any", "all")
 _ORDERINGS = {
@@ -29,6 +29,7 @@ _ORDERINGS = {
     ast.Gt: "gt",
     ast.GtE: "ge",
 }
+_MAY_BE_KEPT = (ast.Name, ast.BoolOp, ast.UnaryOp)
 _BOUND_TO_FRAME = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)
 
 
@@ -152,9 +153,12 @@ class Expressions:
                 self.parts(node).args.insert(0, items)
                 node.func = call("consumer", node, node.func)
                 return node
+        may_pass_bool = any(isinstance(each.value, _MAY_BE_KEPT) for each in node.keywords)
         self.parts(node)
         if name in _DIVERTED:
             node.func = call("stand_in", node, node.func)
+        elif may_pass_bool:
+            node.func = call("with_plain_flags", node, node.func)
         return node
 
     @staticmethod

@@ -16,7 +16,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from rushlight._batch.source import numbers
-from rushlight._batch.source.lists import Rows
+from rushlight._batch.source.lists import Rows, has_block
 from rushlight._batch.source.markers import UNBOUND, UNSET, Block, Lost, Perhaps
 from rushlight._batch.source.session import Memories, Session
 from rushlight._capture import kinds
@@ -118,6 +118,8 @@ class Unfinished(BaseException):
 def _is_same(first: Any, second: Any) -> bool:
     if first is second or type(first) is not type(second):
         return first is second and first is not VARIES
+    if type(first) is Rows:
+        return first.items is second.items
     if type(first) is torch.SymInt:
         return known_equal(numbers.node_of(first).number, numbers.node_of(second).number)  # type: ignore[arg-type]
     return kinds.is_plain(first) and repr(first) == repr(second)
@@ -133,16 +135,8 @@ def join(first: Form, second: Form, *, is_in_loop: bool) -> Form:
     for one, other in ((first, second), (second, first)):
         if type(one.item) is Lost:
             raise MismatchError(one.item.reason)
-        if isinstance(one, Optional):
-            if isinstance(other, Optional) and other.otherwise is one.otherwise:
-                return Optional(VARIES, both(one.present, other.present), one.otherwise)
-            if other.item is one.otherwise:
-                return Optional(VARIES, released(one.present), one.otherwise)
-            if not (isinstance(other, Optional) or _is_absent(other)):
-                return Optional(VARIES, both(one.present, other), one.otherwise)
-    for one, other in ((first, second), (second, first)):
-        if _is_absent(one) and not isinstance(other, Optional):
-            return Optional(VARIES, released(other), one.item)
+        if optional := _join_optional(one, other, both):
+            return optional
         if isinstance(one, Number) and isinstance(other, Tensor) and _takes(other, one, is_in_loop):
             return replace(other, item=VARIES, value=None)
     match first, second:
@@ -156,6 +150,24 @@ def join(first: Form, second: Form, *, is_in_loop: bool) -> Form:
         case Tree(), Tree() if (first.kind, first.context) == (second.kind, second.context):
             return _join_trees(first, second, both)
     raise MismatchError(f"{first} on one path and {second} on another")
+
+
+def _join_optional(one: Form, other: Form, both: Any) -> Optional | None:
+    if type(other.item) is Lost:
+        return None
+    if not isinstance(one, Optional):
+        is_new = _is_absent(one) and not isinstance(other, Optional)
+        return Optional(VARIES, released(other), one.item) if is_new else None
+    if isinstance(other, Optional):
+        is_alike = other.otherwise is one.otherwise
+        return (
+            Optional(VARIES, both(one.present, other.present), one.otherwise) if is_alike else None
+        )
+    if other.item is one.otherwise:
+        return Optional(VARIES, released(one.present), one.otherwise)
+    if _is_absent(other):
+        return None
+    return Optional(VARIES, both(one.present, other), one.otherwise)
 
 
 def _is_absent(form: Form) -> bool:
@@ -254,6 +266,10 @@ def tensors(form: Form, ignored: set[int]) -> Iterator[Tensor]:
             yield from tensors(form.present, ignored)
 
 
+def has_optional(form: Form) -> bool:
+    return isinstance(form, Optional) or any(map(has_optional, getattr(form, "children", ())))
+
+
 def outline(form: Form) -> object:
     """Equal for two forms if a loop's body would be recorded alike for both."""
     if form.item is not VARIES:
@@ -290,7 +306,7 @@ class Forms:
         if kind is Perhaps:
             return Optional(item, self.of(item.item, depth), item.otherwise, item.is_there)
         if kind is Rows:
-            return self.of(item.items, depth)
+            return replace(self.of(item.items, depth), item=item)
         if depth == _DEPTH_MAX or kind is Lost:
             return Form(item)
         if kind is torch.Size:
@@ -432,6 +448,8 @@ class Forms:
                 return Perhaps(next(values), self.build(form.present, values), form.otherwise)
         assert isinstance(form, Tree)
         parts = [self.build(child, values) for child in form.children]
+        if form.kind is list:
+            return Rows(parts) if has_block(parts) else parts
         if form.kind is torch.Size:
             return torch.Size(parts)
         if form.kind in pytree.SUPPORTED_NODES:

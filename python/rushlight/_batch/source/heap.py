@@ -188,6 +188,21 @@ def holders_of(now: Session, container: object) -> tuple[int, int]:
     return sum(item is container for item in variables), inside
 
 
+def is_watched(now: Session, iterator: object) -> bool:
+    """Whether the function could tell that an iterator has been taken further than it asked."""
+    waiting = [iterator]
+    while waiting:
+        item = waiting.pop()
+        if type(item) is GeneratorType and item.gi_frame:
+            if not kinds.is_library(item.gi_frame.f_globals.get("__name__")):
+                return True
+        elif type(item) is tuple or isinstance(item, Iterator):
+            waiting += gc.get_referents(item)
+        if isinstance(item, Iterator) and any(holders_of(now, item)):
+            return True
+    return False
+
+
 def check_readers(now: Session, items: list[Any]) -> None:
     """Before a list comes to hold a block, which only rewritten code knows how to read."""
     need = "a list's length depends on a tensor"

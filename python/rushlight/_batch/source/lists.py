@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -28,29 +28,12 @@ class Varying:
         """The index is in range, and not negative."""
         raise NotImplementedError
 
-    def _demand(self) -> NoReturn:
+    def _demand(self, *_: object) -> NoReturn:
         now = session.required()
-        now.rewrites.demand(now, sys._getframe(2), "a loop's length varies")
+        now.rewrites.demand(now, sys._getframe(1), "a loop's length varies")
         session.refuse("PyTorch goes through a sequence whose length varies")
 
-    def __iter__(self) -> Iterator[Any]:
-        self._demand()
-
-    def __bool__(self) -> bool:
-        self._demand()
-
-    def __len__(self) -> int:
-        self._demand()
-
-    def __eq__(self, other: object) -> bool:
-        self._demand()
-
-    def __contains__(self, item: object) -> bool:
-        self._demand()
-
-    def __reversed__(self) -> Iterator[Any]:
-        self._demand()
-
+    __iter__ = __reversed__ = __bool__ = __len__ = __contains__ = __eq__ = _demand
     __hash__ = None  # type: ignore[assignment]
 
 

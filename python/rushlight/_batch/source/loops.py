@@ -184,8 +184,8 @@ class _Recording:
             form = self._form(place)
             carried = [self._carry(scope, *p) for p in zip(forms.leaves(form), firsts, strict=True)]
             values = (_to_front(each.parameter, each.axis) for each in carried)
-            self._carried[place], self._given[place] = carried, Forms(now).build(form, values)
-            self._state.settle(place, self._given[place])
+            self._carried[place] = carried
+            self._given[place] = self._state.settle(place, Forms(now).build(form, values))
         for storage, (value, needs_grad) in self._held.items():
             self._held_parameters.append(scope.parameter(value, needs_grad=needs_grad))
             regions.write_back(storage, Held(self._held_parameters[-1], needs_grad))
@@ -209,9 +209,7 @@ class _Recording:
         counts = [each for each in (index, *self._given.values()) if type(each) is torch.SymInt]
         if any(numbers.is_pinned(self._now, numbers.node_of(each).number) for each in counts):
             if not self._loop.can_unroll:
-                raise Refusal(
-                    "a loop whose length varies needs its counter as a plain int, as to index a list"
-                )
+                raise Refusal("a loop whose length varies needs its counter as a plain int")
             self._tape.lessons.unrolled |= {self._origin}
             raise Restart
         for each in itertools.chain.from_iterable(self._carried.values()):

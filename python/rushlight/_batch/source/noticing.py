@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import dis
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
@@ -15,7 +16,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from rushlight._batch.source import compiling, heap, runtime, session
-from rushlight._batch.source.lists import Rows
+from rushlight._batch.source.lists import Rows, Varying
 from rushlight._batch.source.numbers import is_symbolic
 from rushlight._batch.source.session import Session
 from rushlight._capture.counts import Counts
@@ -163,10 +164,9 @@ def _on_tensor_test(now: Session, frame: FrameType, _tensor: torch.Tensor) -> No
     now.rewrites.demand(now, frame, need)
 
 
-def _on_rows(now: Session, frame: FrameType, tensor: torch.Tensor) -> None:
-    if any(map(is_symbolic, tensor.shape)):
-        is_ragged = is_symbolic(tensor.size(0)) and "unbind" not in frame.f_code.co_names
-        now.rewrites.demand(now, frame, "a loop's length varies" if is_ragged else None)
+def _on_rows(now: Session, frame: FrameType, tensor: torch.Tensor, dim: int = 0) -> None:
+    if tensor.dim() and is_symbolic(tensor.size(dim)):
+        now.rewrites.demand(now, frame, "a loop's length varies")
 
 
 def _on_count(now: Session, frame: FrameType, number: Any) -> None:
@@ -175,6 +175,8 @@ def _on_count(now: Session, frame: FrameType, number: Any) -> None:
     if not is_known and "range" in frame.f_code.co_names:
         need = None if _is_rewritten(frame.f_code) else "a loop's length may vary"
         now.rewrites.demand(now, frame, need)
+    elif "float" in frame.f_code.co_names:
+        _on_size_test(now, frame, number)
 
 
 def _on_size_test(now: Session, frame: FrameType, number: Any) -> None:
@@ -188,13 +190,19 @@ def _on_value_test(now: Session, frame: FrameType, number: Any) -> None:
         now.rewrites.demand(now, frame, None)
 
 
-def _noticing(owner: type, name: str, notice: Callable[[Session, FrameType, Any], None]) -> Change:
+def _on_item(now: Session, frame: FrameType, tensor: torch.Tensor) -> None:
+    if tensor.dtype == torch.bool:
+        now.rewrites.demand(now, frame, None)
+
+
+def _noticing(owner: Any, name: str, notice: Callable[..., None]) -> Change:
     original = getattr(owner, name)
 
-    def method(subject: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if asker := _asker():
-            notice(*asker, subject)
-        return original(subject, *args, **kwargs)
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if args and (asker := _asker()):
+            notice(*asker, *((*args, *kwargs.values()) if name == "unbind" else args[:1]))
+        return original(*args, **kwargs)
 
     return owner, name, method
 
@@ -203,13 +211,22 @@ def _stand_ins() -> Iterator[Change]:
     yield _noticing(torch.Tensor, "__bool__", _on_tensor_test)
     yield _noticing(torch.Tensor, "__iter__", _on_rows)
     yield _noticing(torch.Tensor, "unbind", _on_rows)
+    yield _noticing(torch, "unbind", _on_rows)
     yield _noticing(torch.Tensor, "__index__", _on_count)
     yield _noticing(torch.SymInt, "__index__", _on_count)
+    yield _noticing(torch.SymInt, "__int__", _on_size_test)
     yield _noticing(torch.SymInt, "__bool__", _on_size_test)
     yield _noticing(torch.SymBool, "__bool__", _on_size_test)
     for name in ("__int__", "__float__"):
         yield _noticing(torch.Tensor, name, _on_value_test)
+        yield _noticing(torch.SymFloat, name, _on_size_test)
     for name in ("__bool__", *_COMPARISONS):
         yield _noticing(torch.SymFloat, name, _on_value_test)
-    length = len
-    yield builtins, "len", lambda value, /: value.length() if type(value) is Rows else length(value)
+    yield _noticing(torch.Tensor, "item", _on_item)
+    for owner, name in itertools.product((torch, torch.Tensor), ("allclose", "equal")):
+        yield _noticing(owner, name, _on_value_test)
+    yield builtins, "len", functools.partial(_length, len)
+
+
+def _length(original: Callable[[Any], int], value: Any, /) -> Any:
+    return value.length() if issubclass(type(value), Varying) else original(value)

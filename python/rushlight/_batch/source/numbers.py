@@ -16,10 +16,8 @@ from rushlight._ir.sizes import Int, Size, SizeOp
 from rushlight._ir.values import Value
 from rushlight._trace.numbers import COMPARISONS, Measured
 
-KINDS: dict[type, type] = {
-    **{bool: bool, int: int, float: float},
-    **{torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float},
-}
+KINDS: dict[type, type] = {bool: bool, int: int, float: float}
+KINDS |= {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 

@@ -7,20 +7,21 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from types import GeneratorType
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
 
-from rushlight._batch.source import heap, loops, numbers, sequences, session
+from rushlight._batch.source import heap, loops, markers, numbers, sequences, session
 from rushlight._batch.source.branches import branch
 from rushlight._batch.source.lists import Counted, Rows, Varying, has_block
 from rushlight._batch.source.markers import Lost, Perhaps
-from rushlight._batch.source.markers import UNSET as UNSET  # noqa: PLC0414 - rewritten code reads it
 from rushlight._batch.source.numbers import KINDS, Condition, is_symbolic
 from rushlight._batch.source.states import Site
 
 Part = Callable[..., Any]
+
+UNSET = markers.UNSET
 
 # Once an example may have left a loop of fixed length, more trips than this make a `while`.
 _SHORT = 8
@@ -82,8 +83,7 @@ def update(how: str, old: Any, new: Any) -> Any:
         return old
     if how in ("iadd", "isub", "imul"):
         old, new = numbers.as_count(old), numbers.as_count(new)
-    result = getattr(operator, how)(old, new)
-    return result.items if type(result) is Rows else result
+    return getattr(operator, how)(old, new)
 
 
 def as_bool(item: Any) -> Any:
@@ -174,9 +174,7 @@ def _go_through(items: Any, iterate: Part, site: Site, parts: Sequence[Any]) -> 
         _count_through(sequence, done, go, iterate, site, parts)
         return
     now = session.required()
-    if iterator is items and (
-        type(items) is GeneratorType or any(now.aside(heap.holders_of, now, items))
-    ):
+    if now.aside(heap.is_watched, now, iterator):
         session.refuse("examples leave a loop at different times, and its iterator has a state")
     for count, item in enumerate(iterator):
         if count == _UNROLLED_MAX:
@@ -192,7 +190,7 @@ def _as_long_loop(items: Any, done: int) -> Varying | None:
     now = session.required()
     if now.recorder.origins.current() in now.tape.lessons.unrolled:
         return None
-    if type(items) is itertools.count and not any(now.aside(heap.holders_of, now, items)):
+    if type(items) is itertools.count and not now.aside(heap.is_watched, now, items):
         first, second = next(items), next(items)
         return Counted(
             None, lambda index: first + (index - done) * (second - first), is_iterator=True
@@ -310,6 +308,26 @@ def _tensor(original: Part, /, *args: Any, **options: Any) -> Any:
     return original(*args, **options)
 
 
+def _item(tensor: torch.Tensor) -> Any:
+    return as_bool(tensor) if tensor.dtype == torch.bool else tensor.item()
+
+
+def _allclose(*args: Any, **options: Any) -> Any:
+    return as_bool(torch.isclose(*args, **options).all())
+
+
+def _equal(first: torch.Tensor, other: torch.Tensor) -> Any:
+    return first.shape == other.shape and as_bool((first == other).all())
+
+
+# A tensor's methods, which `torch` may have as functions too.
+_METHODS: dict[str, Part] = {
+    "unbind": sequences.unbind,
+    "item": _item,
+    "allclose": _allclose,
+    "equal": _equal,
+}
+
 _STAND_INS: dict[Any, Part] = {
     **sequences.STAND_INS,
     **{kind: functools.partial(_number, kind) for kind in (bool, int, float)},
@@ -329,9 +347,24 @@ def stand_in(function: Any) -> Any:
     if function is torch.tensor or function is torch.as_tensor:
         return functools.partial(_tensor, function)
     owner = getattr(function, "__self__", None)
-    if isinstance(owner, torch.Tensor) and function == owner.unbind:
-        return functools.partial(sequences.unbind, owner)
+    for name, method in _METHODS.items():
+        if isinstance(owner, torch.Tensor) and function == getattr(owner, name):
+            return functools.partial(method, owner)
+        if function is getattr(torch, name, _METHODS):
+            return method
     return _BY_ID.get(id(function), function)
+
+
+def with_plain_flags(function: Any) -> Any:
+    """PyTorch's C++ takes no symbolic bool for an option, so such a one becomes a guard."""
+    if type(function) is not BuiltinFunctionType:
+        return function
+
+    def call(*args: Any, **options: Any) -> Any:
+        flags = {name: bool(item) for name, item in options.items() if type(item) is torch.SymBool}
+        return function(*args, **options | flags)
+
+    return call
 
 
 def consumer(function: Any) -> Any:

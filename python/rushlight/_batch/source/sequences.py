@@ -86,7 +86,7 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
     return Counted(count, lambda index: tuple(part.at(index) for part in parts), is_iterator=True)
 
 
-def unbind(input: torch.Tensor, dim: int = 0) -> Any:  # noqa: A002 - PyTorch's name
+def unbind(input: torch.Tensor, dim: int = 0) -> Any:
     if not (input.dim() and is_symbolic(input.size(dim))):
         return torch.unbind(input, dim)
     return Rows([Block(input.movedim(dim, 0), None)], is_views=True)
@@ -97,5 +97,4 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     reversed: _reversed,
     enumerate: _enumerate,
     zip: _zip,
-    torch.unbind: unbind,
 }

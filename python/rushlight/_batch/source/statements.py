@@ -95,6 +95,9 @@ class _Function:
                     new = ast.Pass()
                 case ast.AnnAssign(target, _, ast.expr() as value):
                     new = ast.Assign([target], value)
+                case ast.Assign([ast.Name(name)], ast.IfExp(test, first, second)):
+                    ways = ([assign(name, way, way)] for way in (first, second))
+                    new = ast.If(test, *ways)  # so that the variable may be None for some
                 case ast.Assert(test, message):
                     failure = ast.Assert(ast.Constant(False), message)
                     new = ast.If(load("__debug__"), [ast.If(test, [], [failure])], [])

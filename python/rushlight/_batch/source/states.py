@@ -12,7 +12,7 @@ import torch
 from rushlight._batch.source import forms, heap, numbers
 from rushlight._batch.source.forms import VARIES, Form, Forms, MismatchError, Tree
 from rushlight._batch.source.heap import Heap, Items, Place, Variable
-from rushlight._batch.source.lists import has_block
+from rushlight._batch.source.lists import Rows, has_block
 from rushlight._batch.source.markers import UNBOUND, Lost
 from rushlight._batch.source.session import Session
 from rushlight._capture.counts import symbols_in
@@ -82,33 +82,46 @@ class State:
 
     def join(self, place: Place | None, first: Form, second: Form) -> Form:
         """A place of None is an expression's value."""
+        is_own = isinstance(place, Variable) and place.is_own
         try:
             joined = forms.join(first, second, is_in_loop=self._now.loop_depth > 0)
-            self._check_containers(joined)
+            self._check(joined, may_be_optional=is_own or place is None)
         except MismatchError as error:
-            name = _name_of(place)
             if type(first.item) is Lost or type(second.item) is Lost:
                 return first if type(first.item) is Lost else second
-            if not getattr(place, "is_own", False):
-                raise Refusal(f"{name} is {error}") from None
-            if self._site.is_peeled and not isinstance(first, forms.Optional):
+            if not is_own:
+                raise Refusal(f"{_name_of(place)} is {error}") from None
+            if self._site.is_peeled and not forms.has_optional(first):
                 return forms.Optional(VARIES, forms.released(first), second.item)
-            return Form(Lost(f"{name} is {error}, after {self._now.tape.origin}"))
-        if place is not None and not _may_hold(place, joined):
-            raise Refusal(f"{_name_of(place)} is None or unset for only some examples")
+            return Form(Lost(f"{_name_of(place)} is {error}, after {self._now.tape.origin}"))
         return joined
 
-    def _check_containers(self, form: Form) -> None:
-        """One that is made anew would no longer be the same object as its other holders have."""
-        if isinstance(form, Tree) and form.item is VARIES:
+    def _check(self, form: Form, *, may_be_optional: bool) -> None:
+        """Only the reads of the function's own variables know of a `Perhaps`.
+
+        And a container that is made anew is no longer the object that its other holders have.
+        """
+        if form.item is not VARIES:
+            return
+        if isinstance(form, forms.Optional):
+            if not may_be_optional:
+                raise MismatchError("None or unset, or holds None, for only some examples")
+            self._check(form.present, may_be_optional=False)
+        elif isinstance(form, Tree):
             for source in form.sources:
                 if self.heap.knows(source) and sum(heap.holders_of(self._now, source)) > 1:
                     raise MismatchError(f"one {type(source).__name__} or another, which is shared")
+            for child in form.children:
+                self._check(child, may_be_optional=False)
 
-    def settle(self, place: Place, item: Any) -> None:
-        if isinstance(place, Items) and has_block(item) and not has_block(place.before):
-            heap.check_readers(self._now, place.holder)
+    def settle(self, place: Place, item: Any) -> Any:
+        """Returns what the place now holds."""
+        if isinstance(place, Items) and type(item) is Rows:
+            item = item.items
+            if not has_block(place.before):
+                heap.check_readers(self._now, place.holder)
         place.put(item)
+        return item
 
     def forget_dead(self) -> None:
         for variable in self._dead:
@@ -167,14 +180,3 @@ def _name_of(place: Place | None) -> str:
     if isinstance(place, Items):
         return "a list's item"
     return "the result" if place.name == "jump.result" else f"'{place.name or 'a variable'}'"
-
-
-def _may_hold(place: Place, form: Form) -> bool:
-    """Only reads of the function's own variables know of a `Perhaps`."""
-    return getattr(place, "is_own", False) or not has_optional(form)
-
-
-def has_optional(form: Form) -> bool:
-    if form.item is not VARIES:
-        return False
-    return isinstance(form, forms.Optional) or any(map(has_optional, getattr(form, "children", ())))
