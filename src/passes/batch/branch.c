@@ -206,30 +206,87 @@ static graph *make_empty_region(const choice *c, const portal *p, const value *g
     return region;
 }
 
-/* A branch that is idle without examples needs no region. Its gradient then computes nothing again,
+/* Marks the live nodes that can run ahead of the branch's region, whether or not that does. */
+static void find_early_nodes(const batcher *b, const branch *side, const bool *live, bool *early) {
+    bool follows_effect = false;
+    for (int id = 0; id < side->old->node_count; id++) {
+        value n = side->old->nodes[id];
+        early[id] = live[id] && op_table[n->is.op].family != FAMILY_CONTROL &&
+                    is_idle_without_examples(b, side, n) && reads_known_sizes(b, n) &&
+                    !(follows_effect && op_has(n->is.op, OP_MAY_FAIL));
+        for (int i = 0; i < n->is.operand_count; i++)
+            early[id] = early[id] && early[n->is.operands[i]->id];
+        follows_effect = follows_effect || node_has_effect(side->old, n);
+    }
+}
+
+/* Runs the early nodes, and gives by node the values of those that the region reads. Leaves
+ * `live` with what the region must compute. */
+static batched *run_early_nodes(batcher *b, const branch *side, bool *live) {
+    const graph *old = side->old;
+    bool *early = batch_alloc(b, (size_t)old->node_count, sizeof(bool));
+    batched *passed = batch_alloc(b, (size_t)old->node_count, sizeof *passed);
+    const batched **map = (const batched **)batch_alloc(b, (size_t)old->node_count, sizeof *map);
+    if (graph_failed(b->to))
+        return NULL;
+    find_early_nodes(b, side, live, early);
+    for (int i = 0; i < old->input_count; i++)
+        map[old->inputs[i]->id] = &side->inputs[i];
+    batch_nodes(b, old, early, map);
+    if (graph_failed(b->to))
+        return NULL;
+    for (int id = 0; id < old->node_count; id++) {
+        value n = old->nodes[id];
+        early[id] = early[id] && !n->constant;
+        live[id] = live[id] && !early[id];
+        for (int i = 0; live[id] && i < n->is.operand_count; i++)
+            if (early[n->is.operands[i]->id])
+                passed[n->is.operands[i]->id] = *map[n->is.operands[i]->id];
+    }
+    for (int i = 0; i < old->output_count; i++)
+        if (early[old->outputs[i]->id])
+            passed[old->outputs[i]->id] = *map[old->outputs[i]->id];
+    return passed;
+}
+
+/* Puts what is not idle in an `if` on there being any example. */
+static void run_unless_empty(const choice *c, branch *side, batcher *b) {
+    const graph *old = side->old;
+    bool *live = batch_find_live(b, old);
+    batched *inside = batch_alloc(b, (size_t)old->node_count, sizeof *inside);
+    const batched **map = (const batched **)batch_alloc(b, (size_t)old->node_count, sizeof *map);
+    const batched *passed = graph_failed(b->to) ? NULL : run_early_nodes(b, side, live);
+    if (!passed)
+        return;
+    portal p = portal_open(b, c->node, passed, old->node_count);
+    graph *region = open_region(&p);
+    side->b = portal_enter(&p, region, region->inputs, inside);
+    for (int id = 0; id < old->node_count; id++)
+        map[id] = inside[id].data ? &inside[id] : NULL;
+    batch_nodes(side->b, old, live, map);
+    for (int i = 0; i < old->output_count && !graph_failed(region); i++)
+        side->outputs[i] = *map[old->outputs[i]->id];
+    give(c, side);
+    output_given(c, side);
+    value any = emit_size(b->to, RUSH_BOOL, b->count);
+    emit_if(c, &p, any, (graph *[]){region, make_empty_region(c, &p, side->given)}, side->given);
+}
+
+/* What is idle without examples stays out of any region. Its gradient then computes nothing again,
  * and an enclosing loop sees which rows it takes. */
 static void run_on_subset(const choice *c, branch *side, value indices) {
     batcher *subset = batch_subset(c->b, indices);
-    graph *g = subset->to;
     for (int i = 0; i < c->operand_count; i++)
         side->inputs[i] = batch_select(subset, c->operands[i]);
-    bool idle = true;
-    for (int id = 0; id < side->old->node_count; id++)
-        idle = idle && is_idle_without_examples(subset, side, side->old->nodes[id]);
-    if (idle) {
-        side->b = subset;
-        batch_region(subset, side->old, side->inputs, side->outputs);
-        give(c, side);
-        return;
+    for (int id = 0; id < side->old->node_count; id++) {
+        if (!is_idle_without_examples(subset, side, side->old->nodes[id])) {
+            run_unless_empty(c, side, subset);
+            return;
+        }
     }
-    portal p = portal_open(subset, c->node, side->inputs, c->operand_count);
-    side->inputs = batch_alloc(subset, (size_t)c->operand_count, sizeof(batched));
-    batch_in_region(side, &p);
+    side->b = subset;
+    batch_region(subset, side->old, side->inputs, side->outputs);
     give(c, side);
-    output_given(c, side);
-    value any = emit_size(g, RUSH_BOOL, subset->count);
-    emit_if(c, &p, any, (graph *[]){side->b->to, make_empty_region(c, &p, side->given)},
-            side->given);
 }
 
 static void choose_for_each(choice *c, value conditions, branch *sides, batched *out) {

@@ -23,6 +23,17 @@ void find_varying_nodes(batcher *b, const graph *region, bool *varies) {
     }
 }
 
+static bool are_known(const batcher *b, const dim *list, int count) {
+    for (int i = 0; i < count; i++)
+        if (size_find_symbol_outside(b->to->sizes, list[i], b->scope->known) >= 0)
+            return false;
+    return true;
+}
+
+bool reads_known_sizes(const batcher *b, value n) {
+    return are_known(b, n->is.attrs, n->is.attr_count) && are_known(b, n->type.shape, n->type.rank);
+}
+
 void offer_sizes(batcher *b, dim size, value each) {
     int index = batch_unbound_symbol(b, size);
     if (index >= 0)
@@ -117,8 +128,7 @@ batcher *portal_enter(const portal *p, graph *region, const value *inputs, batch
         batch_set_symbol(b, index, inputs[place_in_portal(p, batch_symbol(p->outside, index))]);
     }
     for (const row_space *space = p->outside->scope->spaces; space; space = space->next)
-        if (space->has_total &&
-            size_find_symbol_outside(region->sizes, space->size, b->scope->known) < 0)
+        if (space->has_total && are_known(b, &space->size, 1))
             batch_set_total(b, space->size, space->total);
     for (int i = 0; i < p->operand_count; i++) {
         batched x = p->operands[i];

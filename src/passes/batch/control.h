@@ -9,6 +9,10 @@
  * every node that may be batched. The symbols that such nodes bind become ragged. */
 void find_varying_nodes(batcher *b, const graph *region, bool *varies);
 
+/* Whether a node of an old region, with no region of its own, reads no symbol that is bound there.
+ */
+bool reads_known_sizes(const batcher *b, value n);
+
 /* A size that an old node binds or checks takes two steps, since one may be an expression of a
  * symbol that another binds. `each` is its i64[B] values. */
 void offer_sizes(batcher *b, dim size, value each);

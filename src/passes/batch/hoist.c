@@ -17,18 +17,10 @@ typedef struct hoister {
     place *places;
 } hoister;
 
-static bool sizes_are_known(const batcher *b, const dim *list, int count) {
-    for (int i = 0; i < count; i++)
-        if (size_find_symbol_outside(b->to->sizes, list[i], b->scope->known) >= 0)
-            return false;
-    return true;
-}
-
 static bool can_leave(const hoister *o, value n) {
     op_family family = op_table[n->is.op].family;
     return family != FAMILY_RANDOM && (family != FAMILY_CONTROL || n->is.op == OP_GUARD) &&
-           sizes_are_known(o->b, n->is.attrs, n->is.attr_count) &&
-           sizes_are_known(o->b, n->type.shape, n->type.rank);
+           reads_known_sizes(o->b, n);
 }
 
 static bool is_small(const hoister *o, type t) {
