@@ -127,9 +127,10 @@ static value spell_channel_moments(graph *g, const operation *what) {
     value rows[] = {emit_mean_over(g, x, axes),
                     emit_mean_over(g, emit_mul(g, x_centered, y_centered), axes),
                     emit_mean_over(g, y, axes)};
-    for (int i = 0; i <= what->operand_count; i++)
+    const int count = what->operand_count > 1 ? 3 : 2;
+    for (int i = 0; i < count; i++)
         rows[i] = emit_reshape(g, rows[i], 2, (dim[]){1, t.shape[IMAGE_CHANNELS]});
-    return emit_cast(g, emit_concat(g, rows, 1 + what->operand_count, 0), t.dtype);
+    return emit_cast(g, emit_concat(g, rows, count, 0), t.dtype);
 }
 
 /* Each example has its own statistics, as it would in a loop. */

@@ -121,7 +121,9 @@ static value spell_segment_attention_grad(graph *g, const operation *what) {
     if (graph_failed(g))
         return y;
     for (int i = 0; i < part_count(what); i++) {
-        value part = i == PART_SCORES ? emit_transpose(g, parts[i], 0, 1) : parts[i];
+        value part = parts[i] ? parts[i] : emit_zeros(g, inputs[i]->type);
+        if (i == PART_SCORES)
+            part = emit_transpose(g, part, 0, 1);
         const dim count = size_product(g, part->type.shape, part->type.rank);
         parts[i] = emit_reshape(g, part, 1, &count);
     }
