@@ -183,7 +183,8 @@ def state_of(module: object) -> State | None:
 def compile_module(original: torch.nn.Module, options: Options) -> torch.nn.Module:
     if earlier := state_of(original):
         original = earlier.original
-    function = original._rushlight_call if link_of(original) else _current_forward(original)
+    link = link_of(original)
+    function = link.caller(original) if link else _current_forward(original)
     compiled = CompiledFunction(function, options, original)
     return make_twin(State(original, compiled))
 

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import inspect
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -50,6 +51,15 @@ def test_a_first_batch_that_shows_little_costs_no_second_capture(first):
     calls = [BatchTensor([torch.randn(n, 4) for n in each]) for each in (first, [2, 6, 1], [8, 8])]
     check_batched(model, *calls)
     assert count("compiles") == 1
+
+
+def test_threads_that_call_at_once_share_a_capture():
+    batched, batches = rushlight.batch(model := Pool()), [ragged([n, 3], 4) for n in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(batched, batches))
+    assert count("compiles") == 1
+    for result, x in zip(results, batches, strict=True):
+        assert_batch(result, loop(model, x))
 
 
 def test_the_first_batch_may_have_no_example():

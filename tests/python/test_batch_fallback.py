@@ -166,6 +166,17 @@ def test_an_error_names_its_example(fullgraph):
     assert count("eager_calls") == 0
 
 
+def test_the_function_s_own_error_comes_before_that_of_fullgraph():
+    def f(x):
+        if x.sum() > 100:
+            raise ValueError("too large")
+        return x
+
+    batched = check_batched(f, ragged([3, 4]))
+    with pytest.raises(ValueError, match=r"too large.*example 1"):
+        batched(BatchTensor([torch.ones(2), torch.ones(200)]))
+
+
 def test_results_that_differ_in_kind_are_an_error():
     with pytest.raises(rushlight.Error, match="example 1"):
         rushlight.batch(torch.squeeze, fullgraph=True)(ragged([3, 1]))

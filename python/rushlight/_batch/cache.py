@@ -81,20 +81,27 @@ class BatchCache:
         """Its writes go by the order of `batches`. Raises NeedsLoop."""
         failures: list[_Failure] = []
         misses: list[Miss] = []
-        for entry in self.entries:
+        for entry in (entries := self.entries):
             tried = self._try(entry, call, batches, known)
             if isinstance(tried, Outcome):
                 if batches is call.batches:
                     self.entries = (entry, *(other for other in self.entries if other is not entry))
                 return tried
-            (misses if isinstance(tried, Miss) else failures).append(tried)  # type: ignore[arg-type]
+            if isinstance(tried, Miss):
+                misses.append(tried)
+            else:
+                failures.append(tried)
         if not failures or self._may_retry(failures, batches):
             cause = failures[0].stop.reason if failures else self._blame(call, batches, misses)
             try:
-                entry = self._capture(call, batches, cause)
+                with lock:
+                    is_overtaken = not set(self.entries) <= set(entries)  # by another thread
+                    new = None if is_overtaken else self._capture(call, batches, cause)
             except Unbatchable as stop:
                 return self._refuse(stop, call, batches)
-            tried = self._try(entry, call, batches)
+            if new is None:
+                return self._natively(call, batches)
+            tried = self._try(new, call, batches)
             if isinstance(tried, Outcome):
                 return tried
             if isinstance(tried, Miss):
@@ -104,7 +111,7 @@ class BatchCache:
         for failure in failures:
             if _is_of_small(failure, small):
                 return self._apart(call, batches, set(failure.examples))
-        raise NeedsLoop(*_stop_of(failures[-1], small))
+        raise NeedsLoop(*Stop(_reason(failures[-1], small), may_raise=True))
 
     def _try(
         self, entry: Entry, call: Call, batches: Batches, known: _Failure | None = None
@@ -135,7 +142,7 @@ class BatchCache:
         if any(_is_of_small(failure, small) for failure in failures):
             return False
         is_hopeful = all(f.entry.is_doubtful or len(f.examples) == count for f in failures)
-        is_hopeful &= not any(f.stop.raised for f in failures)
+        is_hopeful &= not any(f.stop.may_raise for f in failures)
         self._strikes["guards"] += is_hopeful
         for failure in failures:
             failure.entry.is_doubtful = failure.entry.recorded.guards_shared_values
@@ -149,7 +156,7 @@ class BatchCache:
             if not is_readable(batch.values) or obstacle(batch.values) or batch.dtype not in CODES:
                 problem = obstacle(batch.values) or f"a negated view or a {batch.dtype} tensor"
                 raise NeedsLoop(f"{call.paths[key]} holds {problem}")
-        reasons = {}
+        reasons: dict[Miss, str] = {}
         for refusal in self._refusals:
             failed = refusal.guards.match(call.args, call.kwargs)
             if isinstance(failed, int):
@@ -169,8 +176,7 @@ class BatchCache:
         return str(miss)
 
     def _capture(self, call: Call, batches: Batches, cause: str) -> Entry:
-        with lock:
-            entry = self.capturer.capture(call, batches)
+        entry = self.capturer.capture(call, batches)
         for host in entry.recorded.blueprint.hosts:
             if host.reason:
                 self._report(f"{host.name} is left to PyTorch: {host.why}", key=host.name)
@@ -200,7 +206,7 @@ class BatchCache:
         if not call.count:
             raise UnsupportedError(f"the batch is empty, so it has no result if {message}")
         key = _NUMBER.sub("", message)
-        if not needed.raised:
+        if not needed.may_raise:
             self._report(message, key)
         result = run_loop(self.subject.function, call)
         self._report(message, key)
@@ -226,9 +232,9 @@ def _is_of_small(failure: _Failure, small: list[tuple[bool, ...]]) -> bool:
     return bool(failure.examples and small) and all(any(small[n]) for n in failure.examples)
 
 
-def _stop_of(failure: _Failure, small: list[tuple[bool, ...]]) -> Stop:
+def _reason(failure: _Failure, small: list[tuple[bool, ...]]) -> str:
     """It does not name the example, so that one warning serves for later batches too."""
     for index, condition in failure.examples.items():
         if not (small and any(small[index])):
-            return Stop(f"not every example satisfies {condition}")
-    return failure.stop
+            return f"not every example satisfies {condition}"
+    return failure.stop.reason

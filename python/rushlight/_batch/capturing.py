@@ -77,19 +77,20 @@ class Capturer:
             for key, batch in batches.items()
         }
         examples, is_made_up, has_ties = _stand_ins(batches, varying)
+        serves_examples = True
         try:
             recorded = record(self.subject, call, examples, enclosing)
         except Unbatchable as stop:
             stop.is_certain = not is_made_up
             if stop.recorded is None or len(next(iter(batches.values()))):
                 raise
-            recorded, is_made_up = stop.recorded, None
+            recorded, serves_examples = stop.recorded, False  # no example, so no effect
         slots = [_slot(recorded, n, batches[key]) for n, key in enumerate(recorded.keys)]
         try:
-            entry = Entry(recorded, slots, is_doubtful=bool(is_made_up or has_ties))
+            entry = Entry(recorded, slots, is_doubtful=is_made_up or has_ties)
         except Error as error:
             raise Unbatchable(str(error), recorded.guards) from None
-        entry.serves_examples = is_made_up is not None
+        entry.serves_examples = serves_examples
         return entry
 
 

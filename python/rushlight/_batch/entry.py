@@ -40,7 +40,7 @@ class Stop(NamedTuple):
     """Why a call cannot run natively."""
 
     reason: str
-    raised: bool = False  # there was an error, which the loop may well raise too
+    may_raise: bool = False  # an example may be at fault, and its own error then comes first
     refusal: Refused | None = None  # to be kept, if the loop raises nothing
 
 
@@ -200,7 +200,7 @@ class Entry:
         except MemoryError:
             raise
         except Exception as error:  # noqa: BLE001 - the loop shows which example it comes from
-            return Stop(f"its native run raised {error}", raised=True)
+            return Stop(f"its native run raised {error}", may_raise=True)
         if isinstance(outputs, int):
             self.is_doubtful |= outputs < 0  # a condition on sizes that all examples share
             return Stop(_native.last_error())

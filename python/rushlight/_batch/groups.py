@@ -12,7 +12,7 @@ from rushlight._batch.capturing import LEAST_GENERAL, Batches, static_sizes
 from rushlight._batch.entry import NeedsLoop, Outcome, Stop
 from rushlight._batch.tensor import BatchTensor
 
-_UNLIKE = Stop("examples with a size of 0 or 1 give another kind of result", raised=True)
+_UNLIKE = Stop("examples with a size of 0 or 1 give another kind of result", may_raise=True)
 
 
 def small_sizes(batches: Batches) -> list[tuple[bool, ...]]:

@@ -18,7 +18,7 @@ from rushlight._capture.inputs import Input
 from rushlight._capture.lessons import Lessons
 from rushlight._capture.origins import within
 from rushlight._capture.signals import Refusal
-from rushlight._engine.structure import Number, Structure, Tensor
+from rushlight._engine.structure import Constant, Number, Structure, Tensor
 from rushlight._trace.hooks import TracedHooks
 from rushlight._trace.results import Results
 from rushlight._trace.tracer import Tracer
@@ -117,8 +117,6 @@ class ExampleResults(Results):
             return Tensor(self.add(name, tape.scalar(value, NUMBER_DTYPES[type(value)])))
         value = tuple(value) if type(value) is torch.Size else value
         found = super()._describe(value, path, is_attribute=is_attribute)
-        if not isinstance(value, torch.SymInt | torch.SymFloat):
-            return found
-        return (
-            Tensor(found.index) if isinstance(found, Number) else self._describe(found.value, path)
-        )  # type: ignore[union-attr]
+        if isinstance(found, Constant) and type(found.value) in NUMBER_DTYPES:  # a pinned one
+            return self._describe(found.value, path)
+        return Tensor(found.index) if isinstance(found, Number) else found

@@ -73,7 +73,7 @@ class Axis(NamedTuple):
     axis: int
     symbol: int
     label: str
-    is_pinned: bool
+    is_pinned: bool = False
 
 
 @dataclass
@@ -166,7 +166,7 @@ class _Attempt:
         self._tracer.reach.divert = self._divert
         self._environment = Environment(self._tracer, stand_ins())
         self._batched: dict[int, tuple[Source, Met]] = {}  # by the id of the BatchTensor
-        self._symbols: list[tuple[int, int, int, str, Size]] = []  # as in an Axis, and the size
+        self._symbols: list[tuple[Axis, Size]] = []
         self._names: set[str] = set()
 
     def run(self, finder: EffectFinder | None) -> Recorded:
@@ -287,7 +287,7 @@ class _Attempt:
         index = tape._symbol_count()
         label = unique(f"{name.replace('.', '_')}_{axis}", self._names)
         size = Size(tape.native, tape.native.symbol(example, 0, False, None, label))
-        self._symbols.append((len(self._batched), axis, index, label, size))
+        self._symbols.append((Axis(len(self._batched), axis, index, label), size))
         tape.has_symbols = True
         return size
 
@@ -323,7 +323,7 @@ class _Attempt:
             list(self._batched),
             list(map(id, tensors)),
             tuple(source.register for source in sources),
-            [Axis(*place, isinstance(size + 0, int)) for *place, size in self._symbols],
+            [axis._replace(is_pinned=isinstance(size + 0, int)) for axis, size in self._symbols],
             tracer.may_depend_on_flags(),
             list(dict.fromkeys(tape.guard_origins)),
             self._looks_at_only(shared),
