@@ -38,7 +38,7 @@ class Batched(Rushlight):
         self.fast = rushlight.batch(self.model.get_submodule("single"), fullgraph=True)
         if not self.freeze:
             return partial(self.fast, examples)
-        engine = rushlight.lower(rushlight.trace(self.fast, examples[:4]), fullgraph=True)
+        engine: Any = rushlight.lower(rushlight.trace(self.fast, examples[:4]), fullgraph=True)
         return partial(engine, examples)
 
     def output(self, result: Any) -> Tensor:
@@ -82,7 +82,7 @@ class ShrinkingLSTM(Eager):
         packed = pack_sequence(x, enforce_sorted=False)
         counts = packed.batch_sizes.tolist()
 
-        def call() -> Tensor:
+        def call() -> Any:
             h, c = torch.zeros(2, len(x), ragged.WIDTH)
             for inputs in torch.addmm(ours.bias, packed.data, ours.w_x).split(counts):
                 left = len(inputs)

@@ -21,7 +21,7 @@ MEMORY_OVER_WEIGHTS = 1.2
 PLANNING_SECONDS = 0.002
 UNEVEN_COST = 1.25  # of a batch whose lengths are far apart, over an even one of as many rows
 # For each ragged workload: a rival, the peers of which the fastest counts, and the least speed-up.
-BATCHING_RIVALS = {
+BATCHING_RIVALS: dict[str, list[tuple[str, tuple[str, ...], float]]] = {
     "lstm_ragged": [
         ("the eager loop", ("loop",), 10),
         ("the best hand-batched PyTorch", ("packed", "padded", "sorted", "shrinking"), 1.5),

@@ -69,8 +69,9 @@ def main(steps: int = 300) -> float:
     optimizer = torch.optim.Adam(network.parameters(), lr=5e-3)
 
     def relative_error(batch: rushlight.BatchTensor) -> Tensor:
-        truth = forces(morse_energy, batch).values.detach()
-        return F.mse_loss(forces(network, batch).values, truth) / truth.square().mean()  # type: ignore[no-any-return]
+        truth: Tensor = forces(morse_energy, batch).values.detach()
+        found: Tensor = forces(network, batch).values
+        return (found - truth).square().mean() / truth.square().mean()
 
     for step in range(1, steps + 1):
         loss = relative_error(molecules(32))

@@ -124,8 +124,8 @@ class BatchTensor:
         """Give a jagged nested tensor that shares the values. It has one ragged axis."""
         batch = self._as_sequences("a jagged nested tensor")
         axis = batch._dims.index(True)
-        values = batch._values.movedim(0, axis)
-        return torch.nested.nested_tensor_from_jagged(values, *batch._offsets, jagged_dim=1 + axis)
+        values, (offsets,) = batch._values.movedim(0, axis), batch._offsets
+        return torch.nested.nested_tensor_from_jagged(values, offsets, jagged_dim=1 + axis)
 
     @classmethod
     def from_packed_sequence(cls, sequence: PackedSequence) -> Self:
