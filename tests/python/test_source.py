@@ -224,6 +224,7 @@ def endless_loops(x):
         y = y + i
         if y > x.abs().sum():
             return y
+    return None
 
 
 @program
@@ -375,6 +376,15 @@ def converges(x):
     while not torch.allclose(z := y.cos(), y, atol=0.05):
         y = z
     return y * (float(len(x)) if (x > 1).any().item() else 1)
+
+
+@program
+def appends_beside_a_test_of_the_length(x):
+    kept = [torch.ones(WIDTH)]
+    for row in x:
+        if len(x) > 1:
+            kept.append(row * x.amax(0))
+    return torch.stack(kept)
 
 
 def _clipped(row, limit=1.0):
@@ -696,7 +706,7 @@ def test_plain_control_flow_keeps_its_meaning_in_a_rewritten_function():
         while (n := len(log)) < 12:
             match n % 2:
                 case 0:
-                    log.append(n - n or None or "even")
+                    log.append(n - n or n * 0 or "even")
                 case rest:
                     log.append(rest and [k * n for k in range(3) if k])
         logs.append(log.copy())

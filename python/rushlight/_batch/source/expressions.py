@@ -79,7 +79,8 @@ class Expressions:
         """Rewrite one that may give a symbolic bool, since no function is given it directly."""
         if isinstance(node, ast.Compare) and (comparison := self._comparison(node)):
             return comparison
-        return self.value(node)
+        rewritten: ast.expr = self.value(node)
+        return rewritten
 
     def value(self, node: Any) -> Any:
         match node:

@@ -97,6 +97,7 @@ class _Recording:
         self._forms: dict[Place, Form] = {}  # which have room for all that the body has left
         self._held: dict[Storage, Held] = {}
         self._guessed = self._guess()
+        self._unread: set[Place] = set()  # lists whose earlier items the body is not even shown
         # Of the latest recording of the body.
         self._carried: dict[Place, list[_Carried]] = {}
         self._given: dict[Place, Any] = {}
@@ -182,6 +183,10 @@ class _Recording:
         self._carried, self._given, self._stacked, self._held_parameters = {}, {}, {}, []
         for place, firsts in starts.items():
             form = self._form(place)
+            if place in self._unread:
+                self._carried[place] = []
+                self._given[place] = self._state.settle(place, Forms(now).build(form, iter(firsts)))
+                continue
             carried = [self._carry(scope, *p) for p in zip(forms.leaves(form), firsts, strict=True)]
             values = (_to_front(each.parameter, each.axis) for each in carried)
             self._carried[place] = carried
@@ -227,9 +232,20 @@ class _Recording:
         self._again = self._tape.scalar(again, torch.bool) if type(again) is bool else again.value
         self._check_aliases(scope, list(left.values()))
         for place in places:
-            if not self._stack(within, place, left[place]):
+            if not self._is_only_added_to(place):
+                if place in self._unread:
+                    raise Refusal("a loop's body does not read a list alike each time")
                 self._end_carried(within, place, left[place])
+            elif any(self._is_copied(each) for each in self._carried.pop(place)):
+                self._unread.add(place)
+                return False
+            else:
+                self._stack(within, place, left[place])
         return True
+
+    def _is_copied(self, carried: _Carried) -> bool:
+        """Whether a branch with sizes of its own reads its size, if nothing else of it."""
+        return self._tape.native.size_to_text(carried.parameter.dims[0]) in self._now.copied
 
     def _widen(self, place: Place, left: Form) -> bool:
         """Make room for what the body has left in a place. True if there was room."""
@@ -270,23 +286,23 @@ class _Recording:
         lists = (place for place in self._given if isinstance(place, Items))
         return {id(item) for place in lists for item in place.before}
 
-    def _stack(self, within: Forms, place: Place, left: Form) -> bool:
-        """A list that the body only adds to need not be carried."""
-        form, given = self._forms[place], self._given.get(place)
-        if not (isinstance(place, Items) and isinstance(form, Tree) and isinstance(left, Tree)):
+    def _is_only_added_to(self, place: Place) -> bool:
+        """Such a list is stacked, and need not be carried."""
+        given = self._given.get(place)
+        if not (isinstance(place, Items) and given and same_items(given[:-1], place.before)):
             return False
-        count = len(place.before)
-        if not (given and len(given) == count + 1 and same_items(given[:count], place.before)):
-            return False
-        block, stack = given[-1], form.children[-1]
-        if type(block) is not Block or block.is_read or not isinstance(stack, Stack):
-            return False
-        if not same_items(place.get()[: count + 1], given):
-            return False
-        rows = within.rows(left.children[count + 1 :], stack)
-        self._stacked[place] = resized(rows, (rows.shape[0], *stack.rows.shape[1:]))  # type: ignore[arg-type]
-        del self._carried[place]
-        return True
+        is_unread = type(given[-1]) is Block and not given[-1].is_read
+        return is_unread and same_items(place.get()[: len(given)], given)
+
+    def _stack(self, within: Forms, place: Place, left: Form) -> None:
+        form = self._forms[place]
+        assert isinstance(form, Tree)
+        assert isinstance(left, Tree)
+        stack = form.children[-1]
+        assert isinstance(stack, Stack)
+        rows = within.rows(left.children[len(form.children) :], stack)
+        shape: Any = (rows.shape[0], *stack.rows.shape[1:])
+        self._stacked[place] = resized(rows, shape)
 
     def _end_carried(self, within: Forms, place: Place, left: Form) -> None:
         lasts = within.values(left, self._forms[place])

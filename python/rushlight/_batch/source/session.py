@@ -28,6 +28,7 @@ class Session:
         self.aside: Callable[..., Any] = recorder.aside
         self.loop_depth = 0
         self.pinned: set[str] = set()  # symbols of which a region has needed the plain value
+        self.copied: set[str] = set()  # symbols of which a region has bound a copy
         self.memories: weakref.WeakKeyDictionary[Storage, Memories] = weakref.WeakKeyDictionary()
         self._root = root
 

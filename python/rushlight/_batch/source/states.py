@@ -154,8 +154,10 @@ class State:
         swapped = self._now.aside(self._swap_ints, scope) if scope.own_size else []
         yield
         for dim, size in scope.outer_sizes.items():
+            names = symbols_in(size.table.size_to_text(size.dim))
+            self._now.copied |= names
             if isinstance(Size(size.table, dim) + 0, int):
-                self._now.pinned |= symbols_in(size.table.size_to_text(size.dim))
+                self._now.pinned |= names
         for variable, outer, own in swapped:
             if variable.get() is own:
                 variable.put(outer)
