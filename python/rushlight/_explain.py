@@ -148,7 +148,7 @@ def _batch_graph(entry: BatchEntry) -> Iterator[str]:
         yield f"  captured because {entry.cause}"
     for condition, origin in dict.fromkeys(blueprint.graph.guards()):
         yield f"  needs {condition}{within(origin or '')}"
-    for origin in entry.recorded.value_guards:
+    for origin in dict.fromkeys(entry.recorded.value_guards):
         yield f"  guards a tensor's value in {origin or 'the function'}"
     for (name, why), times in left.items():
         yield f"  {name} runs in PyTorch{f' {times} times' if times > 1 else ''}: {why}"

@@ -283,6 +283,17 @@ def test_empty_and_one_row_examples_run_apart():
 
 
 @pytest.mark.usefixtures("native_training")
+def test_small_examples_run_apart_for_a_condition_inside_a_branch():
+    def f(x):
+        if x.square().sum() > 0:
+            return x.squeeze(0).sin().sum()
+        return x.sum()
+
+    x = ragged([3, 1, 0, 4, 1], 2, requires_grad=True)
+    check_gradients(rushlight.batch(f, fullgraph=True), f, (x,), order=2)
+
+
+@pytest.mark.usefixtures("native_training")
 def test_gradients_reach_batches_shared_arguments_and_parameters():
     model = Pool().double()
     batched = rushlight.batch(model, fullgraph=True)

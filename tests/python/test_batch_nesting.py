@@ -78,6 +78,14 @@ def test_a_batched_closure_in_compile_sees_each_call_s_tensors():
             assert_batch(fast(x, w), [each * w for each in x])
 
 
+@pytest.mark.usefixtures("_fresh_dynamo")
+def test_torch_compile_breaks_its_graph_at_a_batched_call():
+    batched = rushlight.batch(model := Recurrent(), fullgraph=True)
+    fast = torch.compile(lambda x: batched(x), backend="rushlight")  # noqa: PLW0108
+    for lengths in ([2, 3], [4, 0, 1]):
+        check(fast, model, ragged(lengths, 3))
+
+
 def test_a_batched_helper_inside_another_is_part_of_it():
     model = Recurrent()
     inner = rushlight.batch(model)

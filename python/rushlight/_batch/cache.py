@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rushlight._batch import groups
 from rushlight._batch.arguments import Call, count_of
-from rushlight._batch.capturing import Batches, Capturer, static_sizes
+from rushlight._batch.capturing import Batches, Capturer, count_in, static_sizes
 from rushlight._batch.entry import Entry, NeedsLoop, Outcome, Refused, Stop, is_readable
 from rushlight._batch.loop import run_loop
 from rushlight._batch.recording import Subject, Unbatchable
@@ -30,7 +30,7 @@ class _Failure(NamedTuple):
 
     entry: Entry
     stop: Stop
-    examples: dict[int, str]  # that fail a condition on sizes
+    examples: dict[int, str]  # that fail a condition on sizes, or may
 
 
 def _forms(batches: Batches) -> list[object]:
@@ -132,13 +132,15 @@ class BatchCache:
         entry.is_picky = False
         outcome = known.stop if known and known.entry is entry else entry.run(fitted, shared)
         if isinstance(outcome, Stop):
-            return _Failure(entry, outcome, {})
+            small = groups.small_sizes(batches) if outcome.is_of_sizes else []
+            suspects = {n: outcome.reason for n, flags in enumerate(small) if any(flags)}
+            return _Failure(entry, outcome, suspects)
         places = [list(batches).index(key) for key in keys]
-        return outcome._replace(writes=[(places[n], *rest) for n, *rest in outcome.writes])  # type: ignore[misc]
+        return outcome._replace(writes=[(places[n], out, seen) for n, out, seen in outcome.writes])
 
     def _may_retry(self, failures: list[_Failure], batches: Batches) -> bool:
         """Whether another recording may hold for examples that these do not hold for."""
-        small, count = groups.small_sizes(batches), len(next(iter(batches.values())))
+        small, count = groups.small_sizes(batches), count_in(batches)
         if any(_is_of_small(failure, small) for failure in failures):
             return False
         is_hopeful = all(f.entry.is_doubtful or len(f.examples) == count for f in failures)

@@ -82,7 +82,7 @@ class Capturer:
             recorded = record(self.subject, call, examples, enclosing)
         except Unbatchable as stop:
             stop.is_certain = not is_made_up
-            if stop.recorded is None or len(next(iter(batches.values()))):
+            if stop.recorded is None or count_in(batches):
                 raise
             recorded, serves_examples = stop.recorded, False  # no example, so no effect
         slots = [_slot(recorded, n, batches[key]) for n, key in enumerate(recorded.keys)]
@@ -92,6 +92,10 @@ class Capturer:
             raise Unbatchable(str(error), recorded.guards) from None
         entry.serves_examples = serves_examples
         return entry
+
+
+def count_in(batches: Batches) -> int:
+    return len(next(iter(batches.values())))
 
 
 def static_sizes(batch: BatchTensor) -> list[int | None]:
@@ -153,22 +157,13 @@ def _stand_ins(
         for key, batch in batches.items()
         for axis in packing.ragged_axes(varying[key])
     ]
-    shapes = (
-        list(zip(*columns, strict=True)) if columns else [()] * len(next(iter(batches.values())))
-    )
+    shapes = list(zip(*columns, strict=True)) if columns else [()] * count_in(batches)
     best = max(range(len(shapes)), key=lambda index: _merit(shapes[index]), default=None)
     is_made_up = best is None or min(shapes[best], default=LEAST_GENERAL) < LEAST_GENERAL
     examples = {}
     with torch.inference_mode(False), torch.no_grad():
         for key, batch in batches.items():
-            sizes = [size or 0 for size in static_sizes(batch)]
-            example = (
-                batch._values.new_empty(sizes)[..., None][..., :0] if best is None else batch[best]
-            )
-            if is_made_up:
-                shape = sizes if best is None else example.shape
-                stretched = [n + _STRETCH * v for n, v in zip(shape, varying[key], strict=True)]
-                example = _filled(stretched, example)
+            example = _stretched(batch, best, varying[key]) if is_made_up else batch[best or 0]
             private = example.detach().clone(memory_format=torch.contiguous_format)
             examples[key] = StandIn(private.requires_grad_(batch.requires_grad), varying[key])
     return examples, is_made_up, best is not None and len(set(shapes[best])) < len(columns)
@@ -180,8 +175,11 @@ def _merit(sizes: tuple[int, ...]) -> tuple[int, ...]:
     return least >= LEAST_GENERAL, len(set(sizes)), min(least, _AMPLE_ROWS), -sum(sizes)
 
 
-def _filled(shape: list[int], example: torch.Tensor) -> torch.Tensor:
-    """With the example's values over again, or else with some that few operators reject."""
-    if not example.numel():
-        return example.new_full(shape, 0.5 if example.is_floating_point() else 0)
-    return example.flatten()[torch.arange(math.prod(shape)) % example.numel()].view(shape)
+def _stretched(batch: BatchTensor, index: int | None, varies: Dims) -> torch.Tensor:
+    """A larger example, of the batch's values over again or else of some that few reject."""
+    sizes = static_sizes(batch) if index is None else batch[index].shape
+    shape = [(size or 0) + _STRETCH * flag for size, flag in zip(sizes, varies, strict=True)]
+    values = batch[index] if index is not None and all(sizes) else batch._values
+    if not values.numel():
+        return values.new_full(shape, 0.5 if values.is_floating_point() else 1)
+    return values.flatten()[torch.arange(math.prod(shape)) % values.numel()].view(shape)

@@ -42,6 +42,7 @@ class Stop(NamedTuple):
     reason: str
     may_raise: bool = False  # an example may be at fault, and its own error then comes first
     refusal: Refused | None = None  # to be kept, if the loop raises nothing
+    is_of_sizes: bool = False  # some example has failed a condition that only a run can test
 
 
 class NeedsLoop(Exception):  # noqa: N818 - a signal, not an error
@@ -203,7 +204,9 @@ class Entry:
             return Stop(f"its native run raised {error}", may_raise=True)
         if isinstance(outputs, int):
             self.is_doubtful |= outputs < 0  # a condition on sizes that all examples share
-            return Stop(_native.last_error())
+            return Stop(
+                _native.last_error(), is_of_sizes=outputs >= len(self.recorded.value_guards)
+            )
         counts["runs"] += 1
         self.runs += 1
         if rows is not None:

@@ -49,6 +49,8 @@ class BatchedFunction:
             is_named = not isinstance(in_dims, int) and len(in_dims) == len(args)
             first = int(cache.subject.has_self and not is_named)
             args = (*args[:first], *arguments.mapped(args[first:], in_dims))
+        if torch.compiler.is_dynamo_compiling():  # which must not follow a recording
+            return torch.compiler.disable(cache.call)(args, kwargs)
         if recorder := active_recorder():
             return call_inside(recorder, self, cache, args, kwargs)
         return cache.call(args, kwargs)

@@ -89,7 +89,7 @@ class Recorded:
     registers: tuple[int, ...]  # of all the inputs but the seed
     axes: list[Axis]
     guards_flags: bool  # whether it matters which tensors require a gradient
-    value_guards: list[str]  # the lines at which Python has looked at a tensor
+    value_guards: list[str]  # the line of each guard node, by its id
     guards_shared_values: bool
     batch_norm: str
 
@@ -325,7 +325,7 @@ class _Attempt:
             tuple(source.register for source in sources),
             [axis._replace(is_pinned=isinstance(size + 0, int)) for axis, size in self._symbols],
             tracer.may_depend_on_flags(),
-            list(dict.fromkeys(tape.guard_origins)),
+            tape.guard_origins,
             self._looks_at_only(shared),
             tracer.batch_norm,
         )
