@@ -297,7 +297,7 @@ RUSH_API size_t rush_outputs_count(const rush_outputs *outputs);
 /* NULL if there is no such output. */
 RUSH_API const rush_tensor *rush_outputs_get(const rush_outputs *outputs, size_t index);
 
-/* The first output of an engine's run with that name, or NULL. */
+/* The output of an engine's run with that name, or NULL. */
 RUSH_API const rush_tensor *rush_outputs_find(const rush_outputs *outputs, const char *name);
 RUSH_API void rush_outputs_destroy(rush_outputs *outputs);
 

@@ -65,7 +65,7 @@ static status read_output(const json *item, int index, const graph *g, signature
     const json *writes = json_member(item, "writes");
     int64_t input = -1;
     if (!name)
-        return wrong("output", index, "lacks a name");
+        return wrong("output", index, "lacks a name, or has a zero byte in it");
     if (writes && writes->kind != JSON_NULL) {
         if (!json_natural(writes, &input) || input >= g->input_count ||
             s->inputs[input].role == ROLE_SEED)
@@ -74,6 +74,8 @@ static status read_output(const json *item, int index, const graph *g, signature
             return wrong("output", index, "writes an input that another writes");
         if (!may_replace(g->outputs[index]->type, g->inputs[input]->type))
             return wrong("output", index, "writes an input of another dtype or shape");
+        if (s->inputs[input].role == ROLE_ARGUMENT && strcmp(name, s->inputs[input].name) != 0)
+            return wrong("output", index, "writes an argument of another name");
         s->inputs[input].writer = index;
     }
     s->outputs[index] = (signature_output){.name = name, .writes = (int)input};
@@ -138,6 +140,16 @@ static status check_distinct(const signature *s, int input_count, input_role rol
     return code == RUSH_OK ? code : RUSH_BAD_FILE;
 }
 
+static status check_results_distinct(const signature *s, arena *memory) {
+    const char **names = arena_new(memory, (size_t)s->result_count, sizeof *names);
+    if (!names)
+        return RUSH_NO_MEMORY;
+    for (int i = 0; i < s->result_count; i++)
+        names[i] = s->outputs[s->results[i]].name;
+    return check_names(names, (size_t)s->result_count, "outputs") == RUSH_OK ? RUSH_OK
+                                                                             : RUSH_BAD_FILE;
+}
+
 static status read_signature(const char *json_text, const graph *g, arena *memory, signature *s) {
     *s = (signature){.inputs = arena_new(memory, (size_t)g->input_count, sizeof *s->inputs),
                      .outputs = arena_new(memory, (size_t)g->output_count, sizeof *s->outputs),
@@ -156,6 +168,7 @@ static status read_signature(const char *json_text, const graph *g, arena *memor
     TRY(find_list(root, "outputs", g->output_count, &item));
     for (int i = 0; item; item = item->next, i++)
         TRY(read_output(item, i, g, s));
+    TRY(check_results_distinct(s, memory));
     TRY(read_hosts(json_member(root, "hosts"), memory, s));
     return visit_hosts(g, mark_used, s);
 }

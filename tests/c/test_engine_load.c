@@ -169,6 +169,27 @@ static void a_file_that_lies_under_good_checksums_is_refused(void **state) {
     }
 }
 
+static void an_outputs_name_cannot_mislead(void **state) {
+    (void)state;
+    static const struct {
+        const char *old, *new, *words;
+    } lies[] = {
+        {QUOTED("y"), QUOTED("z"), "two outputs are named \"z\""},
+        {QUOTED("y"), QUOTED("x"), "two outputs are named \"x\""},
+        {QUOTED("x") "," QUOTED("role"), QUOTED("w") "," QUOTED("role"), "of another name"},
+    };
+    for (int i = 0; i < COUNT_OF(lies); i++) {
+        bytes file = engine_of("%x = input f32[]\n%n = neg(%x)\noutput %x, %x, %n\n",
+                               "{\"inputs\":[{\"name\":\"x\",\"role\":\"argument\"}],\"outputs\":["
+                               "{\"name\":\"y\"},{\"name\":\"z\"},{\"name\":\"x\",\"writes\":0}]}",
+                               NULL, 0);
+        replace_words(file, lies[i].old, lies[i].new);
+        seal(file);
+        assert_fails(try_loading(file, ENGINE_RUN), RUSH_BAD_FILE, lies[i].words);
+        free(file.data);
+    }
+}
+
 static void any_sealed_change_to_the_header_loads_or_fails_cleanly(void **state) {
     (void)state;
     bytes file = small_file();
@@ -310,6 +331,7 @@ int main(void) {
         SCRATCH_TEST(a_refusal_gives_the_path_and_the_cause),
         SCRATCH_TEST(a_file_of_another_kind_is_recognised),
         cmocka_unit_test(a_file_that_lies_under_good_checksums_is_refused),
+        cmocka_unit_test(an_outputs_name_cannot_mislead),
         cmocka_unit_test(any_sealed_change_to_the_header_loads_or_fails_cleanly),
         SCRATCH_TEST(a_loaded_engine_holds_each_weight_once_and_needs_no_file),
         SCRATCH_TEST(a_weight_larger_than_the_window_is_packed_and_checked),

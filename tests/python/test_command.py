@@ -162,6 +162,14 @@ def test_a_written_argument_is_an_output(shell):
     torch.testing.assert_close(load_file("out"), {"output": (x + 1) * 2, "x": x + 1})
 
 
+def test_a_written_argument_keeps_its_name_from_a_result(shell):
+    x = torch.rand(3)
+    save_engine(lambda x: {"x": x.add_(1) * 2}, x, "write.rush")
+    np.save("x.npy", x)
+    shell("run write.rush --input x.npy --output out")
+    torch.testing.assert_close(load_file("out"), {"x_2": (x + 1) * 2, "x": x + 1})
+
+
 def test_the_seed_decides_the_random_draws(shell):
     save_engine(lambda x: x + torch.rand_like(x), torch.zeros(3, 7), "noise.rush")
     draws = [shell.text(f"run noise.rush --input scale.npy --seed {seed}") for seed in (1, 2, 1)]

@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 class Results:
     """Each place of a tensor has an output, for C. Python gets the aliases that eager gives."""
 
-    def __init__(self, tracer: Tracer, arguments: dict[int, Traced]) -> None:
+    def __init__(self, tracer: Tracer, arguments: dict[int, Traced], written: set[str]) -> None:
         self._tracer = tracer
-        self._names: set[str] = set()
+        self._names = set(written)  # an argument's new value has the first claim to its name
         self._open: list[int] = []
         self._seen: dict[int, tuple[Traced, Tensor]] = {}  # by the id of a Traced
         self._arguments = arguments
@@ -39,7 +39,8 @@ class Results:
     def add(
         self, name: str, value: Value, *, writes: int | None = None, differentiable: bool = False
     ) -> int:
-        self.outputs.append(Output(unique(name, self._names), writes, differentiable))
+        name = unique(name, self._names) if writes is None else name
+        self.outputs.append(Output(name, writes, differentiable))
         self.values.append(value)
         return len(self.values) - 1
 

@@ -161,7 +161,8 @@ class _Attempt:
         if torch.is_grad_enabled() != tracer.grad_mode:
             raise Refusal("it leaves the grad mode changed")
         tape.set_origin("")
-        results = Results(tracer, {index: met.traced for met, index in self._met.items()})
+        written = {self._inputs[index].name for met, index in self._met.items() if met.written}
+        results = Results(tracer, {index: met.traced for met, index in self._met.items()}, written)
         structure = results.describe(result)
         warn_of_effects(tracer)
         self._add_weights()
