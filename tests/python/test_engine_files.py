@@ -89,10 +89,11 @@ def test_a_file_loads_from_a_path_from_bytes_and_from_an_open_file(tmp_path, mod
         check_one_run(each, model, torch.randn(2, 4))
 
 
-def test_weights_are_plain_safetensors_under_their_own_names_and_tied_ones_once(tmp_path):
+@pytest.mark.parametrize("tie", [lambda weight: weight, nn.Parameter], ids=["object", "storage"])
+def test_weights_are_plain_safetensors_under_their_own_names_and_tied_ones_once(tmp_path, tie):
     load_file = pytest.importorskip("safetensors.torch").load_file
     model = nn.Sequential(nn.Conv2d(2, 2, 3), nn.BatchNorm2d(2), nn.Linear(3, 3), nn.Linear(3, 3))
-    model[3].weight = model[2].weight
+    model[3].weight = tie(model[2].weight)
     model.eval().to(memory_format=torch.channels_last)
     path, x = tmp_path / "model.rush", torch.randn(1, 2, 5, 5)
     rushlight.trace(model, x).save(path)

@@ -91,9 +91,9 @@ def freeze(blueprint: Blueprint, weights: Mapping[str, torch.Tensor]) -> Engine:
     if _native.overlaps(tensors, written):
         raise UnsupportedError("a weight that the function writes to shares memory with another")
 
-    snapshot = Snapshot()
+    snapshot, tied = Snapshot(), _tie({each.name: weights[each.name] for each in live})
     constants = tuple(
-        (place, each.name, snapshot.blob(weights[each.name].resolve_neg()))
+        (place, each.name, snapshot.blob(tied[each.name]))
         for place, each in enumerate(blueprint.inputs)
         if each.role is Role.WEIGHT
     )
@@ -102,6 +102,17 @@ def freeze(blueprint: Blueprint, weights: Mapping[str, torch.Tensor]) -> Engine:
     snapshot.settle()
     states = _copies({name: weights[name] for name in executable.state_names})
     return Engine(executable, states, {})
+
+
+def _tie(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """One object for the tensors that are one view of the same memory."""
+    views: dict[object, torch.Tensor] = {}
+    tied = {}
+    for name, weight in weights.items():
+        tensor = weight.resolve_neg()
+        place = tensor.data_ptr() if tensor.numel() else name
+        tied[name] = views.setdefault((place, tensor.dtype, tensor.shape, tensor.stride()), tensor)
+    return tied
 
 
 def _without_weights(
