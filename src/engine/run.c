@@ -35,9 +35,41 @@ static status allocate(void *context, int output, const layout *l, void **data) 
     return *next ? RUSH_OK : RUSH_NO_MEMORY;
 }
 
+static void take_operators_axes(layout *l, const axis_order *order) {
+    const layout nodes = *l;
+    for (int i = 0; i < order->rank; i++) {
+        l->shape[order->axes[i]] = nodes.shape[i];
+        l->strides[order->axes[i]] = nodes.strides[i];
+    }
+}
+
+static void take_nodes_axes(layout *l, const axis_order *order) {
+    const layout operators = *l;
+    for (int i = 0; i < order->rank; i++) {
+        l->shape[i] = operators.shape[order->axes[i]];
+        l->strides[i] = operators.strides[order->axes[i]];
+    }
+}
+
+/* The node's tensors may have their axes in memory order, and the function's are the operator's. */
 static status call_host(void *context, value n, const tensor *operands, tensor *results) {
-    const call *outer = ((const engine_call *)context)->outer;
-    return outer->host(outer->context, n, operands, results);
+    const engine_call *c = context;
+    const signature_host *host = &c->engine->signature.hosts[n->is.attrs[0]];
+    tensor *views = NULL;
+    if (host->operand_axes.count > 0) {
+        views = memory_new(host->operand_axes.count, sizeof *views);
+        if (!views)
+            return RUSH_NO_MEMORY;
+    }
+    for (size_t i = 0; i < host->operand_axes.count; i++) {
+        views[i] = operands[i];
+        take_operators_axes(&views[i].layout, &host->operand_axes.items[i]);
+    }
+    status code = c->outer->host(c->outer->context, n, views ? views : operands, results);
+    memory_free(views);
+    for (size_t i = 0; code == RUSH_OK && i < host->result_axes.count; i++)
+        take_nodes_axes(&results[i].layout, &host->result_axes.items[i]);
+    return code;
 }
 
 static void gather_inputs(engine_call *c) {

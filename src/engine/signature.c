@@ -97,12 +97,55 @@ static status visit_hosts(const graph *g, host_visitor visit, void *context) {
     return RUSH_OK;
 }
 
+static bool axes_fit(const signature_host *host, value n) {
+    const axis_orders *operands = &host->operand_axes;
+    const axis_orders *results = &host->result_axes;
+    bool fit = (!operands->items || operands->count == (size_t)n->is.operand_count) &&
+               (!results->items || results->count == (size_t)n->result_count);
+    for (size_t i = 0; fit && i < operands->count; i++)
+        fit = operands->items[i].rank <= n->is.operands[i]->type.rank;
+    for (size_t i = 0; fit && i < results->count; i++)
+        fit = results->items[i].rank <= n->results[i].rank;
+    return fit;
+}
+
 static status mark_used(void *context, value host) {
     signature *s = context;
     int64_t id = host->is.attrs[0];
     if (id < 0 || id >= s->host_count)
         return fail(RUSH_BAD_FILE, "it lacks host %" PRId64 ", which the graph calls", id);
     s->hosts[id].is_used = true;
+    return axes_fit(&s->hosts[id], host)
+               ? RUSH_OK
+               : wrong("host", (int)id, "has axes that do not fit its node");
+}
+
+static bool read_order(const json *list, axis_order *order) {
+    if (list->kind != JSON_ARRAY || list->count > RANK_MAX)
+        return false;
+    bool is_taken[RANK_MAX] = {false};
+    for (const json *item = list->first; item; item = item->next) {
+        int64_t axis = 0;
+        if (!json_natural(item, &axis) || axis >= (int64_t)list->count || is_taken[axis])
+            return false;
+        is_taken[axis] = true;
+        order->axes[order->rank++] = (uint8_t)axis;
+    }
+    return true;
+}
+
+static status read_orders(const json *list, int id, arena *memory, axis_orders *orders) {
+    if (!list)
+        return RUSH_OK;
+    if (list->kind != JSON_ARRAY)
+        return wrong("host", id, "has axes that are no list");
+    orders->items = arena_new(memory, list->count, sizeof *orders->items);
+    if (!orders->items)
+        return RUSH_NO_MEMORY;
+    for (const json *item = list->first; item; item = item->next) {
+        if (!read_order(item, &orders->items[orders->count++]))
+            return wrong("host", id, "has axes that are no permutation");
+    }
     return RUSH_OK;
 }
 
@@ -122,7 +165,11 @@ static status read_hosts(const json *list, arena *memory, signature *s) {
         if (!details)
             return RUSH_NO_MEMORY;
         memcpy(details, item->source, item->source_length);
-        s->hosts[s->host_count++] = (signature_host){.name = name, .details = details};
+        int id = s->host_count++;
+        signature_host *host = &s->hosts[id];
+        *host = (signature_host){.name = name, .details = details};
+        TRY(read_orders(json_member(item, "operand_axes"), id, memory, &host->operand_axes));
+        TRY(read_orders(json_member(item, "result_axes"), id, memory, &host->result_axes));
     }
     return RUSH_OK;
 }

@@ -17,10 +17,22 @@ typedef struct signature_output {
     int writes; /* the input whose new value it is, or -1 */
 } signature_output;
 
+/* Axis `i` of a host node's tensor is axis `axes[i]` of the operator's. */
+typedef struct axis_order {
+    int rank; /* later axes stay where they are */
+    uint8_t axes[RANK_MAX];
+} axis_order;
+
+typedef struct axis_orders {
+    axis_order *items; /* by operand or by result; NULL if the file gives none */
+    size_t count;
+} axis_orders;
+
 typedef struct signature_host {
     const char *name;
     const char *details; /* its whole JSON object */
-    bool is_used;        /* by a node of the graph */
+    axis_orders operand_axes, result_axes;
+    bool is_used; /* by a node of the graph */
 } signature_host;
 
 typedef struct signature {

@@ -357,6 +357,43 @@ static void hosts_are_registered_by_name(void **state) {
     rush_engine_destroy(e);
 }
 
+/* Gives back a copy of its operand, which has three axes and 24 bytes. */
+static int identity(void *context, int64_t id, const rush_tensor *operands, size_t operand_count,
+                    rush_tensor *results, size_t result_count) {
+    (void)id, (void)operand_count, (void)result_count;
+    tensor *kept = context;
+    memcpy(kept->data, operands[0].data, 24);
+    memcpy(kept->layout.shape, operands[0].shape, 3 * sizeof(int64_t));
+    memcpy(kept->layout.strides, operands[0].strides, 3 * sizeof(int64_t));
+    results[0] = (rush_tensor){kept->data, RUSH_U8, 3, kept->layout.shape, kept->layout.strides};
+    return 0;
+}
+
+static void a_host_function_has_the_operators_axes_and_not_the_nodes(void **state) {
+    (void)state;
+    uint8_t elements[2][3][4], copy[2][3][4], got[4][2][3];
+    for (int i = 0; i < 24; i++)
+        elements[i / 12][i / 4 % 3][i % 4] = (uint8_t)i;
+    tensor seen = {.data = copy};
+    const rush_host host = {"identity", identity, &seen};
+    rush_engine *e =
+        load(engine_of("%x = input u8[2, 3, 4]\n%h = host(%x; 0) : (u8[4, 2, 3])\n"
+                       "%y = result(%h; 0)\noutput %y\n",
+                       "{\"inputs\": [{\"name\": \"x\", \"role\": \"argument\"}],"
+                       " \"outputs\": [{\"name\": \"y\"}], \"hosts\": [{\"name\": \"identity\","
+                       " \"operand_axes\": [[2, 0, 1]], \"result_axes\": [[1, 2, 0]]}]}",
+                       NULL, 0),
+             &(rush_load_options){sizeof(rush_load_options), .hosts = &host, .host_count = 1});
+    rush_buffer buffer = {.data = got, .capacity = sizeof got};
+    rush_engine_run_options options = into(&buffer, 1);
+    const rush_tensor input = {elements, RUSH_U8, 3, (int64_t[]){2, 3, 4}, NULL};
+    assert_ok(rush_engine_run(e, &input, 1, &options, NULL));
+    assert_memory_equal(seen.layout.shape, ((int64_t[]){3, 4, 2}), 3 * sizeof(int64_t));
+    for (int i = 0; i < 24; i++)
+        assert_int_equal(got[i % 4][i / 12][i / 4 % 3], i);
+    rush_engine_destroy(e);
+}
+
 static int run_again(void *context, int64_t id, const rush_tensor *operands, size_t operand_count,
                      rush_tensor *results, size_t result_count) {
     (void)id, (void)results, (void)result_count;
@@ -421,6 +458,7 @@ int main(void) {
         cmocka_unit_test(threads_share_an_engine_and_lose_no_write),
         cmocka_unit_test(seeds_differ_from_run_to_run_and_repeat_from_load_to_load),
         cmocka_unit_test(hosts_are_registered_by_name),
+        cmocka_unit_test(a_host_function_has_the_operators_axes_and_not_the_nodes),
         cmocka_unit_test(an_engine_with_states_refuses_to_run_inside_itself),
         cmocka_unit_test(a_profile_lists_the_kernels),
         cmocka_unit_test(any_allocation_may_fail),

@@ -300,6 +300,14 @@ def test_an_operator_left_to_pytorch_keeps_its_arguments(duplicate):
         assert (log.item(), count("runs"), left_to_pytorch()["engine_files::blend"]) == (1, 1, 1)
 
 
+def test_a_file_tells_c_where_a_hosts_axes_are_not_the_operators():
+    traced = quietly(rushlight.trace, lambda x: torch.linalg.inv_ex(x.t())[0], torch.eye(3))
+    file = quietly(bytes_of, traced)
+    header = json.loads(file[8 : 8 + int.from_bytes(file[:8], "little")])
+    (host,) = json.loads(header["__metadata__"]["rushlight.signature"])["hosts"]
+    assert (host["operand_axes"], host["result_axes"]) == ([[1, 0]], [[1, 0], []])
+
+
 def test_saving_warns_of_operators_left_to_pytorch(hosted):
     with pytest.warns(rushlight.Warning, match=r"a callback for each: aten::\w*det"):
         hosted.save(io.BytesIO())

@@ -64,12 +64,31 @@ def host_to_json(host: Host) -> dict[str, Any]:
             "kwargs": {name: _encode(value) for name, value in kwargs.items()},
             "written": list(host.written),
             "results": _encode(host.results),
+            **_axes(host),
             "reason": host.reason,
             "origin": host.origin,
         }
     except TypeError as error:
         where = f", in {host.origin}" if host.origin else ""
         raise UnsupportedError(f"{host.name} cannot be saved: {error}{where}") from None
+
+
+def _axes(host: Host) -> dict[str, list[list[int]]]:
+    """What C needs to show a host function the operator's own axes, where the node has others."""
+    operands = {
+        leaf.index: list(leaf.packing.order) if isinstance(leaf, Operand) else []
+        for leaf in leaves(host.arguments)
+        if isinstance(leaf, Operand | Count)
+    }
+    members = {
+        "operand_axes": [operands[index] for index in sorted(operands)],
+        "result_axes": [list(each.order) for each in host.results if isinstance(each, Packing)],
+    }
+    return {
+        key: orders
+        for key, orders in members.items()
+        if any(order != sorted(order) for order in orders)
+    }
 
 
 def _encode(value: Any) -> Any:
