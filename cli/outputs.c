@@ -1,6 +1,7 @@
 /* Saves a run's outputs as safetensors, to a file or a stream, and guards what is there already. */
 #include "outputs.h"
 
+#include "engine/format.h"
 #include "engine/safetensors.h"
 #include "system.h"
 
@@ -31,9 +32,9 @@ static bool ends_with(const char *string, const char *suffix) {
 static bool is_engine(const char *path) {
     source from = {0};
     safetensors file = {0};
-    bool marked = source_open(path, &from) == RUSH_OK &&
-                  safetensors_open(&from, &file) == RUSH_OK &&
-                  safetensors_metadata(&file, "rushlight.format");
+    if (source_open(path, &from) == RUSH_OK)
+        (void)safetensors_open(&from, &file);
+    bool marked = json_member(json_member(file.root, METADATA_KEY), KEY_FORMAT);
     safetensors_close(&file);
     source_close(&from);
     return marked;

@@ -350,7 +350,7 @@ def test_an_engine_that_needs_pytorch_is_described_but_not_run(shell):
 
 @pytest.mark.parametrize("target", ["tagger.rush", "other.rush", "./in.safetensors", "link"])
 def test_outputs_never_replace_an_engine_or_an_input(shell, target):
-    Path("other.rush").write_bytes(Path("tagger.rush").read_bytes())
+    Path("other.rush").write_bytes(Path("tagger.rush").read_bytes()[:-1])
     Path("link").symlink_to("in.safetensors")
     before = Path(target).read_bytes()
     line = f"run tagger.rush --input in.safetensors --output {target}"
