@@ -65,7 +65,7 @@ static status read_output(const json *item, int index, const graph *g, signature
     const json *writes = json_member(item, "writes");
     int64_t input = -1;
     if (!name)
-        return wrong("output", index, "lacks a name");
+        return wrong("output", index, "lacks a name, or has a zero byte in it");
     if (writes && writes->kind != JSON_NULL) {
         if (!json_natural(writes, &input) || input >= g->input_count ||
             s->inputs[input].role == ROLE_SEED)
@@ -74,6 +74,8 @@ static status read_output(const json *item, int index, const graph *g, signature
             return wrong("output", index, "writes an input that another writes");
         if (!may_replace(g->outputs[index]->type, g->inputs[input]->type))
             return wrong("output", index, "writes an input of another dtype or shape");
+        if (s->inputs[input].role == ROLE_ARGUMENT && strcmp(name, s->inputs[input].name) != 0)
+            return wrong("output", index, "writes an argument of another name");
         s->inputs[input].writer = index;
     }
     s->outputs[index] = (signature_output){.name = name, .writes = (int)input};
@@ -95,12 +97,55 @@ static status visit_hosts(const graph *g, host_visitor visit, void *context) {
     return RUSH_OK;
 }
 
+static bool axes_fit(const signature_host *host, value n) {
+    const axis_orders *operands = &host->operand_axes;
+    const axis_orders *results = &host->result_axes;
+    bool fit = (!operands->items || operands->count == (size_t)n->is.operand_count) &&
+               (!results->items || results->count == (size_t)n->result_count);
+    for (size_t i = 0; fit && i < operands->count; i++)
+        fit = operands->items[i].rank <= n->is.operands[i]->type.rank;
+    for (size_t i = 0; fit && i < results->count; i++)
+        fit = results->items[i].rank <= n->results[i].rank;
+    return fit;
+}
+
 static status mark_used(void *context, value host) {
     signature *s = context;
     int64_t id = host->is.attrs[0];
     if (id < 0 || id >= s->host_count)
         return fail(RUSH_BAD_FILE, "it lacks host %" PRId64 ", which the graph calls", id);
     s->hosts[id].is_used = true;
+    return axes_fit(&s->hosts[id], host)
+               ? RUSH_OK
+               : wrong("host", (int)id, "has axes that do not fit its node");
+}
+
+static bool read_order(const json *list, axis_order *order) {
+    if (list->kind != JSON_ARRAY || list->count > RANK_MAX)
+        return false;
+    bool is_taken[RANK_MAX] = {false};
+    for (const json *item = list->first; item; item = item->next) {
+        int64_t axis = 0;
+        if (!json_natural(item, &axis) || axis >= (int64_t)list->count || is_taken[axis])
+            return false;
+        is_taken[axis] = true;
+        order->axes[order->rank++] = (uint8_t)axis;
+    }
+    return true;
+}
+
+static status read_orders(const json *list, int id, arena *memory, axis_orders *orders) {
+    if (!list)
+        return RUSH_OK;
+    if (list->kind != JSON_ARRAY)
+        return wrong("host", id, "has axes that are no list");
+    orders->items = arena_new(memory, list->count, sizeof *orders->items);
+    if (!orders->items)
+        return RUSH_NO_MEMORY;
+    for (const json *item = list->first; item; item = item->next) {
+        if (!read_order(item, &orders->items[orders->count++]))
+            return wrong("host", id, "has axes that are no permutation");
+    }
     return RUSH_OK;
 }
 
@@ -120,7 +165,11 @@ static status read_hosts(const json *list, arena *memory, signature *s) {
         if (!details)
             return RUSH_NO_MEMORY;
         memcpy(details, item->source, item->source_length);
-        s->hosts[s->host_count++] = (signature_host){.name = name, .details = details};
+        int id = s->host_count++;
+        signature_host *host = &s->hosts[id];
+        *host = (signature_host){.name = name, .details = details};
+        TRY(read_orders(json_member(item, "operand_axes"), id, memory, &host->operand_axes));
+        TRY(read_orders(json_member(item, "result_axes"), id, memory, &host->result_axes));
     }
     return RUSH_OK;
 }
@@ -136,6 +185,16 @@ static status check_distinct(const signature *s, int input_count, input_role rol
     }
     status code = check_names(names, count, role == ROLE_STATE ? "states" : "inputs");
     return code == RUSH_OK ? code : RUSH_BAD_FILE;
+}
+
+static status check_results_distinct(const signature *s, arena *memory) {
+    const char **names = arena_new(memory, (size_t)s->result_count, sizeof *names);
+    if (!names)
+        return RUSH_NO_MEMORY;
+    for (int i = 0; i < s->result_count; i++)
+        names[i] = s->outputs[s->results[i]].name;
+    return check_names(names, (size_t)s->result_count, "outputs") == RUSH_OK ? RUSH_OK
+                                                                             : RUSH_BAD_FILE;
 }
 
 static status read_signature(const char *json_text, const graph *g, arena *memory, signature *s) {
@@ -156,6 +215,7 @@ static status read_signature(const char *json_text, const graph *g, arena *memor
     TRY(find_list(root, "outputs", g->output_count, &item));
     for (int i = 0; item; item = item->next, i++)
         TRY(read_output(item, i, g, s));
+    TRY(check_results_distinct(s, memory));
     TRY(read_hosts(json_member(root, "hosts"), memory, s));
     return visit_hosts(g, mark_used, s);
 }

@@ -162,6 +162,14 @@ def test_a_written_argument_is_an_output(shell):
     torch.testing.assert_close(load_file("out"), {"output": (x + 1) * 2, "x": x + 1})
 
 
+def test_a_written_argument_keeps_its_name_from_a_result(shell):
+    x = torch.rand(3)
+    save_engine(lambda x: {"x": x.add_(1) * 2}, x, "write.rush")
+    np.save("x.npy", x)
+    shell("run write.rush --input x.npy --output out")
+    torch.testing.assert_close(load_file("out"), {"x_2": (x + 1) * 2, "x": x + 1})
+
+
 def test_the_seed_decides_the_random_draws(shell):
     save_engine(lambda x: x + torch.rand_like(x), torch.zeros(3, 7), "noise.rush")
     draws = [shell.text(f"run noise.rush --input scale.npy --seed {seed}") for seed in (1, 2, 1)]
@@ -342,7 +350,7 @@ def test_an_engine_that_needs_pytorch_is_described_but_not_run(shell):
 
 @pytest.mark.parametrize("target", ["tagger.rush", "other.rush", "./in.safetensors", "link"])
 def test_outputs_never_replace_an_engine_or_an_input(shell, target):
-    Path("other.rush").write_bytes(Path("tagger.rush").read_bytes())
+    Path("other.rush").write_bytes(Path("tagger.rush").read_bytes()[:-1])
     Path("link").symlink_to("in.safetensors")
     before = Path(target).read_bytes()
     line = f"run tagger.rush --input in.safetensors --output {target}"
