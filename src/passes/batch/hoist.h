@@ -14,7 +14,7 @@ typedef struct hoisting {
     bool is_counted;    /* each example makes as many trips as its limit */
     /* A bool scalar that says whether the body runs at all; NULL if it must. */
     value runs;
-    bool all_run; /* if not, the batch may be one that makes no trip */
+    bool all_run; /* the examples that make no trip have been set aside */
 
     /* The results, by node of the body. */
     bool *inside;    /* the loop must compute it */

@@ -19,7 +19,7 @@ static value read_examples(const reader *r, int result) {
 static value sum_over_visits(const reader *r, value amounts) {
     graph *g = r->graph;
     value zeros = emit_zeros(g, (type){RUSH_I64, 1, &r->l->b->count});
-    value each = emit_expand(g, amounts, 1, r->visitors->type.shape);
+    value each = emit_expand(g, amounts, 1, (dim[]){size_along(g, r->visitors, 0)});
     return emit_scatter(g, zeros, r->visitors, each, 0, SCATTER_ADD);
 }
 
