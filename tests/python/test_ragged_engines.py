@@ -245,8 +245,8 @@ def test_a_trace_maps_plain_tensors_as_in_dims_says():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (rushlight.batch(lambda x: torch.from_numpy(x.numpy())), "loop over the examples.*numpy"),
-        (lambda xs: rushlight.batch(lambda x, n: x / n)(xs, len(xs)), "varying number.*tensor"),
+        (rushlight.batch(lambda x: torch.from_numpy(x.numpy())), "loop over its examples.*numpy"),
+        (lambda xs: rushlight.batch(lambda x, n: x / n)(xs, len(xs)), "needs xs_examples == 2"),
         (lambda xs: [x.sum() for x in xs], "holds for its size"),
     ],
 )

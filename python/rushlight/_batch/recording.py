@@ -226,8 +226,6 @@ class _Attempt:
         key, checks = id(source.value), self._checks
         if self._enclosing and type(source.value) in (Wrapper, *SYMBOLIC_TYPES):
             return self._borrow(source, self._enclosing)
-        if type(source.value) in SYMBOLIC_TYPES:
-            raise Refusal(f"{source.path} is a varying number of the trace; pass it as a tensor")
         if key not in self._examples or not source.is_argument:
             return None
         if key in self._batched:

@@ -142,21 +142,21 @@ def decided_by(answer: Callable[[Size, bool], bool]) -> Iterator[None]:
 
     It is also told whether the caller relies on the true answer.
     """
-    outer, _arbiter.answer = _arbiter.answer, answer
+    _arbiter.answer = answer
     try:
         yield
     finally:
-        _arbiter.answer = outer
+        _arbiter.answer = None
 
 
 @contextlib.contextmanager
 def presumed_by(presume: Callable[[Size, bool], bool]) -> Iterator[None]:
     """Have a function give the answers of `may_presume` in this thread."""
-    outer, _arbiter.presume = _arbiter.presume, presume
+    _arbiter.presume = presume
     try:
         yield
     finally:
-        _arbiter.presume = outer
+        _arbiter.presume = None
 
 
 @contextlib.contextmanager

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -52,8 +51,6 @@ class Tracer(Recorder):
         self.sites = SiteLog()
         # If not, their sizes are those that each callee was traced with, and callees are not run.
         self.has_real_examples = True
-        # Steps out of the recording so that another can run, if this one allows that.
-        self.outside: Callable[[], AbstractContextManager[None]] | None = None
         self.is_quiet = is_quiet  # the function has printed in an earlier recording
         self.grad_mode = torch.is_grad_enabled()
         self.differentiable = records_gradients()

@@ -81,7 +81,6 @@ class _Attempt:
         self._function, self._examples, self._owner, lessons = subject
         self._tracer = Tracer(lessons, is_quiet=is_quiet)
         self._environment = Environment(self._tracer, stand_ins())
-        self._tracer.outside = self._environment.outside
         self._symbols = Symbols(self._tracer.tape)
         self._inputs: list[Input] = []
         self._values: list[Value] = []
