@@ -383,8 +383,21 @@ def appends_beside_a_test_of_the_length(x):
     kept = [torch.ones(WIDTH)]
     for row in x:
         if len(x) > 1:
-            kept.append(row * x.amax(0))
+            kept += [row * x.amax(0)]
     return torch.stack(kept)
+
+
+@program
+def appends_on_both_paths(x):
+    kept, weight = [x.sum(0)], 1
+    for row in x:
+        if row[0] > 0:
+            kept.extend([row, -row])
+            weight = len(kept)
+        else:
+            kept.append(row * 2)
+            weight = 0.5
+    return torch.cat(kept) * weight
 
 
 def _clipped(row, limit=1.0):

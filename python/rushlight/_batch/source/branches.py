@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rushlight._batch.source.forms import Form, Forms, Unfinished
-from rushlight._batch.source.heap import Place
+from rushlight._batch.source.forms import Form, Forms, Tree, Unfinished
+from rushlight._batch.source.heap import Items, Place
 from rushlight._batch.source.numbers import Condition
 from rushlight._batch.source.session import Session
 from rushlight._batch.source.states import Raised, Site, State, forbid
@@ -32,6 +32,7 @@ class _Branch:
         self._now, self._condition, self._state = now, condition, state
         self._scopes: list[Scope] = []
         self._outcomes: list[_Outcome] = []
+        self._withins: list[Forms] = []
         self._joined: _Outcome | None = None
         self._values: list[list[Value]] = []
 
@@ -71,19 +72,23 @@ class _Branch:
         state, within = self._state, Forms(self._now, scope)
         outcome: _Outcome = {None: within.of(result)}
         for place in state.changed():
-            outcome[place] = state.describe(within, place, place.get())
+            outcome[place] = left = state.describe(within, place, place.get())
+            if isinstance(place, Items) and isinstance(left, Tree):
+                added = left.children[len(place.before) :]
+                if added:
+                    within.prepare(added)
         self._outcomes.append(outcome)
+        self._withins.append(within)
         if self._joined is not None:  # for the second time, with objects of its own
-            self._values.append(self._fitted(scope, outcome))
+            self._values.append(self._fitted(within, outcome))
 
     def _left_in(self, outcome: _Outcome, place: Place | None) -> Form:
         if place is not None and place not in outcome:
             outcome[place] = self._state.describe(Forms(self._now), place, place.before)
         return outcome[place]
 
-    def _fitted(self, scope: Scope, outcome: _Outcome) -> list[Value]:
+    def _fitted(self, within: Forms, outcome: _Outcome) -> list[Value]:
         assert self._joined is not None
-        within = Forms(self._now, scope)
         return [
             value
             for place, form in self._joined.items()
@@ -102,7 +107,7 @@ class _Branch:
     def _fit(self) -> bool:
         self._joined = self._join()
         try:
-            self._values = list(map(self._fitted, self._scopes, self._outcomes))
+            self._values = list(map(self._fitted, self._withins, self._outcomes))
         except Unfinished:
             return False
         return True
@@ -110,7 +115,7 @@ class _Branch:
     def _discard(self) -> None:
         for scope in reversed(self._scopes):
             scope.discard()
-        self._scopes, self._outcomes = [], []
+        self._scopes, self._outcomes, self._withins = [], [], []
 
     def _enclose(self) -> Any:
         assert self._joined is not None

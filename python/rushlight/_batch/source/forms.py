@@ -6,6 +6,7 @@ fits an object's description into that, and `Forms.build` makes an object of the
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
@@ -292,6 +293,7 @@ class Forms:
 
     def __init__(self, now: Session, scope: Scope | None = None) -> None:
         self._now, self._tape, self._scope = now, now.tape, scope
+        self._stacks: dict[tuple[object, ...], Value] = {}
 
     def of(self, item: Any, depth: int = 0) -> Form:
         kind = type(item)
@@ -391,6 +393,22 @@ class Forms:
         return [value for pair in zip(given, forms, strict=True) for value in self.values(*pair)]
 
     def rows(self, given: Sequence[Form], form: Stack) -> Value:
+        if not given:
+            return self._zeros(form.rows)
+        key = (form.rows.dtype, len(form.rows.shape), *given)
+        if key not in self._stacks:
+            self._stacks[key] = self._stack(given, form)
+        return self._stacks[key]
+
+    def prepare(self, added: Sequence[Form]) -> None:
+        """Stack what a branch has appended while it is open, in case that will be wanted."""
+        with contextlib.suppress(MismatchError):
+            both = functools.partial(join, is_in_loop=False)
+            stack: Any = functools.reduce(both, map(_as_stack, added))
+            if all(size is not None for size in stack.rows.shape[1:]):
+                self.rows(added, stack)
+
+    def _stack(self, given: Sequence[Form], form: Stack) -> Value:
         parts = []
         for each in given:
             if isinstance(each, Stack):
@@ -400,9 +418,7 @@ class Forms:
             else:
                 row = replace(form.rows, shape=form.rows.shape[1:])
                 parts.append(self._open(self._fitted(each, row)).unsqueeze(0))
-        if len(parts) > 1:
-            return concat(list(map(self._open, parts)), 0)
-        return parts[0] if parts else self._zeros(form.rows)
+        return concat(list(map(self._open, parts)), 0) if len(parts) > 1 else parts[0]
 
     def _open(self, value: Value) -> Value:
         if self._scope is not None and self._scope.hides(value):
