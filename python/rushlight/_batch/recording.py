@@ -296,7 +296,7 @@ class _Attempt:
             raise Refusal("it leaves the grad mode changed")
         tape.set_origin("")
         tracer.inputs.check_unchanged()
-        results = ExampleResults(tracer, {})
+        results = ExampleResults(tracer, {}, set())
         structure = results.describe(result)
         effect = first_effect(tracer)
         batched = [met for _, met in self._batched.values()]
