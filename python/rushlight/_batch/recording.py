@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import re
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -39,7 +38,6 @@ from rushlight._trace.objects import unique
 from rushlight._trace.presuming import Presuming
 from rushlight._trace.stand_ins import stand_ins
 from rushlight._trace.tracing import first_barrier, until_settled
-from rushlight._trace.unpinning import Unpinning
 
 _LEAK = "it keeps a tensor where the recording cannot see it"
 
@@ -208,18 +206,8 @@ class _Attempt:
         reach.visit(checks.constant("the function", subject.function))
         if len(self._batched) < len(self._examples):
             raise Refusal("a batched argument lies in an object that is shared as well")
-        finding = self._finder.watching(tracer) if self._finder else contextlib.nullcontext()
-        try:
-            tracer.origins.outermost = sys._getframe()
-            with finding, Unpinning(tracer), self._environment.inside():
-                return function(*args, **kwargs)
-        except Exception:
-            if not (tracer.refusal or tracer.restart):
-                raise
-            return None  # the function turned a signal into an error of its own
-        finally:
-            tracer.origins.outermost = None
-            reach.disown_unnamed_changes(tracer.watcher.stored)
+        with self._finder.watching(tracer) if self._finder else contextlib.nullcontext():
+            return tracer.follow(function, args, kwargs)
 
     def _divert(self, source: Source) -> Any:
         """The stand-in for a batched argument, whose sizes its entry guards."""

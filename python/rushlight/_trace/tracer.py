@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import gc
+import sys
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -29,6 +30,7 @@ from rushlight._capture.wrapper import Wrapper
 from rushlight._split.log import SiteLog
 from rushlight._trace.hooks import TracedHooks
 from rushlight._trace.numbers import read_number
+from rushlight._trace.unpinning import Unpinning
 
 
 def _no_part(_leg: int) -> NoReturn:
@@ -68,6 +70,22 @@ class Tracer(Recorder):
 
     def leave_out_print(self) -> None:
         self.warn(f"a side effect is left out of the trace: print, in {self.origins.current()}")
+
+    def follow(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Record a call. `check_signals` tells whether its result counts."""
+        try:
+            self.origins.outermost = sys._getframe()
+            with Unpinning(self), self.environment.inside():
+                return function(*args, **kwargs)
+        except Exception:
+            if not (self.refusal or self.restart):
+                raise
+            return None  # the function turned a signal into an error of its own
+        finally:
+            self.origins.outermost = None
+            self.reach.disown_unnamed_changes(self.watcher.stored)
 
     def release(self) -> bool:
         """End the recording, and leave all as it was. True if something has kept a stand-in."""

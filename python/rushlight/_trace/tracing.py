@@ -6,7 +6,6 @@ import contextlib
 import gc
 import itertools
 import re
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -33,7 +32,6 @@ from rushlight._trace.results import Results
 from rushlight._trace.shapes import Symbols
 from rushlight._trace.stand_ins import stand_ins
 from rushlight._trace.tracer import Tracer
-from rushlight._trace.unpinning import Unpinning
 
 Made = TypeVar("Made")
 
@@ -117,17 +115,7 @@ class _Attempt:
             reach.visit(checks.constant("self", self._owner))
         reach.visit(checks.constant("the function", self._function))
         args, kwargs = examples.call(named)
-        try:
-            tracer.origins.outermost = sys._getframe()
-            with Unpinning(tracer), self._environment.inside():
-                return self._function(*args, **kwargs)
-        except Exception:
-            if not (tracer.refusal or tracer.restart):
-                raise
-            return None  # the function turned a signal into an error of its own
-        finally:
-            tracer.origins.outermost = None
-            reach.disown_unnamed_changes(tracer.watcher.stored)
+        return tracer.follow(self._function, args, kwargs)
 
     def _stand_in(self, leaf: Leaf) -> Any:
         tracer, tape, example = self._tracer, self._tracer.tape, leaf.value
