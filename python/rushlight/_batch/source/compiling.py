@@ -69,7 +69,7 @@ def _bare(node: ast.FunctionDef | ast.Lambda) -> ast.FunctionDef:
     for part in ast.walk(arguments):
         if isinstance(part, ast.arg):
             part.annotation = None
-    body = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
+    body: list[ast.stmt] = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
     bare: ast.FunctionDef = placed(ast.FunctionDef(_INNER, arguments, body, [], None), node)
     return bare
 

@@ -403,7 +403,7 @@ class Forms:
     def prepare(self, added: Sequence[Form]) -> None:
         """Stack what a branch has appended while it is open, in case that will be wanted."""
         with contextlib.suppress(MismatchError):
-            both = functools.partial(join, is_in_loop=False)
+            both: Any = functools.partial(join, is_in_loop=False)
             stack: Any = functools.reduce(both, map(_as_stack, added))
             if all(size is not None for size in stack.rows.shape[1:]):
                 self.rows(added, stack)

@@ -145,7 +145,7 @@ class Rows(Varying, list[Any]):
     def copy(self) -> Rows:
         return Rows(list(self.items), is_views=self._is_views)
 
-    def __iadd__(self, items: Any) -> Rows:  # type: ignore[misc]
+    def __iadd__(self, items: Any) -> Rows:
         self.extend(items)
         return self
 

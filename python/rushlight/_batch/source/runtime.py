@@ -163,7 +163,8 @@ def _go_through(items: Any, iterate: Part, site: Site, parts: Sequence[Any]) -> 
     if session.current() and sequences.varying(items) is not None:
         _count_through(sequences.counted(items), 0, True, iterate, site, parts)
         return
-    iterator, go, done = iter(items), True, 0
+    iterator, done = iter(items), 0
+    go: Condition | bool = True
     for item in iterator:
         go, done = _truth(iterate(item)), done + 1
         if go is not True:
