@@ -137,6 +137,6 @@ def check_program(seed):
 
 
 @pytest.mark.usefixtures("native_training")
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(7), 2078])
 def test_random_programs_give_the_loop_s_values_and_gradients(seed):
     check_program(seed)

@@ -6,6 +6,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
@@ -165,7 +166,10 @@ class Tape(Graph):
             wanted = dict.fromkeys(value.id for value in (*values, *live, *loops))
             missing = tuple(key for key in wanted if key not in known)
             program, symbols = self.native.compile(tuple(known), missing, False), self.hints()
-            threads, host = torch.get_num_threads(), functools.partial(call_host, self.hosts)
+            threads, host = (
+                torch.get_num_threads(),
+                functools.partial(call_host, self._hosts_to_run()),
+            )
             results = program.run(list(known.values()), symbols, threads, host, None)
             if not isinstance(results, list):
                 raise Error(_native.last_error())
@@ -176,6 +180,10 @@ class Tape(Graph):
                 self._hints.update((index, found[index]) for index in self.bound)
                 self._unmeasured = [value for value in self._unmeasured if value not in loops]
         return [known[value.id] for value in values]
+
+    def _hosts_to_run(self) -> list[Host]:
+        """A closed recording is part of no call, so what it runs is not counted."""
+        return [replace(host, reason="") for host in self.hosts] if self.is_closed else self.hosts
 
     def _is_reached(self, value: Value) -> bool:
         return all(scope.is_taken or value.id < scope.first for scope in self.scopes)
