@@ -24,6 +24,7 @@ static const char operands[] = "symbol n min 1 hint 8\n"
                                "%yes = input bool[]\n"
                                "%image = input f32[n, 6, h, 9]\n"
                                "%filter = input f32[6, 3, 3, 2]\n"
+                               "%heads = input f32[z, 2, 4]\n"
                                "%keys = input f32[n, 2, 6, 9]\n"
                                "%values = input f32[n, 2, 6, 5]\n";
 
@@ -92,6 +93,14 @@ static const char *const accepted[] = {
     "attention_grad(%values, %keys, %keys, %values, %row; 0, 1, 0.5) : f32[348*n]",
     "argsort(%x; 2, 1) : i64[n, 2]",
     "nms(%w; 0.5) : bool[6]",
+    "segment_ids(%bounds; z) : i64[z]",
+    "segment_reduce(%some, %bounds; max) : f32[n - 1, 6]",
+    "segment_scan(%some, %bounds; mul, 1) : f32[z, 6]",
+    "segment_argsort(%some, %bounds; 0) : i64[z, 6]",
+    "segment_matmul(%keys, %values, %bounds, %bounds, %bounds; z, 1, 0) : f32[z, 2, 9, 5]",
+    "segment_attention(%heads, %heads, %heads, %bounds, %bounds; 1, h, 0.5) : f32[z, 2, 4]",
+    ("segment_attention_grad(%heads, %heads, %heads, %heads, %bounds, %bounds; 0, h, 1, 0.5) "
+     ": f32[2*h + 24*z]"),
     "uniform(%count; 0, f32, n, 2) : f32[n, 2]",
     "normal(%count; 1, f64) : f64[]",
     "guard(%mask; 3) at \"a \\\"quoted\\\" line\\x0a\"",
@@ -232,6 +241,10 @@ static const struct {
     {"attention_grad(%keys, %keys, %keys, %values; 0, 0, 1)",
      "the gradient must be f32[n=8, 2, 6, 5]"},
     {"argsort(%x; 7, 0)", "k is 7"},
+    {"segment_reduce(%x, %bounds; set)", "the mode"},
+    {"segment_reduce(%mask, %bounds; add)", "not defined for bool"},
+    {"segment_scan(%x, %row; add, 0)", "offsets"},
+    {"segment_matmul(%keys, %values, %bounds, %bounds, %bounds; z, 0, 0)", "inner sizes differ"},
     {"nms(%x; 0.5)", "a box has 4 coordinates, not 6"},
     {"nms(%w, %index; 0.5)", "the groups must be i64[6]"},
     {"uniform(%count; 0, f16)", "only f32 and f64"},
