@@ -181,3 +181,13 @@ def test_two_tests_that_matter_only_together_are_not_both_dropped():
     check_call(traced, f, torch.randn(2, 3))
     with pytest.raises(rushlight.Error):
         traced(torch.randn(7, 3))
+
+
+def test_a_size_in_a_text_is_fixed_only_if_the_text_matters():
+    def checked(x):
+        torch._assert(x.dim() == 2, f"expected a matrix, not {x.shape}")
+        return x * 2
+
+    check_call(over_rows(checked), checked, torch.randn(7, 3))
+    with pytest.raises(rushlight.Error, match="cannot be the Dim 'rows'"):
+        over_rows(lambda x: x * len(str(list(x.shape))))

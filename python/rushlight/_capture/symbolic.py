@@ -240,11 +240,12 @@ class Node:
     def shown(self) -> Any:
         """The value to put in a text, which is mostly a message that is never used.
 
-        A trace finds that out by answering the test falsely, and then another value is shown.
+        A trace finds that out by answering the test falsely, and then a value is shown that
+        differs in length, magnitude and last digit.
         """
         if self.pytype is int and isinstance(self.number, Size):
             now = sizes.hint(self.number)
-            return now if self.number == now else now + 1
+            return now if self.number == now else now * 10**6 + 10**12 + (now + 1) % 10
         return self.pin()
 
     def _graph_repr(self) -> str:
