@@ -334,3 +334,40 @@ def test_hugging_face_outputs_keep_their_class():
         assert result.pooler_output is result["pooler_output"]
         assert type(result) is type(loop(model, ids)[0])
     assert count("compiles") == 1
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda x: range(len(x)),
+        lambda x: range(1, len(x), 2),
+        lambda x: range(len(x) - 1, -1, -1),
+        lambda x: reversed(range(len(x))),
+    ],
+)
+def test_a_slice_of_one_row_at_the_counter_gives_states_that_can_be_collected(steps):
+    w = torch.randn(4, 4, requires_grad=True)
+
+    def states(x):
+        h, written = x.new_zeros(1, 4), torch.zeros_like(x)
+        collected = [h]
+        for t in steps(x):
+            h = (x[t : t + 1].mm(w) + h).tanh()
+            written[t : t + 1] = h
+            collected.append(h)
+        return torch.cat(collected), written
+
+    batched = rushlight.batch(states, fullgraph=True)
+    for lengths in ([3, 3], [5, 1, 0, 2]):
+        check_gradients(batched, states, (ragged(lengths, 4, requires_grad=True),), [w])
+
+
+def test_a_slice_at_the_counter_is_empty_past_either_end():
+    def sums(x, y):
+        total = x.new_zeros(4)
+        for t, _ in enumerate(x):
+            for part in (x[t - 1 : t], x[t : t + 1], x[t + 1 : t + 2], y[t : t + 1]):
+                total = 0.5 * total + part.sum(0) + len(part)
+        return total + x[:1].sum(0)
+
+    check_batched(sums, (ragged([5, 1, 0, 2], 4), ragged([3, 0, 2, 4], 4)))

@@ -155,6 +155,18 @@ def slice_of(
     require(x.rank and step > 0)
     axis = axis_of(dim, x.rank)
     size = x.shape[axis]
+    counts = x.tape.counts
+    if (
+        counts
+        and isinstance(start, Size)
+        and isinstance(end, Size)
+        and known_equal(end - start, 1)
+        and known_equal(step, 1)
+        and counts.is_index(start, size)
+    ):
+        # As in `x[t : t + 1]`, whose length would otherwise be a size that only a run knows.
+        shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        return x.take(axis, start).restride(shape, x.strides)
     first = 0 if start is None else sizes.larger(_from_start(start, size), 0)
     last = size if end is None else sizes.smaller(_from_start(end, size), size)
     length = ceil_div(sizes.larger(last - first, 0), int(step))

@@ -7,13 +7,14 @@ computed from the value behind the symbol, and a binding that nothing else reads
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from rushlight._ir.sizes import LOWEST_NUMBER, Int, Size, SizeOp, to_dim
+from rushlight._ir.sizes import LOWEST_NUMBER, Int, Size, SizeOp, known_less, to_dim
 from rushlight._ir.values import Value
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ class Counts:
         self.largest_bound = 0  # among the numbers that sizes have been compared with
         self._known: dict[int, _Known] = {}  # by dim
         self._bindings: dict[str, int] = {}  # the id of the node that binds each symbol
+        self._margins: list[Int] = []  # none is negative in the iterations now being recorded
 
     def note_binding(self, size: Size, count: Value, binding: Value) -> None:
         self._bindings[self._tape.native.size_to_text(size.dim)] = binding.id
@@ -75,6 +77,25 @@ class Counts:
         native = self._tape.native
         if not symbols_in(native.size_to_text(result.dim)).isdisjoint(self._bindings):
             self._known[result.dim] = _Known(_Formula(op, left, right), native.node_count())
+
+    @contextlib.contextmanager
+    def iteration(self) -> Iterator[None]:
+        """What is assumed in it holds until it ends."""
+        outer = len(self._margins)
+        try:
+            yield
+        finally:
+            del self._margins[outer:]
+
+    def assume_between(self, least: Int, count: Int, most: Int) -> None:
+        self._margins += count - least, most - count
+
+    def is_index(self, count: Int, size: Int) -> bool:
+        """Whether the loops' ranges keep it from 0 to below that size, which needs no guard."""
+        return bool(self._margins) and all(
+            any(known_less(-1, room - margin) for margin in (0, *self._margins))
+            for room in (count, size - 1 - count)
+        )
 
     def has(self, size: Int) -> bool:
         return to_dim(size) in self._known

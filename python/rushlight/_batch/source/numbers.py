@@ -72,6 +72,14 @@ def int_of(now: Session, value: Value, *, is_signed: bool, example: int | None =
     return to_torch(size)
 
 
+def between(now: Session, least: Any, count: Any, most: Any) -> Any:
+    """Give back a loop's counter, which is within these bounds for the rest of the iteration."""
+    assert now.tape.counts is not None
+    bounds: list[Any] = [node_of(each).number for each in (least, count, most)]
+    now.aside(now.tape.counts.assume_between, *bounds)
+    return count
+
+
 def float_of(now: Session, value: Value) -> torch.SymFloat:
     return torch.SymFloat(Node(Measured(now.recorder, value, 1.0), float))
 

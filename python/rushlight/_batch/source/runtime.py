@@ -204,16 +204,20 @@ def _as_long_loop(items: Any, done: int) -> Varying | None:
 def _count_through(
     items: Varying, done: int, go: Condition | bool, iterate: Part, site: Site, parts: Any
 ) -> None:
-    length = items.length()
+    now, length = session.required(), items.length()
     count: Any = None if length is None else numbers.node_of(length - done).number
 
     def step(index: Any) -> Any:
-        return iterate(items.at(index + done))
+        assert now.tape.counts is not None
+        with now.tape.counts.iteration():
+            if length is not None:
+                numbers.between(now, 0, index + done, length - 1)
+            return iterate(items.at(index + done))
 
     loop = loops.Loop(
         step, go, count, site, parts, _truth, can_unroll=isinstance(count, int) and done > 0
     )
-    loops.record(session.required(), loop)
+    loops.record(now, loop)
 
 
 def collect(items: Any, piece: Part) -> Any:

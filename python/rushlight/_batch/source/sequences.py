@@ -10,7 +10,7 @@ import torch
 from rushlight._batch.source import session
 from rushlight._batch.source.lists import Counted, Rows, Varying
 from rushlight._batch.source.markers import Block
-from rushlight._batch.source.numbers import is_symbolic
+from rushlight._batch.source.numbers import between, is_symbolic
 
 
 def varying(items: Any) -> Varying | None:
@@ -50,7 +50,12 @@ def _range(*bounds: Any) -> Any:
         raise ValueError("range() arg 3 must not be zero")
     span, stride = (stop - start, step) if step > 0 else (start - stop, -step)
     count = torch.sym_max((span + stride - 1) // stride, 0)
-    return Counted(count, lambda index: start + index * step, is_iterator=False)
+    least, most = (start, stop - 1) if step > 0 else (stop + 1, start)
+
+    def at(index: Any) -> Any:
+        return between(session.required(), least, start + index * step, most)
+
+    return Counted(count, at, is_iterator=False)
 
 
 def _is_count(bound: Any) -> bool:
