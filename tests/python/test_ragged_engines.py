@@ -324,3 +324,23 @@ def test_the_executables_benchmark_makes_up_valid_offsets(shell):
     assert first_sizes("batched.rush --size examples=5") == [15, 6, 4]
     assert first_sizes("batched.rush --size examples=5 --size n0=8") == [40, 6, 4]
     assert first_sizes("blur.rush --size examples=2") == [50, 3, 3]
+
+
+class Features(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.MaxPool2d(2))
+
+    @rushlight.batch
+    def forward(self, image):
+        return self.layers(image)
+
+
+@pytest.mark.parametrize("choose", [lambda m: m, lambda m: rushlight.batch(m.layers)])
+def test_a_trace_of_images_that_happen_to_be_alike_takes_other_sizes(choose):
+    model = Features().eval()
+    traced = rushlight.trace(choose(model), BatchTensor(list(torch.randn(2, 3, 6, 6))))
+    engine = reloaded(rushlight.lower(traced, fullgraph=True))
+    for sizes in ([(4, 8), (7, 5)], [(6, 6), (6, 6)]):
+        images = [torch.randn(3, *size) for size in sizes]
+        assert_holds(engine(BatchTensor(images)), list(map(model.layers, images)))

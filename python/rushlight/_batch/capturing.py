@@ -103,14 +103,14 @@ def static_sizes(batch: BatchTensor) -> list[int | None]:
     return [None if is_ragged else next(sizes) for is_ragged in batch.dims]
 
 
-def _is_open(batch: BatchTensor) -> bool:
+def is_open(batch: BatchTensor) -> bool:
     """Whether its examples may agree in every size by chance."""
     return batch._inferred and bool(batch.dims) and not any(batch.dims)
 
 
 def _likeliest(batch: BatchTensor) -> set[int]:
     """The first axis, unless it looks like the batch axis that a model wants of one example."""
-    if not _is_open(batch):
+    if not is_open(batch):
         return set()
     sizes = batch._values.shape[1:]
     is_row = len(sizes) == 2 and batch.dtype.is_floating_point

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rushlight._batch.packing import Dims
 from rushlight._batch.tensor import BatchTensor
 from rushlight._capture import kinds
 from rushlight._capture.inputs import obstacle
@@ -92,6 +93,7 @@ class Examples:
         inputs: Any,
         keywords: Mapping[str, Any] | None,
         dynamic_shapes: Any,
+        likely_dims: Callable[..., Mapping[int, Dims]] | None = None,
     ) -> None:
         self.signature = signature = signature_of(function)
         self._args, self._kwargs = as_call(signature, inputs, keywords)
@@ -99,6 +101,7 @@ class Examples:
             raise ArgumentError(f"examples are bound by name, which {list(self._kwargs)} are not")
         self._places = bind(signature, range(len(self._args)), {k: k for k in self._kwargs})
         self._given = bind(signature, self._args, self._kwargs)
+        self._dims = likely_dims(function, self._args, self._kwargs) if likely_dims else {}
         self.leaves: list[Leaf] = []
         self._names: set[str] = set()
         self._open: list[int] = []  # the containers that are being described, by id
@@ -125,7 +128,7 @@ class Examples:
         if isinstance(value, torch.Tensor | TensorSpec):
             return Tensor(self._add(_tensor_leaf(value, path, wanted)))
         if isinstance(value, BatchTensor):
-            batch = _as_declared(value)
+            batch = _as_declared(value, self._dims.get(id(value)))
             leaves = _batch_leaves(batch, path, wanted)
             return Ragged(batch._dims, [Tensor(self._add(leaf)) for leaf in leaves])
         if type(value) is int and (size := shapes.of_size(wanted, value, f"'{path}'")) is not None:
@@ -187,10 +190,10 @@ def _tensor_leaf(value: torch.Tensor | TensorSpec, path: str, wanted: Any) -> Le
     return Leaf(path, private, shapes.of_tensor(wanted, value.shape, path))
 
 
-def _as_declared(batch: BatchTensor) -> BatchTensor:
-    """Examples that merely happen to be alike may differ along their first axis in later calls."""
+def _as_declared(batch: BatchTensor, likely: Dims | None) -> BatchTensor:
+    """Examples that merely happen to be alike may differ later: by default, on the first axis."""
     if batch._inferred and batch._dims and not any(batch._dims):
-        return batch._with_dims((True, *batch._dims[1:]))
+        return batch._with_dims(likely or (True, *batch._dims[1:]))
     return batch
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from rushlight._batch.declaring import likely_dims
 from rushlight._capture import modes
 from rushlight._capture.environment import lock
 from rushlight._capture.lessons import Lessons
@@ -46,7 +47,7 @@ def trace(
     """
     function = _original(model)
     owner = getattr(function, "__self__", function)
-    examples = Examples(function, example_inputs, example_kwarg_inputs, dynamic_shapes)
+    examples = Examples(function, example_inputs, example_kwarg_inputs, dynamic_shapes, likely_dims)
     return trace_examples(function, examples, owner if isinstance(owner, Module) else None)
 
 
