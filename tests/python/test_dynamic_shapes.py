@@ -172,6 +172,7 @@ def test_a_test_that_chooses_between_tensors_of_one_name_is_kept():
         traced(torch.randn(5, 3))
 
 
+@pytest.mark.filterwarnings("ignore:the trace does not cover")
 def test_two_tests_that_matter_only_together_are_not_both_dropped():
     def f(x):
         is_large, is_odd = x.size(0) > 5, x.size(0) % 2 == 1
