@@ -371,3 +371,18 @@ def test_a_slice_at_the_counter_is_empty_past_either_end():
         return total + x[:1].sum(0)
 
     check_batched(sums, (ragged([5, 1, 0, 2], 4), ragged([3, 0, 2, 4], 4)))
+
+
+def test_a_slice_has_one_row_in_a_first_iteration_and_in_an_inner_loop():
+    gru = nn.GRU(4, 4)
+
+    def states(x):
+        h, collected = None, [x.sum(0, keepdim=True)]
+        for t in range(len(x)):
+            y, h = gru(x[t : t + 1], h)
+            collected.append(y)
+        for t in range(len(x)):
+            collected += [x[j : j + 1] * x[t : t + 1] for j in range(t)]
+        return torch.cat(collected)
+
+    check_batched(states, ragged([5, 1, 0, 2], 4))

@@ -158,8 +158,9 @@ def slice_of(
     counts = x.tape.counts
     if (
         counts
-        and isinstance(start, Size)
-        and isinstance(end, Size)
+        and start is not None
+        and end is not None
+        and not is_static((start, size))
         and known_equal(end - start, 1)
         and known_equal(step, 1)
         and counts.is_index(start, size)

@@ -8,6 +8,7 @@ computed from the value behind the symbol, and a binding that nothing else reads
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -92,8 +93,10 @@ class Counts:
 
     def is_index(self, count: Int, size: Int) -> bool:
         """Whether the loops' ranges keep it from 0 to below that size, which needs no guard."""
-        return bool(self._margins) and all(
-            any(known_less(-1, room - margin) for margin in (0, *self._margins))
+        # Two at a time, since an inner loop's range may end at an outer one's counter.
+        pairs = list(itertools.combinations((0, *self._margins), 2))
+        return bool(pairs) and all(
+            known_less(-1, room) or any(known_less(-1, room - a - b) for a, b in pairs)
             for room in (count, size - 1 - count)
         )
 
