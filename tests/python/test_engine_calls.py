@@ -249,9 +249,16 @@ def test_compiled_code_calls_it_natively_and_once(make):
 def test_dynamo_steps_around_it():
     model = mlp()
     engine = rushlight.lower(rushlight.trace(model, torch.randn(2, 4)))
-    outer = torch.compile(lambda x: engine(x.sin()).cos(), backend="eager")
+    graphs = []
+
+    def backend(module, _examples):
+        graphs.append([node.target for node in module.graph.nodes if node.op.startswith("call")])
+        return module
+
+    outer = torch.compile(lambda x: engine(x.sin()).cos(), backend=backend)
     for _ in range(2):
         check_one_run(outer, lambda x: model(x.sin()).cos(), torch.randn(2, 4))
+    assert graphs == [["sin"], ["cos"]]
 
 
 def test_modes_do_not_disturb_a_run():

@@ -47,6 +47,8 @@ class Runner(Caller):
         return SEED.operator()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # which must not follow a native run
+            return torch.compiler.disable(self.call)(args, kwargs)
         if recorder := active_recorder():
             return self._record(recorder, args, kwargs)
         arguments = self.executable.blueprint.convention.flatten(args, kwargs)
