@@ -1,0 +1,25 @@
+"""The public names that are imported at their first use, so that `compile` does not wait."""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "batch": "_batch.function",
+    "explain": "_explain",
+    "load": "_engine.files",
+    "lower": "_engine.lowering",
+    "split": "_split.module",
+    "to_batch": "_batch.blueprints",
+    "trace": "_trace.trace",
+}
+
+
+def defer(package: dict[str, Any]) -> None:
+    def find(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'rushlight' has no attribute {name!r}")
+        package[name] = getattr(importlib.import_module(f"rushlight.{_HOMES[name]}"), name)
+        return package[name]
+
+    package["__getattr__"] = find
+    package["__dir__"] = lambda: sorted({*package, *_HOMES})
