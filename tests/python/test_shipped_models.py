@@ -63,9 +63,9 @@ def test_an_encoder_is_right_from_python_and_from_the_executable(name, kind, exe
 
     # Rows are independent, so eager need not compute all of the largest batch.
     batch, rows = padded_batch(example, 32, 512), [0, 31]
-    actual = from_executable(**batch) if name == SST2 else engine(**batch)
     expected = model(**{key: tensor[rows] for key, tensor in batch.items()})
-    assert_close({key: tensor[rows] for key, tensor in actual.items()}, expected)
+    for run in (engine, from_executable):
+        assert_close({key: tensor[rows] for key, tensor in run(**batch).items()}, expected)
 
 
 def test_a_decoder_takes_and_gives_its_cache():
