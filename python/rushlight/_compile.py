@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from rushlight._cache import Cache
-from rushlight._errors import ArgumentError, UnsupportedError
+from rushlight._errors import ArgumentError, UnsupportedError, check_callable
 from rushlight._function import CompiledFunction, Options
 from rushlight._module import compile_module, state_of
 
@@ -93,8 +93,7 @@ def compile(
     def decorate(target: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(target, torch.nn.Module):
             return compile_module(target, options)
-        if not callable(target) or isinstance(target, type):
-            raise ArgumentError(f"compile takes a module, a method or a function, not {target!r}")
+        check_callable("compile", target)
         return CompiledFunction(target, options)
 
     return decorate if model is None else decorate(model)

@@ -30,6 +30,11 @@ class ArgumentError(Error, TypeError, ValueError):
     """An argument is not one that the function takes, or that a trace covers."""
 
 
+def check_callable(taker: str, model: object) -> None:
+    if not callable(model) or isinstance(model, type):
+        raise ArgumentError(f"{taker} takes a module, a method or a function, not {model!r}")
+
+
 class UnsupportedError(Error):
     """Something cannot run natively, and may not be left to PyTorch."""
 

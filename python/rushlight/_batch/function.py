@@ -16,7 +16,7 @@ from rushlight._batch.cache import BatchCache
 from rushlight._batch.nesting import call_inside
 from rushlight._batch.recording import Subject
 from rushlight._capture.patches import active_recorder
-from rushlight._errors import ArgumentError
+from rushlight._errors import check_callable
 from rushlight._function import CompiledFunction
 from rushlight._module import Link, link_of, make_twin
 
@@ -150,8 +150,7 @@ def batch(
     def decorate(target: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(target, torch.nn.Module):
             return _batch_module(target, options)
-        if not callable(target) or isinstance(target, type):
-            raise ArgumentError(f"batch takes a module, a method or a function, not {target!r}")
+        check_callable("batch", target)
         return BatchedFunction(target, options)
 
     return decorate if model is None else decorate(model)

@@ -15,7 +15,7 @@ from rushlight._capture.environment import lock
 from rushlight._capture.lessons import Lessons
 from rushlight._capture.patches import is_recording
 from rushlight._engine.traced import Traced
-from rushlight._errors import ArgumentError, UnsupportedError, warn
+from rushlight._errors import ArgumentError, UnsupportedError, check_callable, warn
 from rushlight._function import CompiledFunction
 from rushlight._module import state_of
 from rushlight._trace import coverage
@@ -76,8 +76,7 @@ def trace_examples(
 
 
 def _original(model: Any) -> Callable[..., Any]:
-    if not callable(model) or isinstance(model, type):
-        raise ArgumentError(f"trace takes a module, a method or a function, not {model!r}")
+    check_callable("trace", model)
     if state := state_of(model):
         return state.original
     return model.__wrapped__ if isinstance(model, CompiledFunction) else model

@@ -1,6 +1,12 @@
 /* Shape rules of attention and its gradient. */
 #include "ir/shape/rule.h"
 
+bool need_head_groups(rule *r, dim heads, dim groups) {
+    if (heads != groups && !(at_most(r, 1, groups) && divides(r, groups, heads)))
+        return reject(r, "%D key heads do not divide %D query heads", groups, heads);
+    return true;
+}
+
 static bool need_match(rule *r, int first, int second, int axis, const char *what) {
     return same(r, operand_size(r, first, axis), operand_size(r, second, axis)) ||
            reject(r, "operands %d and %d differ in their %s", first, second, what);
@@ -46,8 +52,8 @@ static bool need_attention(rule *r, int query) {
         return false;
     dim heads = operand_size(r, query, AXIS_HEADS);
     dim groups = operand_size(r, key, AXIS_HEADS);
-    if (heads != groups && !(at_most(r, 1, groups) && divides(r, groups, heads)))
-        return reject(r, "%D key heads do not divide %D query heads", groups, heads);
+    if (!need_head_groups(r, heads, groups))
+        return false;
     take_shape(r, operand_type(r, query));
     r->shape[AXIS_FEATURES] = operand_size(r, values, AXIS_FEATURES);
     return need_masks(r, query);

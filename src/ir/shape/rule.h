@@ -83,6 +83,7 @@ bool need_exact_dtype(rule *r, int index, dtype t, const char *role);
 bool need_rank(rule *r, int index, int least, int most);
 bool need_scalar(rule *r, int index, dtype t, const char *role);
 bool need_number(rule *r, int attr, int64_t least, int64_t most, const char *role);
+bool need_head_groups(rule *r, dim heads, dim groups);
 bool need_at_least(rule *r, dim d, int64_t least, const char *role);
 
 /* An attribute that names an axis of the first operand. */

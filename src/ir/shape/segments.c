@@ -99,8 +99,8 @@ static bool need_segment_attention(rule *r, int query) {
     if (!same(r, operand_size(r, key, ROWS), operand_size(r, values, ROWS)) ||
         !same(r, groups, operand_size(r, values, HEADS)))
         return reject(r, "the keys and the values differ in their rows or heads");
-    if (heads != groups && !(at_most(r, 1, groups) && divides(r, groups, heads)))
-        return reject(r, "%D key heads do not divide %D query heads", groups, heads);
+    if (!need_head_groups(r, heads, groups))
+        return false;
     take_shape(r, operand_type(r, query));
     r->shape[FEATURES] = operand_size(r, values, FEATURES);
     return need_pair_masks(r, query);
