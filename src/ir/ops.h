@@ -54,6 +54,11 @@ static inline bool op_has(opcode op, unsigned flags) {
     return (op_table[op].flags & flags) != 0;
 }
 
+/* Whether matmul and conv take operands of these dtypes as an f32 one and a narrow one. */
+static inline bool is_narrow_pair(dtype left, dtype right) {
+    return left == RUSH_F32 && (right == RUSH_F16 || right == RUSH_BF16 || right == RUSH_I8);
+}
+
 /* OP_COUNT if there is none of that name. */
 opcode op_find(const char *name, size_t length);
 

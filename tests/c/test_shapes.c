@@ -13,6 +13,7 @@ static const char operands[] = "symbol n min 1 hint 8\n"
                                "%row = input f32[6]\n"
                                "%column = input f32[n, 1]\n"
                                "%w = input f32[6, 4]\n"
+                               "%w_i8 = input i8[6, 6]\n"
                                "%none = input f32[0, 6]\n"
                                "%some = input f32[z, 6]\n"
                                "%ints = input i32[n, 6]\n"
@@ -65,6 +66,7 @@ static const char *const accepted[] = {
     "scatter(%x, %index, %column; 1, add) : f32[n, 6]",
     "nonzero(%mask; z) : i64[z]",
     "matmul(%x, %w) : f32[n, 4]",
+    "matmul(%x, %w_i8) : f32[n, 6]",
     "matmul(%w_rows, %keys) : f32[n, 2, 4, 9]",
     "conv(%image, %filter; 2, 2, 1, 1, 3, 1, 0, 1, 2) : f32[n, 6, (h + 1) // 2, 8]",
     "conv_transpose(%image, %filter; 3, 2, 1, 1, 3, 1, 0, 0, -1) : f32[n, 9, 2*h, 13]",
@@ -187,6 +189,7 @@ static const struct {
     {"matmul(%x, %x) at \"model.py:41\"",
      "matmul: inner sizes differ, given f32[n=8, 6], f32[n=8, 6], in model.py:41"},
     {"matmul(%row, %w)", "operand 0 must have rank 2 or more"},
+    {"matmul(%w_i8, %w)", "the dtypes differ"},
     {"matmul(%mask, %mask)", "not defined for bool"},
     {"add(%x)", "add: it takes 2 operands, not 1"},
     {"add(%x, %ints)", "the dtypes differ"},

@@ -7,8 +7,14 @@
 /* Images are [N, C, H, W]; `side` is 0 for the height and 1 for the width. */
 enum { CHANNELS = 1, HEIGHT = 2, IMAGE_RANK = 4 };
 
+static bool need_factors(rule *r) {
+    const bool narrow = (r->is->op == OP_MATMUL || r->is->op == OP_CONV) &&
+                        is_narrow_pair(operand_type(r, 0)->dtype, operand_type(r, 1)->dtype);
+    return need_dtype(r, 0, narrow ? 0 : 1);
+}
+
 bool rule_matmul(rule *r) {
-    if (!need_dtype(r, 0, 1) || !need_rank(r, 0, 2, RANK_MAX) || !need_rank(r, 1, 2, RANK_MAX))
+    if (!need_factors(r) || !need_rank(r, 0, 2, RANK_MAX) || !need_rank(r, 1, 2, RANK_MAX))
         return false;
     if (!same(r, operand_size(r, 0, -1), operand_size(r, 1, -2)))
         return reject(r, "inner sizes differ");
@@ -39,7 +45,7 @@ static bool need_image(rule *r, int index) {
 }
 
 static bool need_two_images(rule *r) {
-    return need_dtype(r, 0, 1) && need_image(r, 0) && need_image(r, 1) &&
+    return need_factors(r) && need_image(r, 0) && need_image(r, 1) &&
            need_number(r, CONV_GROUPS, 1, INT32_MAX, "the count of groups") &&
            need_pair(r, CONV_STRIDE, 1, "a stride") &&
            need_pair(r, CONV_DILATION, 1, "a dilation") &&

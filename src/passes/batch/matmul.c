@@ -119,7 +119,12 @@ static batched times_batched(batcher *b, const batched *in, const form *forms) {
     return from_blocks(b, emit_segment_matmul(g, left, right, counts, rows), rows, result);
 }
 
-bool batch_matmul(batcher *b, value n, const batched *in, batched *out) {
+bool batch_matmul(batcher *b, value n, const batched *operands, batched *out) {
+    batched in[] = {operands[0], operands[1]};
+    if (in[1].is_batched) { /* only a shared operand stays narrow */
+        in[1].type.dtype = n->type.dtype;
+        in[1].data = emit_cast(b->to, in[1].data, n->type.dtype);
+    }
     const form forms[] = {form_of(b, in, in[0].type, ROLE_ROWS),
                           form_of(b, in, in[1].type, ROLE_DEPTH),
                           form_of(b, in, n->type, ROLE_ROWS)};

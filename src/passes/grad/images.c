@@ -50,8 +50,10 @@ static value emit_weight_grad(graph *g, const dim *geometry, value fine, value c
 void grad_conv(graph *g, const pullback *p) {
     if (p->wanted[1])
         p->dx[1] = emit_weight_grad(g, p->is->attrs, p->x[0], p->dy, p->x[1]);
-    if (p->wanted[0])
-        p->dx[0] = emit_conv_transpose(g, p->is->attrs, p->dy, p->x[1], p->x[0]);
+    if (p->wanted[0]) {
+        value w = emit_cast(g, p->x[1], p->x[0]->type.dtype);
+        p->dx[0] = emit_conv_transpose(g, p->is->attrs, p->dy, w, p->x[0]);
+    }
 }
 
 void grad_conv_transpose(graph *g, const pullback *p) {

@@ -77,5 +77,6 @@ void grad_matmul(graph *g, const pullback *p) {
     if (p->wanted[1])
         p->dx[1] = operand_gradient(g, b, p->dy, a, p->dy);
     if (p->wanted[0])
-        p->dx[0] = operand_gradient(g, a, p->dy, emit_transposed(g, p->dy), emit_transposed(g, b));
+        p->dx[0] = operand_gradient(g, a, p->dy, emit_transposed(g, p->dy),
+                                    emit_transposed(g, emit_cast(g, b, a->type.dtype)));
 }
