@@ -99,6 +99,7 @@ typedef struct norm_grad_job {
     float *dx;
     float *sums; /* NULL, or two rows to add to: the weight's gradient and the bias's */
     const float *dy, *from, *weight;
+    const float *centers, *scales; /* by row, or NULL for a norm that measures its rows */
     int64_t rows, length;
     double epsilon;
 } norm_grad_job;

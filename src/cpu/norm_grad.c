@@ -11,7 +11,8 @@ typedef struct norm_grad {
     opcode op;
     view dy, from, weight, out;
     view sums; /* [pieces, 2, length] */
-    bool parameters;
+    view centers, scales;
+    bool parameters, is_measured; /* the last, if it is given centers and scales */
     int64_t length;
     double epsilon;
     sharing rows; /* among the pieces */
@@ -31,6 +32,10 @@ static void pieces_task(const void *params, int64_t task, const worker *w) {
                              .rows = rows.end - rows.first,
                              .length = n->length,
                              .epsilon = n->epsilon};
+        if (n->is_measured) {
+            job.centers = view_element(w, &n->centers, rows.first);
+            job.scales = view_element(w, &n->scales, rows.first);
+        }
         if (n->parameters) {
             job.sums = view_element(w, &n->sums, piece * 2 * n->length);
             memset(job.sums, 0, (size_t)(2 * n->length) * sizeof(float));
@@ -90,6 +95,11 @@ void plan_norm_grad(planning *p) {
     norm_grad job = {.op = s->attrs[NORM_GRAD_CENTERED] ? OP_LAYER_NORM : OP_RMS_NORM,
                      .weight = plan_dense(p, &s->operands[2], RUSH_F32, NULL),
                      .parameters = s->attrs[NORM_GRAD_PARAMETERS] != 0,
+                     .is_measured = s->node->is.operand_count > NORM_GRAD_SCALES,
                      .epsilon = s->node->is.reals[0]};
+    if (job.is_measured) {
+        job.centers = plan_dense(p, &s->operands[NORM_GRAD_CENTERS], RUSH_F32, NULL);
+        job.scales = plan_dense(p, &s->operands[NORM_GRAD_SCALES], RUSH_F32, NULL);
+    }
     plan_rows_gradient(p, &job);
 }

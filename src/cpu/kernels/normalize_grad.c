@@ -83,7 +83,9 @@ ALWAYS_INLINE void gradient_batch(norm_grad_job job, opcode op, int64_t first, i
     for (int64_t i = 0; i < count; i++) {
         const int64_t start = (first + i) * job.length;
         rows[i] = (row){.dx = job.dx + start, .dy = job.dy + start, .from = job.from + start};
-        if (is_norm(op))
+        if (is_norm(op) && job.scales)
+            rows[i].by = (standardizer){job.centers[first + i], job.scales[first + i], 0};
+        else if (is_norm(op))
             rows[i].by = row_standardizer(op, rows[i].from, job.length, job.epsilon);
     }
     for (int64_t i = 0; i < count; i++) {

@@ -277,6 +277,13 @@ bool rule_norm_grad(rule *r) {
         !need_number(r, NORM_GRAD_CENTERED, 0, 1, "the centered flag") ||
         !need_number(r, NORM_GRAD_PARAMETERS, 0, 1, "the parameters flag"))
         return false;
+    const type column = {r->dtype, 2, (dim[]){r->shape[0], 1}};
+    if (r->is->operand_count == NORM_GRAD_SCALES)
+        return reject(r, "centers come with scales");
+    for (int i = NORM_GRAD_CENTERS; i < r->is->operand_count; i++) {
+        if (!same_type(r, operand_type(r, i), &column))
+            return reject(r, "the centers and the scales must be %T", &column);
+    }
     const type weight = {r->dtype, 1, &r->shape[1]};
     r->shape[0] = plus(r, r->shape[0], 2 * r->attrs[NORM_GRAD_PARAMETERS]);
     return same_type(r, operand_type(r, 2), &weight) || reject(r, "the weight must be %T", &weight);

@@ -88,7 +88,9 @@ bool batch_row_norm(batcher *b, value n, const batched *in, batched *out) {
 /* The parameters' gradients are sums over one example's rows, which the kernel cannot keep apart.
  */
 bool batch_norm_grad(batcher *b, value n, const batched *in, batched *out) {
-    return (!n->is.attrs[NORM_GRAD_PARAMETERS] && batch_along_first_axis(b, n, in, out, 2)) ||
+    const bool is_plain =
+        !n->is.attrs[NORM_GRAD_PARAMETERS] && n->is.operand_count == NORM_GRAD_CENTERS;
+    return (is_plain && batch_along_first_axis(b, n, in, out, 2)) ||
            batch_spelling(b, n, in, out, spell_norm_grad);
 }
 

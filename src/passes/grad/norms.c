@@ -13,10 +13,15 @@ value spell_norm_grad(graph *g, const operation *what) {
     const bool centered = what->attrs[NORM_GRAD_CENTERED];
     value dy = what->operands[0];
     value x = what->operands[1];
-    if (centered)
-        x = emit_sub(g, x, emit_mean(g, x));
-    value variance = emit_mean(g, emit_square(g, x));
-    value deviation = emit_unary(g, OP_SQRT, emit_offset(g, variance, what->reals[0]));
+    value deviation = NULL;
+    if (what->operand_count > NORM_GRAD_SCALES) {
+        x = emit_sub(g, x, what->operands[NORM_GRAD_CENTERS]);
+        deviation = emit_div(g, emit_number(g, x, 1), what->operands[NORM_GRAD_SCALES]);
+    } else {
+        x = centered ? emit_sub(g, x, emit_mean(g, x)) : x;
+        value variance = emit_mean(g, emit_square(g, x));
+        deviation = emit_unary(g, OP_SQRT, emit_offset(g, variance, what->reals[0]));
+    }
     value n = emit_div(g, x, deviation);
 
     value dn = emit_mul(g, dy, what->operands[2]);
