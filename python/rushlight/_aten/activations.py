@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from rushlight._aten.gradients import differentiated_as, unless
+from rushlight._aten.gradients import differentiated_as, unless, untracked
 from rushlight._aten.table import (
     Function,
     OrderRule,
     Rows,
+    Scalar,
+    as_value,
     axis_of,
     like_operands,
     require,
     row_major,
     same_dtype,
 )
+from rushlight._capture.symbolic import Real
+from rushlight._capture.tape import Tape
+from rushlight._capture.traced import Traced
 from rushlight._ir.values import Value
 
 rows = Rows()
+
+
+def settings_like(x: Value, settings: Sequence[Any]) -> list[Any]:
+    """Each float that varies becomes a value of x's dtype, which formulas use as a number."""
+    return [as_value(x.graph, s, x.dtype) if isinstance(s, Real) else s for s in settings]
 
 
 def activation(names: str, order: OrderRule = like_operands) -> Callable[[Function], Function]:
@@ -31,10 +41,11 @@ def activation(names: str, order: OrderRule = like_operands) -> Callable[[Functi
         @functools.wraps(formula)
         def build(x: Value, *args: Any, **kwargs: Any) -> Value:
             require(x.dtype.is_floating_point)
-            result: Value = formula(x.widen(), *args, **kwargs)
+            wide = x.widen()
+            result: Value = formula(wide, *settings_like(wide, args), **kwargs)
             return result.cast(x.dtype)
 
-        rows.add(names, build, order=order)
+        rows.add(names, build, order=order, takes_reals=True)
         return formula
 
     return decorate
@@ -57,10 +68,11 @@ def hardtanh(x: Value, least: float = -1, most: float = 1) -> Value:
     return differentiated_as(x.clamp(least, most), lambda: _between(x, least, most))
 
 
-@rows("threshold", order=like_operands)
-def threshold(x: Value, limit: float, value: float) -> Value:
+@rows("threshold", order=like_operands, takes_reals=True)
+def threshold(x: Value, limit: Scalar, value: Scalar) -> Value:
     require(x.dtype != torch.bool)
-    return (x <= limit).where(value, x)
+    least, filling = settings_like(x, (limit, value))
+    return (x <= least).where(filling, x)
 
 
 @activation("gelu")
@@ -125,6 +137,23 @@ def log_sigmoid(x: Value) -> Value:
 
     result = x.map("min", 0) - (-x.map("abs")).map("exp").map("log1p")
     return differentiated_as(result, without_kinks)
+
+
+@rows("log_sigmoid_forward", takes_tape=True)
+def log_sigmoid_and_buffer(tape: Tape, x: Value) -> tuple[Value, Traced]:
+    buffer = (-x.widen().map("abs")).map("exp").cast(x.dtype)
+    return rows["log_sigmoid.default"].build(x), untracked(tape, buffer)
+
+
+@activation("hardshrink")
+def hardshrink(x: Value, limit: float = 0.5) -> Value:
+    return (x.map("abs") <= limit).where(0, x)
+
+
+@rows("softshrink", order=like_operands)
+def softshrink(x: Value, limit: float = 0.5) -> Value:
+    require(x.dtype.is_floating_point and 0 <= limit <= torch.finfo(x.dtype).max)
+    return (x.map("abs") <= limit).where(0, x - (x < 0).where(-limit, x.like(limit)))
 
 
 @activation("glu")

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 import torch
 
 from rushlight._aten.factories import all_of, item
+from rushlight._aten.gradients import untracked
 from rushlight._aten.matmul import linear
 from rushlight._aten.norms import layer_norm
 from rushlight._aten.random import draw_kept, kept_scale
-from rushlight._aten.table import Rows, require, same_dtype
+from rushlight._aten.reductions import logsumexp
+from rushlight._aten.table import Rows, like_first, require, same_dtype
 from rushlight._capture.strides import Order
 from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
@@ -38,6 +40,10 @@ def _as_four_axes(x: Value, batch: Sequence[Int]) -> Value:
     return x.expand((*batch, *x.shape[-3:])).reshape((product(batch), *x.shape[-3:]))
 
 
+def _scale_of(query: Value, given: float | None) -> float:
+    return 1 / math.sqrt(query.shape[-1]) if given is None else given
+
+
 @rows("scaled_dot_product_attention", takes_tape=True, order=_like_query)
 def attention(
     tape: Tape,
@@ -60,8 +66,7 @@ def attention(
     if mask is not None and mask.dtype != torch.bool:
         require(mask.dtype in (query.dtype, torch.float32))
         mask = mask.cast(q.dtype)
-    if scale is None:
-        scale = 1 / math.sqrt(q.shape[-1])
+    scale = _scale_of(q, scale)
 
     matrix_axes = 3 if enable_gqa else 2
     outer = broadcast_shape([x.shape[:-matrix_axes] for x in (q, k, v)])
@@ -79,6 +84,63 @@ def attention(
     if dropout:
         result = result * kept_scale(dropout)
     return result.reshape(shape).cast(query.dtype)
+
+
+def fused_attention(
+    query: Value, key: Value, value: Value, causal: bool, mask: Value | None, scale: float | None
+) -> Value:
+    """What eager's fused kernel takes: four axes, heads that may be grouped, and a mask to add."""
+    same_dtype(query, key, value)
+    require(query.rank == key.rank == value.rank == 4 and query.shape[-1] == value.shape[-1])
+    operands = [key.widen(), value.widen()]
+    if mask is not None:
+        require(mask.rank in (2, 4) and mask.dtype in (query.dtype, torch.float32))
+        operands.append(mask.cast(operands[0].dtype).expand((*query.shape[:-1], key.shape[-2])))
+    reals = (_scale_of(query, scale),)
+    return query.widen().emit("attention", *operands, at=(causal,), reals=reals).cast(query.dtype)
+
+
+def _log_of_total(q: Value, k: Value, causal: bool, mask: Value | None, scale: float) -> Value:
+    """The logsumexp of each query's scores, or 0 if they are all hidden."""
+    batch, heads, length, width = q.shape
+    groups, shape = k.shape[1], (batch, heads, length, k.shape[2])
+    grouped = q.reshape((batch, groups, heads // groups * length, width))
+    scores = grouped.matmul(k.transpose()).reshape(shape) * scale
+    if mask is not None:
+        scores = scores + mask.cast(scores.dtype)
+    if causal:
+        is_seen = q.graph.positions(shape, 3) <= q.graph.positions(shape, 2)
+        scores = is_seen.where(scores, -math.inf)
+    total = logsumexp(scores, [3])
+    return total.equals(-math.inf).where(0, total)
+
+
+def _if_mask_varies(*_: object, attn_mask: torch.Tensor | None = None, **__: object) -> str | None:
+    varies = attn_mask is not None and attn_mask.requires_grad
+    return "PyTorch has no gradient for this mask" if varies else None
+
+
+@rows(
+    "_scaled_dot_product_flash_attention_for_cpu",
+    takes_tape=True,
+    order=like_first,
+    gradient_obstacle=_if_mask_varies,
+)
+def fused_attention_and_totals(
+    tape: Tape,
+    query: Value,
+    key: Value,
+    value: Value,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> tuple[Value, Traced]:
+    require(dropout == 0)
+    result = fused_attention(query, key, value, causal, attn_mask, scale)
+    totals = _log_of_total(query.widen(), key.widen(), causal, attn_mask, _scale_of(query, scale))
+    return result, untracked(tape, totals, (0, 2, 1))
 
 
 def _heads(x: Value, count: int) -> Value:

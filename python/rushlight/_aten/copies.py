@@ -126,7 +126,7 @@ def _amounts(x: Value, padding: Sequence[Int]) -> list[tuple[Int, Int]]:
     return [(0, 0)] * (x.rank - len(given)) + given[::-1]
 
 
-@rows("constant_pad_nd", order=like_image)
+@rows("constant_pad_nd", order=like_image, takes_reals=True)
 def constant_pad(x: Value, padding: Sequence[Int], value: Scalar = 0) -> Value:
     added: list[Int] = []
     for axis, (before, after) in enumerate(_amounts(x, padding)):

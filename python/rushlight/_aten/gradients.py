@@ -1,14 +1,17 @@
-"""Helpers for rows whose formula gives eager's values, but would not give eager's gradients.
+"""Helpers for rows whose formula would not give eager's gradients, and for rows of gradients.
 
-Without gradients they add nothing to the graph.
+The former add nothing to the graph while gradients are off.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
+from rushlight._capture.strides import Order
+from rushlight._capture.tape import Tape
+from rushlight._capture.traced import Traced
 from rushlight._ir.values import Value
 
 
@@ -50,3 +53,37 @@ def flat_at_zero(function: Callable[[Value], Value], x: Value) -> Value:
         return function(x)
     zero = x.equals(0)
     return zero.where(function(x.like(0)), function(unless(zero, x)))
+
+
+def untracked(tape: Tape, value: Value, order: Order | None = None) -> Traced:
+    """A further result, which does not require a gradient even if the main one does."""
+    result = Traced.new(tape, value, order)
+    return result.detached() if differentiable(value) else result
+
+
+def pullback(
+    forward: Callable[..., Sequence[Value]],
+    operands: Sequence[Value],
+    seeds: Sequence[Value | None],
+) -> list[Value]:
+    """Each operand's gradient through a forward row, given each result's.
+
+    The forward nodes that this adds are dead, or else the same as those of the forward call.
+    """
+    apart = [x.detach(x) for x in operands]  # which may repeat, or follow from one another
+    with torch.enable_grad():
+        results = forward(*apart)
+    seeded = [(y, seed) for y, seed in zip(results, seeds, strict=True) if seed is not None]
+    found = apart[0].graph.gradients([y for y, _ in seeded], [seed for _, seed in seeded], apart)
+    return [dx or x.like(0).expand(x.shape) for x, dx in zip(operands, found, strict=True)]
+
+
+def gradient_of(forward: Callable[[Value], Value], x: Value, seed: Value) -> Value:
+    return pullback(lambda operand: [forward(operand)], [x], [seed])[0]
+
+
+def backward_of(forward: Callable[..., Value]) -> Callable[..., Value]:
+    """The row of an operator that takes a gradient, and then the forward one's own arguments."""
+    return lambda dy, x, *args, **kwargs: gradient_of(
+        lambda operand: forward(operand, *args, **kwargs), x, dy
+    )

@@ -108,7 +108,7 @@ def take_along_dim(x: Value, index: Value, dim: int | None = None) -> Value:
     return x.emit("gather", index.map("mod", larger(x.shape[axis], 1)), at=(axis,))
 
 
-@rows("scatter.src scatter.value scatter.reduce scatter.value_reduce")
+@rows("scatter.src scatter.value scatter.reduce scatter.value_reduce", takes_reals=True)
 def scatter(
     x: Value, dim: int, index: Value, source: Value | Scalar, *, reduce: str = "set"
 ) -> Value:
@@ -188,7 +188,7 @@ def index_copy(x: Value, dim: int, index: Value, source: Value) -> Value:
     return _scatter_slices(x, axis_of(dim, x.rank), index, source, "set")
 
 
-@rows("index_fill.int_Scalar index_fill.int_Tensor", order=like_first)
+@rows("index_fill.int_Scalar index_fill.int_Tensor", order=like_first, takes_reals=True)
 def index_fill(x: Value, dim: int, index: Value, value: Value | Scalar) -> Value:
     axis = axis_of(dim, x.rank)
     wrapped = index.emit("wrap_index", at=(x.shape[axis],))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from rushlight._aten.activations import log_sigmoid
 from rushlight._aten.gradients import differentiated_as
 from rushlight._aten.table import Rows, like_operands, promote, require, same_dtype
 from rushlight._capture.strides import Order
@@ -153,6 +154,33 @@ def _like_errors(result: Value, operands: Sequence[Traced]) -> Order | None:
 def _huber(error: Value, limit: float) -> Value:
     size = error.map("abs")
     return (size < limit).where(error * error * 0.5, (size - limit / 2) * limit)
+
+
+@rows("soft_margin_loss", order=_like_errors)
+def soft_margin_loss(x: Value, target: Value, reduction: int = _MEAN) -> Value:
+    require(x.dtype.is_floating_point)
+    margins = x.widen() * target.cast(x.dtype).widen().expand(x.shape)
+    return _reduced((-margins).map("exp").map("log1p"), reduction, product(x.shape)).cast(x.dtype)
+
+
+@rows("binary_cross_entropy_with_logits")
+def binary_cross_entropy_with_logits(
+    x: Value,
+    target: Value,
+    weight: Value | None = None,
+    positive_weight: Value | None = None,
+    reduction: int = _MEAN,
+) -> Value:
+    same_dtype(x, target, weight, positive_weight)
+    require(x.dtype.is_floating_point and x.shape == target.shape)
+    logits, t = x.widen(), target.widen()
+    logs = log_sigmoid(logits)
+    if positive_weight is not None:
+        logs = logs * ((positive_weight.widen().expand(x.shape) - 1) * t + 1)
+    losses = (1 - t) * logits - logs
+    if weight is not None:
+        losses = losses * weight.widen().expand(x.shape)
+    return _reduced(losses, reduction, product(x.shape)).cast(x.dtype)
 
 
 @rows("mse_loss", order=_like_errors)

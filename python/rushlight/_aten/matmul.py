@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from rushlight._aten.activations import settings_like
 from rushlight._aten.gradients import flat_at_zero
 from rushlight._aten.pointwise import mul
 from rushlight._aten.table import Rows, require, same_dtype
@@ -39,13 +41,16 @@ def _of_ranks(left: int, right: int) -> Callable[[Value, Value], Value]:
 
 
 def _added_to(multiply: Callable[[Value, Value], Value]) -> Callable[..., Value]:
-    def build(bias: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1) -> Value:
+    def build(bias: Value, a: Value, b: Value, *, beta: Any = 1, alpha: Any = 1) -> Value:
         same_dtype(bias, a, b)
         result = multiply(a.widen(), b.widen())
         bias = bias.widen().expand(result.shape)
+        alpha, beta = settings_like(result, (alpha, beta))
         if alpha != 1:
             result = result * alpha
-        if beta != 0:  # a bias that is not used may hold NaN
+        if isinstance(beta, Value):  # a bias that is not used may hold NaN
+            result = result + beta.equals(0).where(0, bias * beta)
+        elif beta != 0:
             result = result + (bias if beta == 1 else bias * beta)
         return result.cast(a.dtype)
 
@@ -56,9 +61,9 @@ rows.add("mm", _of_ranks(2, 2))
 rows.add("bmm", _of_ranks(3, 3))
 rows.add("mv", _of_ranks(2, 1))
 rows.add("dot vdot", _of_ranks(1, 1))
-rows.add("addmm", _added_to(_of_ranks(2, 2)))
-rows.add("baddbmm", _added_to(_of_ranks(3, 3)))
-rows.add("addmv", _added_to(_of_ranks(2, 1)))
+rows.add("addmm", _added_to(_of_ranks(2, 2)), takes_reals=True)
+rows.add("baddbmm", _added_to(_of_ranks(3, 3)), takes_reals=True)
+rows.add("addmv", _added_to(_of_ranks(2, 1)), takes_reals=True)
 
 
 @rows("linear")

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
+from rushlight._aten.gradients import untracked
 from rushlight._aten.table import Rows, along_last, like_first, like_image, require
+from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
 from rushlight._ir.dtypes import widened
 from rushlight._ir.sizes import Int, product
@@ -38,7 +41,7 @@ def safe_softmax(x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
     return masked.where(0, _softmax("softmax")(x.detach(onto=masked.where(0, x)), dim, dtype))
 
 
-def _parameter(x: Value, given: Value | None, shape: Sequence[Int], default: int) -> Value:
+def parameter(x: Value, given: Value | None, shape: Sequence[Int], default: int) -> Value:
     """A weight or bias as a vector of the dtype that `x` is computed in."""
     require(x.dtype.is_floating_point)
     if given is None:
@@ -66,7 +69,7 @@ def layer_norm(
     eps: float = 1e-5,
     _cudnn: bool = True,
 ) -> Value:
-    scale, shift = _parameter(x, weight, shape, 1), _parameter(x, bias, shape, 0)
+    scale, shift = parameter(x, weight, shape, 1), parameter(x, bias, shape, 0)
     return _over_last_axes(
         x, shape, lambda line: line.emit("layer_norm", scale, shift, reals=(eps,))
     )
@@ -77,7 +80,7 @@ def rms_norm(
     x: Value, shape: Sequence[Int], weight: Value | None = None, eps: float | None = None
 ) -> Value:
     require(weight is None or weight.dtype == x.dtype)
-    scale = _parameter(x, weight, shape, 1)
+    scale = parameter(x, weight, shape, 1)
     epsilon = torch.finfo(widened(x.dtype)).eps if eps is None else eps
     return _over_last_axes(x, shape, lambda line: line.emit("rms_norm", scale, reals=(epsilon,)))
 
@@ -92,29 +95,74 @@ def group_norm(
     _cudnn: bool = True,
 ) -> Value:
     channels = x.shape[1:2]
-    scale, shift = _parameter(x, weight, channels, 1), _parameter(x, bias, channels, 0)
+    scale, shift = parameter(x, weight, channels, 1), parameter(x, bias, channels, 0)
     return x.widen().emit("group_norm", scale, shift, at=(groups,), reals=(eps,)).cast(x.dtype)
+
+
+def inverse_deviation(variance: Value, eps: float) -> Value:
+    return 1 / (variance + eps).map("sqrt")
+
+
+def _statistics_dtype(x: Value | Traced, *parameters: Value | Traced | None) -> torch.dtype:
+    """A 16-bit input may have parameters in float32, and its statistics then are too."""
+    dtypes = {given.dtype for given in parameters if given is not None}
+    require(len(dtypes) <= 1)
+    return dtypes.pop() if dtypes else x.dtype
+
+
+def _row_statistics(x: Value, count: Int, length: Int, eps: float) -> tuple[Value, Value]:
+    moments = x.widen().reshape((1, count, length)).emit("channel_moments")
+    return moments.select(0, 0), inverse_deviation(moments.select(0, 1), eps)
+
+
+@rows("native_layer_norm", takes_tape=True)
+def layer_norm_and_statistics(
+    tape: Tape, x: Value, shape: Sequence[Int], weight: Value | None, bias: Value | None, eps: float
+) -> tuple[Value, Traced, Traced]:
+    result, outer = layer_norm(x, shape, weight, bias, eps), x.shape[: x.rank - len(shape)]
+    mean, scale = _row_statistics(x, product(outer), product(shape), eps)
+    if product(shape) == 0:
+        scale = scale * float("nan")
+    dtype, kept = _statistics_dtype(x, weight, bias), (*outer, *[1] * len(shape))
+    first, second = (untracked(tape, each.reshape(kept).cast(dtype)) for each in (mean, scale))
+    return result, first, second
+
+
+@rows("native_group_norm", order=like_image)
+def group_norm_and_statistics(
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    images: Int,
+    channels: Int,
+    pixels: Int,
+    groups: int,
+    eps: float,
+) -> tuple[Value, ...]:
+    require(x.shape[:2] == (images, channels) and product(x.shape[2:]) == pixels)
+    result, dtype = group_norm(x, groups, weight, bias, eps), _statistics_dtype(x, weight, bias)
+    statistics = _row_statistics(x, images * groups, channels // groups * pixels, eps)
+    return result, *(each.reshape((images, groups)).cast(dtype) for each in statistics)
 
 
 def _normalised(
     x: Value, mean: Value, variance: Value, weight: Traced | None, bias: Traced | None, eps: float
 ) -> Value:
-    scale = 1 / (variance + eps).map("sqrt")
+    scale = inverse_deviation(variance, eps)
     if weight is not None:
-        scale = scale * _parameter(x, weight.value, x.shape[1:2], 1)
-    shift = _parameter(x, None if bias is None else bias.value, x.shape[1:2], 0)
+        scale = scale * parameter(x, weight.value, x.shape[1:2], 1)
+    shift = parameter(x, None if bias is None else bias.value, x.shape[1:2], 0)
     return x.widen().emit("channel_affine", mean, scale, shift).cast(x.dtype)
 
 
 def _track(x: Value, running: Traced | None, seen: Value, momentum: float) -> None:
     if running is not None:
-        old = _parameter(x, running.value, x.shape[1:2], 0)
+        old = parameter(x, running.value, x.shape[1:2], 0)
         running.write((seen * momentum + old * (1 - momentum)).detach().cast(running.dtype))
 
 
-@rows("batch_norm", takes_tensors=True, order=like_image)
-def batch_norm(
-    image: Traced,
+def _batch_norm(
+    x: Value,
     weight: Traced | None,
     bias: Traced | None,
     running_mean: Traced | None,
@@ -122,18 +170,17 @@ def batch_norm(
     training: bool,
     momentum: float,
     eps: float,
-    _cudnn: bool,
-) -> Value:
-    x = image.value
+) -> tuple[Value, Value, Value]:
+    """The result, and the mean and the variance that it used."""
     channels = x.shape[1:2]
     require(x.rank >= 2 and (running_mean is None) == (running_variance is None))
     if not training:
         assert running_mean is not None
         assert running_variance is not None
         mean, variance = (
-            _parameter(x, t.value, channels, 0).detach() for t in (running_mean, running_variance)
+            parameter(x, t.value, channels, 0).detach() for t in (running_mean, running_variance)
         )
-        return _normalised(x, mean, variance, weight, bias, eps)
+        return _normalised(x, mean, variance, weight, bias, eps), mean, variance
 
     count = product(x.shape[:1] + x.shape[2:])
     require(count != 0)
@@ -143,4 +190,35 @@ def batch_norm(
     result = _normalised(wide, mean, variance, weight, bias, eps).cast(x.dtype)
     _track(x, running_mean, mean, momentum)
     _track(x, running_variance, variance * count / (count - 1), momentum)
-    return result
+    return result, mean, variance
+
+
+@rows("batch_norm", takes_tensors=True, order=like_image)
+def batch_norm(image: Traced, *settings: Any) -> Value:
+    return _batch_norm(image.value, *settings[:-1])[0]  # the last is a switch for cuDNN
+
+
+@rows("native_batch_norm _native_batch_norm_legit", takes_tensors=True, order=like_image)
+def batch_norm_and_statistics(image: Traced, *settings: Any) -> tuple[Value, Traced, Traced]:
+    *parameters, training, _, eps = settings
+    dtype = _statistics_dtype(image, *parameters)
+    result, mean, variance = _batch_norm(image.value, *settings)
+    saved = (mean, inverse_deviation(variance, eps)) if training else (image.tape.iota(0),) * 2
+    first, second = (untracked(image.tape, each.cast(dtype)) for each in saved)
+    return result, first, second
+
+
+@rows("_native_batch_norm_legit.no_stats", takes_tensors=True, order=like_image)
+def batch_norm_untracked(image: Traced, weight: Any, bias: Any, *settings: Any) -> Any:
+    return batch_norm_and_statistics(image, weight, bias, None, None, *settings)
+
+
+@rows("_native_batch_norm_legit_no_training", takes_tensors=True, order=like_image)
+def batch_norm_frozen(image: Traced, *settings: Any) -> Any:
+    return batch_norm_and_statistics(image, *settings[:4], False, *settings[4:])
+
+
+@rows("_batch_norm_with_update", takes_tensors=True, order=like_image)
+def batch_norm_with_update(image: Traced, *settings: Any) -> Any:
+    results = batch_norm_and_statistics(image, *settings[:4], True, *settings[4:])
+    return *results, image.tape.full((0,), 0, torch.uint8)  # cuDNN's reserve

@@ -388,7 +388,7 @@ def lerp(start: Value, end: Value, weight: Value | Scalar) -> Value:
     return (w.map("abs") < 0.5).where(a + w * (b - a), b - (b - a) * (1 - w)).cast(start.dtype)
 
 
-@pointwise("addcmul")
+@pointwise("addcmul", takes_reals=True)
 def addcmul(x: Value, a: Value, b: Value, *, value: Scalar = 1) -> Value:
     dtype = common_dtype(x, a, b)
     x, a, b, scale = promote(x, a, b, value, dtype=widened(dtype))
@@ -401,7 +401,7 @@ def fma(a: Value, b: Value, c: Value) -> Value:
     return a * b + c
 
 
-@pointwise("addcdiv")
+@pointwise("addcdiv", takes_reals=True)
 def addcdiv(x: Value, a: Value, b: Value, *, value: Scalar = 1) -> Value:
     require(common_dtype(a, b).is_floating_point)
     dtype = common_dtype(x, a, b)

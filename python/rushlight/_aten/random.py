@@ -113,3 +113,14 @@ def _dropout(*, whole_channels: bool) -> Callable[..., Traced | Value]:
 
 rows.add("dropout", _dropout(whole_channels=False), takes_tensors=True, order=like_first)
 rows.add("feature_dropout", _dropout(whole_channels=True), takes_tensors=True, order=like_first)
+
+
+@rows("native_dropout", takes_tape=True, order=like_first)
+def dropout_and_mask(
+    tape: Tape, x: Value, chance: float, train: bool | None
+) -> tuple[Value, Value]:
+    require(x.dtype.is_floating_point)
+    if train is False:
+        return x, tape.full(x.shape, True, torch.bool)
+    kept = draw_kept(tape, x.shape, 1 - chance)
+    return (x.widen() * kept.cast(widened(x.dtype)) * kept_scale(chance)).cast(x.dtype), kept

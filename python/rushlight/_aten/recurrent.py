@@ -18,6 +18,8 @@ from rushlight._ir.values import Value, concat
 
 rows = Rows()
 
+ONEDNN_LSTM = 2  # its code for that kind of cell
+
 # From the input's share of the gates, the hidden state's share and the state, to the next state.
 Cell: TypeAlias = Callable[[Value, Value, Sequence[Value]], list[Value]]
 
@@ -105,6 +107,42 @@ def _stacked(cell: Cell) -> Callable[..., tuple[Traced | Value, ...]]:
         )
 
     return build
+
+
+def lstm_layer(
+    x: Value, hidden: Value, memory: Value, *weights: Value, reverse: bool
+) -> list[Value]:
+    """The outputs and the last state, given two weights and perhaps two biases."""
+    same_dtype(x, hidden, memory, *weights)
+    require(x.rank == 3 and x.shape[0] > 0)
+    ordered, *state = (each.widen() for each in (x.flip(0) if reverse else x, hidden, memory))
+    outputs, last = _run(
+        _lstm, ordered, state, [each.widen() for each in weights], biased=len(weights) > 2
+    )
+    return [each.cast(x.dtype) for each in (outputs.flip(0) if reverse else outputs, *last)]
+
+
+@rows("mkldnn_rnn_layer")
+def onednn_layer(
+    x: Value,
+    input_weight: Value,
+    state_weight: Value,
+    input_bias: Value,
+    state_bias: Value,
+    hidden: Value,
+    memory: Value,
+    reverse: bool,
+    batch_sizes: Sequence[int],
+    mode: int,
+    _width: int,
+    _layers: int,
+    biased: bool,
+    *_of_the_whole_module: bool,
+) -> tuple[Value | None, ...]:
+    """The last result is oneDNN's workspace, which the backward row does not need."""
+    require(mode == ONEDNN_LSTM and not batch_sizes)
+    weights = (input_weight, state_weight, input_bias, state_bias)[: 4 if biased else 2]
+    return *lstm_layer(x, hidden, memory, *weights, reverse=reverse), None
 
 
 def _one_step(cell: Cell) -> Callable[..., Value | tuple[Value, ...]]:
