@@ -7,6 +7,8 @@
 #   make example-c, make example-fortran
 #                  save an engine, install the library under build/, and run the engine from a program
 #   make test      the C tests, then the Python tests; ARGS goes to pytest
+#   make conformance
+#                  run PyTorch's operator tests, and write docs/operators.md; ARGS runs a part
 #   make bench     time Rushlight beside its peers; ARGS="--help" lists the options
 #   make lint      clang-format, clang-tidy, ruff and mypy
 #   make format    rewrite the sources in the project's style
@@ -33,7 +35,7 @@ CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DRUSH_PYTHON=O
              -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_INSTALL_LIBDIR:PATH=lib $(CMAKE_FLAGS)
 
 .PHONY: demo examples examples-batching example-c example-fortran test test-c test-python bench \
-        lint lint-c lint-python format clean extension libraries installed cmocka
+        lint lint-c lint-python format clean extension libraries installed cmocka conformance
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -72,6 +74,9 @@ test-c: $(VENV)/build-tools cmocka
 test-python: $(VENV)/extra-test extension
 	$(BIN)/python -m pytest $(ARGS)
 
+conformance: $(VENV)/extra-test extension
+	$(BIN)/python -m conformance $(ARGS)
+
 bench: $(VENV)/extra-bench extension libraries
 	$(BIN)/python -m bench --build $(BUILD) $(ARGS)
 
@@ -96,7 +101,7 @@ format: $(VENV)/extra-lint
 
 clean:
 	rm -rf build dist python/rushlight/*.so .hypothesis .mypy_cache .pytest_cache .ruff_cache
-	find bench examples python tests -name __pycache__ -prune -exec rm -rf {} +
+	find bench conformance examples python tests -name __pycache__ -prune -exec rm -rf {} +
 
 # Ninja knows what has changed, so this always asks it. The module lands in python/rushlight, and
 # the executable in the virtual environment.

@@ -1,0 +1,1 @@
+"""Runs PyTorch's own operator tests, the OpInfo database, through Rushlight."""

@@ -1,0 +1,101 @@
+"""Whether an outcome is eager's."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.testing._comparison import default_tolerances
+
+from conformance.ways import Outcome
+
+# Where rounding hides the answer, an element may lie this many times as far from the float64 result
+# as eager's worst element does.
+ERROR_MULTIPLE = 4
+
+_PARTS = ("results", "arguments", "gradients")
+
+
+def difference(ours: Outcome, eager: Outcome, in_double: Callable[[], Outcome]) -> str | None:
+    """The first way in which ours differs, if any."""
+    if eager.error or ours.error:
+        return _error_difference(ours.error, eager.error)
+    for trait in ("structure", "aliases", "requires_grad"):
+        if getattr(ours, trait) != getattr(eager, trait):
+            return f"{trait}: {getattr(ours, trait)}, but eager has {getattr(eager, trait)}"
+
+    def exact(part: str, index: int) -> Any:
+        items = getattr(in_double(), part)
+        return items[index] if index < len(items) else None
+
+    for part in _PARTS:
+        pairs = zip(getattr(ours, part), getattr(eager, part), strict=True)
+        for index, (actual, expected) in enumerate(pairs):
+            if found := _leaf_difference(actual, expected, functools.partial(exact, part, index)):
+                return f"{part}[{index}]: {found}"
+    return None
+
+
+def _error_difference(ours: Exception | None, eager: Exception | None) -> str | None:
+    if eager is not None and isinstance(ours, type(eager)):
+        return None
+    return f"{_summary(ours)}, but in eager {_summary(eager)}"
+
+
+def _summary(error: Exception | None) -> str:
+    return f"{type(error).__name__} ({' '.join(str(error).split())[:160]})" if error else "no error"
+
+
+def _leaf_difference(actual: Any, expected: Any, exact: Callable[[], Any]) -> str | None:
+    if not (isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor)):
+        is_same = type(actual) is type(expected) and repr(actual) == repr(expected)
+        return None if is_same else f"{_brief(actual)}, but eager has {_brief(expected)}"
+    for trait in ("dtype", "shape", "layout", "device"):
+        if getattr(actual, trait) != getattr(expected, trait):
+            return f"{trait} {getattr(actual, trait)}, but eager has {getattr(expected, trait)}"
+    if expected.is_meta:
+        return None
+    rtol, atol = default_tolerances(expected.dtype)
+    actual, expected = _comparable(actual), _comparable(expected)
+    if torch.equal(actual, expected):
+        return None
+    if not expected.is_floating_point():
+        return _describe(actual, expected, actual != expected)
+    wrong = ~torch.isclose(actual, expected, rtol, atol, equal_nan=True)
+    if not wrong.any():
+        return None
+    reference = exact()
+    if not isinstance(reference, torch.Tensor) or _comparable(reference).shape != expected.shape:
+        return _describe(actual, expected, wrong)
+    reference = _comparable(reference).double()
+    eager_error = (expected - reference).nan_to_num(0, 0, 0).abs().max().item()
+    is_near = torch.isclose(actual, reference, rtol, atol + ERROR_MULTIPLE * eager_error)
+    wrong &= ~(is_near & expected.isfinite())
+    return _describe(actual, expected, wrong, reference) if wrong.any() else None
+
+
+def _comparable(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.to_dense()
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.to(torch.complex128).resolve_conj())
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def _brief(leaf: Any) -> str:
+    return "a tensor" if isinstance(leaf, torch.Tensor) else repr(leaf)
+
+
+def _describe(
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    wrong: torch.Tensor,
+    reference: torch.Tensor | None = None,
+) -> str:
+    index = tuple(wrong.nonzero()[0].tolist())
+    exact = "" if reference is None else f", and float64 {reference[index].item():.9g}"
+    return (
+        f"{int(wrong.sum())} of {wrong.numel()} differ; at {list(index)} it has "
+        f"{actual[index].item():.9g}, eager {expected[index].item():.9g}{exact}"
+    )
