@@ -212,6 +212,19 @@ static bool test_shape(check *c, PyObject *Py_UNUSED(subject), match_object *mat
     return true;
 }
 
+/* The object is the furthest from zero that the int may lie, on its side of zero. */
+static bool test_number(check *c, PyObject *subject, match_object *match) {
+    if (!PyLong_CheckExact(subject) || c->number >= match->symbol_count)
+        return false;
+    int overflow;
+    const int64_t number = PyLong_AsLongLongAndOverflow(subject, &overflow);
+    const int64_t limit = PyLong_AsLongLong(c->object);
+    if (overflow || (limit > 0 ? number <= 0 || number > limit : number >= 0 || number < limit))
+        return false;
+    match->symbols[c->number] = limit > 0 ? number : -number;
+    return true;
+}
+
 /* A condition on run-time symbols cannot be evaluated yet, and is left to the program. */
 static bool test_holds(check *c, PyObject *Py_UNUSED(subject), match_object *match) {
     int64_t holds;
@@ -234,7 +247,8 @@ static const struct {
     {"attribute", load_attribute, NULL}, {"same", NULL, test_same},
     {"constant", load_constant, NULL},   {"call", load_call, NULL},
     {"probe", load_probe, NULL},         {"holds", NULL, test_holds},
-    {"empty", NULL, test_empty},
+    {"empty", NULL, test_empty},         {"number", NULL, test_number},
+    {"allows", NULL, test_holds},
 };
 
 /* Reads (kind, subject, number, object, fleeting). */

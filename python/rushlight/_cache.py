@@ -71,6 +71,7 @@ class Cache:
         self._strikes: Counter[str] = Counter()
         self._warned: set[str] = set()
         self.parts: dict[int, Cache] = {}
+        self.submodules: list[Cache] = []  # those that the module's other methods call
         self.compiles = 0
         self.causes: deque[tuple[int, str]] = deque(maxlen=MAX_GRAPHS)  # by the graph's number
         self.eager_calls: Counter[str] = Counter()
@@ -86,6 +87,15 @@ class Cache:
             )
             self.parts[leg] = Cache(subject, fullgraph=self.fullgraph)
         return self.parts[leg].shortcut
+
+    def submodule(self, function: Callable[..., Any], module: torch.nn.Module) -> Cache:
+        """Compiles a submodule with these options, whose names are this module's, and weights."""
+        lessons = Lessons(self.subject.lessons.dynamic)
+        subject = dataclasses.replace(
+            self.subject, function=function, module=module, lessons=lessons
+        )
+        self.submodules.append(Cache(subject, fullgraph=self.fullgraph))
+        return self.submodules[-1]
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         call = _Call(self, args, kwargs)
@@ -252,7 +262,9 @@ class Cache:
             raise
         self.count_eager(refused.reason)
         self._strike(cause)
-        if refused.needs_numbers:
+        if refused.fixes_numbers:
+            self.subject.lessons.fixes_numbers = True
+        elif refused.needs_numbers:
             self.subject.lessons.needs_numbers = True
         else:
             self._remember(refused)

@@ -59,6 +59,9 @@ def _account(cache: Cache, *, profile: bool) -> str:
         segments = [leg.segment for leg in reversed(entry.recording.legs) if leg.segment]
         if rows := [row for segment in segments for row in segment.backward_profile()]:
             lines += ["", *_profile("Kernels of its backward passes", "each at its best", rows)]
+    for submodule in cache.submodules:
+        if submodule.compiles or submodule.eager_calls:
+            lines += ["", _account(submodule, profile=profile)]
     return "\n".join(lines)
 
 

@@ -49,6 +49,15 @@ class CompiledFunction:
         self._binds = module is None and isinstance(function, types.FunctionType)
         functools.update_wrapper(self, function, updated=())
 
+    def _for_submodule(
+        self, function: Callable[..., Any], module: torch.nn.Module
+    ) -> CompiledFunction:
+        part = object.__new__(CompiledFunction)
+        part._cache = self._cache.submodule(function, module)
+        part._options, part._binds = self._options, False
+        functools.update_wrapper(part, function, updated=())
+        return part
+
     @property
     def __call__(self) -> Callable[..., Any]:  # spares each call a frame
         return self._cache.shortcut

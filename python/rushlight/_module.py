@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import copy
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,9 @@ from rushlight._capture.hook_calls import PARTIAL_HOOK, call_around
 from rushlight._capture.hooks import GLOBAL_TABLES
 from rushlight._capture.patches import is_recording
 from rushlight._function import CompiledFunction, Options
+
+# Methods by which a module's other methods find a submodule that they call outside `forward`.
+_SUBMODULE_GETTERS = ("get_encoder",)
 
 
 class Link(abc.ABC):
@@ -41,13 +45,21 @@ class Link(abc.ABC):
 class State(Link):
     """That of a compiled module."""
 
-    __slots__ = ("compiled",)
+    __slots__ = ("_submodules", "compiled")
 
     def __init__(self, original: torch.nn.Module, compiled: CompiledFunction) -> None:
         self.original = original
         self.compiled = compiled
         self.forward = compiled
         self.__wrapped__ = compiled, original
+        self._submodules: dict[int, torch.nn.Module] = {}  # their twins, by the originals' ids
+
+    def submodule(self, original: torch.nn.Module) -> torch.nn.Module:
+        """A submodule's twin, which shares this one's options and frozen weights."""
+        if id(original) not in self._submodules:
+            compiled = self.compiled._for_submodule(_current_forward(original), original)
+            self._submodules[id(original)] = make_twin(State(original, compiled))
+        return self._submodules[id(original)]
 
     def caller(self, module: torch.nn.Module, /) -> Callable[..., Any]:
         return _caller(module, self)
@@ -100,6 +112,16 @@ def _equals(module: Any, other: object) -> bool:
     return module._rushlight.original is (state.original if state else other)
 
 
+def _compiling_getter(getter: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(getter)
+    def get(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        found, state = getter(module, *args, **kwargs), state_of(module)
+        is_plain = isinstance(found, torch.nn.Module) and not link_of(found)
+        return state.submodule(found) if state and is_plain and not is_recording() else found
+
+    return get
+
+
 @functools.cache
 def _compiled_class(kind: Any) -> Any:
     """A subclass under the same name, whose other methods therefore call the compiled `forward`."""
@@ -117,6 +139,9 @@ def _compiled_class(kind: Any) -> Any:
         "__deepcopy__": None,
         "forward": _Forward(kind),
     }
+    for name in _SUBMODULE_GETTERS:
+        if isinstance(getter := inspect.getattr_static(kind, name, None), types.FunctionType):
+            members[name] = _compiling_getter(getter)
     if kind.__eq__ is object.__eq__:  # so that either finds the other's entry in a hook's tables
         members |= {"__eq__": _equals, "__hash__": lambda module: hash(module._rushlight.original)}
     bases = (_Twin,) if kind is torch.nn.Module else (kind, _Twin)

@@ -196,11 +196,10 @@ def test_a_counter_counts_each_call_once():
             return x * self.calls
 
     fast = rushlight.compile(Counting())
-    with falls_back("self.calls has changed"):
-        for step in range(1, 30):
-            assert_same(fast(X), X * step)
-            assert fast.calls == step
-    assert count("compiles") <= 10
+    for step in range(1, 30):
+        assert_same(fast(X), X * step)
+        assert fast.calls == step
+    assert count("compiles") <= 3
 
 
 def test_an_outside_list_gets_each_calls_tensor():

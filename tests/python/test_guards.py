@@ -360,11 +360,11 @@ def test_a_new_closure_of_the_same_code_compiles_once():
 
 
 def test_a_value_that_keeps_changing_stops_recompiling():
-    fast = rushlight.compile(lambda x, n: x * n)
+    fast = rushlight.compile(lambda x, text: x * len(text))
     with falls_back(r"args\[1\] has changed"):
         for n in range(30):
-            assert_same(fast(X, n), X * n)
+            assert_same(fast(X, "a" * n), X * n)
     assert count("compiles") <= 9
     runs = count("runs")
-    fast(X, 0)
+    fast(X, "")
     assert count("runs") == runs + 1

@@ -270,7 +270,7 @@ class _Attempt:
 
     def _symbol(self, name: str, axis: int, example: int) -> Int:
         tape = self._tracer.tape
-        index = tape._symbol_count()
+        index = tape.symbol_count()
         label = unique(f"{name.replace('.', '_')}_{axis}", self._names)
         size = Size(tape.native, tape.native.symbol(example, 0, False, None, label))
         self._symbols.append((Axis(len(self._batched), axis, index, label), size))

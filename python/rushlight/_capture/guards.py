@@ -17,7 +17,9 @@ A test passes if:
     empty      a dict has an empty dict under each of these keys
     tensor     it is a CPU tensor of dtype `object`, which goes to slot `number`
     shape      that slot has these sizes and strides, which binds the symbols among them
+    number     it is an int between 0 and `object`, whose magnitude symbol `number` takes
     holds      the condition on sizes `number` is true
+    allows     the same, for a condition on such an int
 
 A check is made before its own leg. A pause may change anything, so it is made again before later
 legs until it lapses: before each, or if a module owns it, before those that use that module. A load
@@ -33,8 +35,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rushlight import _native
+from rushlight._capture.kinds import CONTAINERS
 
 SIZE_CHECKS = ("shape", "holds")
+_SYMBOL_CHECKS = (*SIZE_CHECKS, "number", "allows")
 
 # The end of the path of each check on which hooks there are.
 HOOKS = "hooks"
@@ -83,6 +87,7 @@ class Source:
 
     __slots__ = (
         "is_argument",
+        "is_fixed",
         "is_given",
         "is_weight",
         "load",
@@ -99,6 +104,7 @@ class Source:
         self.value = value
         self.is_argument = is_argument
         self.owner: int | None = None  # the module that is the only way to what is inside it
+        self.is_fixed = False  # a number here, or among its items, would be read past a stand-in
         self.is_given = False  # by a pause, in nothing but tuples
         self.is_weight = False  # registered in a module, as a parameter or a buffer
 
@@ -179,6 +185,7 @@ class Checks:
         self.all.append(check)
         self.registers.append(value)
         source = Source(check, value, is_argument=parent is not None and parent.is_argument)
+        source.is_fixed = parent is not None and parent.is_fixed and _has_items(parent)
         if kind == "namespace":
             source.owner = check.owner
         elif kind == "constant":
@@ -229,20 +236,28 @@ class Checks:
                 if check.kind == "call":
                     read.add(check.target)
 
-    def add_conditions(self, program: _native.Program) -> None:
+    def require(self, condition: int, path: str) -> None:
+        """Guard a condition on the int at that path."""
+        self.all.append(Check("allows", 0, condition, None, path, self.leg).once())
+
+    def add_conditions(
+        self, program: _native.Program, number_behind: Callable[..., str | None] | None = None
+    ) -> None:
         """Guard a leg's sizes. What can be known before the first leg is checked there as well."""
         for condition in program.size_guards():
             if condition not in self._conditions:
                 self._conditions.add(condition)
-                path = program.size_to_text(condition)
+                number = number_behind and number_behind(program, condition)
+                kind = "allows" if number else "holds"
+                path = number or program.size_to_text(condition)
                 for leg in {0, self.leg}:
-                    self.all.append(Check("holds", 0, condition, None, path, leg).once())
+                    self.all.append(Check(kind, 0, condition, None, path, leg).once())
 
     def finish(self, program: _native.Program | None) -> Guards:
         """Without the last leg's program, only what the first leg needs besides sizes is kept."""
         checks = [c for c in self.all if c.until > c.leg or c.target >= 0]
         if program is None:
-            checks = [c for c in checks if c.leg == 0 and c.kind not in SIZE_CHECKS]
+            checks = [c for c in checks if c.leg == 0 and c.kind not in _SYMBOL_CHECKS]
         table = () if program is None else (program,)
         schedule = self._schedule(checks, self.used if program else self.used[:1])
         native = _native.Guards(tuple(map(_FOR_C, checks)), schedule, *table)
@@ -270,6 +285,10 @@ class Checks:
             for index in born[leg]:
                 lasting[checks[index].owner].append(index)
         return tuple(schedule)
+
+
+def _has_items(source: Source) -> bool:
+    return isinstance(source.value, (tuple, *CONTAINERS))
 
 
 def _is_fixed_tuple(source: Source) -> bool:

@@ -12,7 +12,8 @@ from rushlight import _native
 from rushlight._autograd import Operand
 from rushlight._capture import strides as layouts
 from rushlight._capture.guards import Check, Checks, Source
-from rushlight._capture.holders import items_of, same_items
+from rushlight._capture.holders import ABSENT
+from rushlight._capture.kinds import is_plain
 from rushlight._capture.signals import Refusal, Restart
 from rushlight._capture.snapshot import Snapshot
 from rushlight._capture.tape import Tape
@@ -109,6 +110,12 @@ class Input:
         flag = self.tensor.requires_grad
         followed = self.flagged.needs_grad if self.flagged else self.shown_flag
         return None if flag == followed else flag
+
+    def new_attributes(self) -> dict[str, Any]:
+        """What the function has set on the stand-in in this leg. One that it deleted is ABSENT."""
+        now = self.attributes if self.wrapper is None else self.wrapper.attributes()
+        gone = dict.fromkeys(self.attributes.keys() - now.keys(), ABSENT)
+        return gone | {n: v for n, v in now.items() if self.attributes.get(n, ABSENT) is not v}
 
     def operand(self) -> Operand:
         assert self.node is not None
@@ -296,8 +303,8 @@ class Inputs:
         for found in self.by_id.values():
             if found.snapshot and any(torch._C._is_alias_of(found.tensor, t) for t in written):  # type: ignore[attr-defined]
                 found.thaw()
-            now = found.attributes if found.wrapper is None else found.wrapper.attributes()
-            if not same_items(items_of(now), items_of(found.attributes)):
+            new = found.new_attributes()
+            if new and (self._tape.is_closed or not all(map(is_plain, new.values()))):
                 raise Refusal(f"it sets an attribute of the tensor {found.source.path}")
 
     def restore_flags(self) -> None:

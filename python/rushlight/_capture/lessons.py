@@ -26,6 +26,8 @@ class Lessons:
     varying_hosts: bool = False
     # The function failed on symbolic sizes, so each shape gets a graph of its own.
     needs_numbers: bool = False
+    # The same for ints and floats that change, so each of their values does.
+    fixes_numbers: bool = False
     # The paths of weights that the function changes, which therefore cannot be frozen.
     changed_weights: set[str] = field(default_factory=set)
     # Memoised functions that have kept a recording's tensors: once, and so often as to be bypassed.
@@ -48,15 +50,29 @@ class Lessons:
     traced_hooks: set[CodeType] = field(default_factory=set)
     # For each tensor's path and rank: its sizes and strides, with None for those that have varied.
     _layouts: dict[tuple[str, int], list[int | None]] = field(default_factory=dict)
+    # Each int and float, or None if it has varied, by its path and its turn among those with that.
+    _numbers: dict[tuple[str, int], float | None] = field(default_factory=dict)
 
     def __copy__(self) -> Lessons:
         """One that goes on making the same sizes symbolic, whatever this one learns."""
-        return replace(self, _layouts=dict(self._layouts))
+        return replace(self, _layouts=dict(self._layouts), _numbers=dict(self._numbers))
 
     def blame(self, caches: set[object]) -> None:
         """A cache that fills once is left alone. One that keeps missing lets no graph stay."""
         self.bypassed |= caches & self.leaked_into
         self.leaked_into |= caches
+
+    @property
+    def numbers_may_vary(self) -> bool:
+        return not (self.dynamic is False or self.needs_numbers or self.fixes_numbers)
+
+    def number_varies(self, place: tuple[str, int], number: float) -> bool:
+        """Learn an int or a float, and say whether it has ever changed."""
+        before = self._numbers.setdefault(place, number)
+        if before is number or before == number:
+            return False
+        self._numbers[place] = None
+        return True
 
     def varying(self, path: str, numbers: Sequence[int], *, argument: bool) -> list[bool]:
         """Learn a tensor's sizes and strides, and say which should be symbolic."""

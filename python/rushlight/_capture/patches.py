@@ -182,8 +182,10 @@ def _posing_as(kind: type) -> dict[str, Callable[..., Any]]:
     """Methods that let a symbolic number pass for a plain one in the user's code."""
 
     def get_attribute(number: Any, name: str) -> Any:
-        if name == "__class__" and not is_library(sys._getframe(1).f_globals.get("__name__")):
-            return kind  # what isinstance falls back on
+        if name == "__class__":  # what isinstance falls back on
+            asker = sys._getframe(1).f_globals.get("__name__")
+            if asker == "abc" or not is_library(asker):
+                return kind
         return object.__getattribute__(number, name)
 
     def shown(number: Any) -> Any:

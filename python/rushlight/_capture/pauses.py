@@ -168,7 +168,7 @@ class Pauses:
                 True,
             )
         inputs.guard(gradients=recorder.may_depend_on_flags(), shapes=True)
-        reach.checks.add_conditions(program)
+        reach.checks.add_conditions(program, recorder.numbers.behind)
         touched = read + [
             f for f in inputs.by_id.values() if (f.written or f.is_looked_up) and not f.node
         ]

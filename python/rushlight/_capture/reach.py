@@ -35,6 +35,7 @@ from rushlight._capture.holders import (
 )
 from rushlight._capture.lessons import Lessons
 from rushlight._capture.namespaces import Namespace
+from rushlight._capture.numbers import Numbers
 
 # What a class says of its fields is not changed in place, and would cost thousands of checks.
 _DECLARATIONS = ("__annotations__", "__dataclass_fields__")
@@ -54,7 +55,11 @@ _LEADS: dict[type, tuple[str, ...]] = {
 
 class Reach:
     def __init__(
-        self, checks: Checks, meet_tensor: Callable[[Source, bool], Any], lessons: Lessons
+        self,
+        checks: Checks,
+        meet_tensor: Callable[[Source, bool], Any],
+        numbers: Numbers,
+        lessons: Lessons,
     ) -> None:
         self.checks = checks
         self.sources: dict[int, Source] = {}  # by the id of the object, and of its substitute
@@ -64,12 +69,15 @@ class Reach:
         self.variables: list[tuple[Source, Any]] = []  # context variables, and their first values
         self.is_suspended = False  # the state is the caller's again, for a pause
         self.attributes: set[str] = {"__call__", "__getattr__", "__getattribute__", "forward"}
+        # Names that were stored to before they were read, so that a number there may be no input.
+        self.overwritten: set[str] = set()
         # Told of each function, whose code it may replace for the length of the recording.
         self.on_function: Callable[[types.FunctionType], None] | None = None
         self.replaced: dict[int, types.CodeType] = {}  # the true code, by the replacement's id
         # Asked first of each object. One that it gives a substitute for is its to guard.
         self.divert: Callable[[Source], Any] | None = None
         self._meet_tensor = meet_tensor
+        self._numbers = numbers
         self._bypassed = lessons.bypassed
         self._doubted = lessons.doubted
         self._cache_misses: dict[Any, int] = {}
@@ -86,7 +94,10 @@ class Reach:
     def visit(self, source: Source, *, replaceable: bool = True) -> Any:
         """Guard an object. Returns what the function should be given in its place."""
         value = source.value
+        source.is_fixed |= not replaceable
         if kinds.is_plain(value):
+            if type(value) in (int, float) and not source.is_fixed:
+                return self._numbers.meet(source)
             self.checks.test("equal", source, value)
             if type(value) is str and value.isidentifier():
                 self.name_attributes((value,))
@@ -220,6 +231,7 @@ class Reach:
             "namespace", source, source.path, object.__getattribute__(value, "__dict__"), None
         )
         entries.is_argument &= not isinstance(value, torch.nn.Module)
+        entries.is_fixed = isinstance(value, torch.Tensor)  # whose stand-in has a copy
         namespace = self._namespace(entries, f"{source.path}.")
         namespace.is_of_module = isinstance(value, torch.nn.Module) and source.owner is not None
         if type(value) is types.FunctionType:
@@ -347,8 +359,10 @@ class Reach:
                 if name in _DECLARATIONS:
                     self.checks.test("is", source, item)
                     continue
+                is_there = namespace.read().get(name) is item
+                source.is_fixed |= is_there and (is_certain or name in self.overwritten)
                 substitute = self.visit(source)
-                if substitute is not item and namespace.read().get(name) is item:
+                if substitute is not item and is_there:
                     namespace.substitute(name, substitute)
 
     def _waits(self, namespace: Namespace, name: str) -> bool:
@@ -361,6 +375,7 @@ class Reach:
             and f"{namespace.owner}{name}" in self._doubted
             and namespace.is_of_module
             and not namespace.is_open
+            and not self._numbers.may_vary(namespace.before.get(name))
         )
 
     def read_from(self, module: torch.nn.Module, name: str) -> None:

@@ -21,6 +21,7 @@ from rushlight._capture.hooks import Hooks
 from rushlight._capture.inputs import Inputs, obstacle
 from rushlight._capture.legs import Pause
 from rushlight._capture.modes import autocast_at_dispatch, records_gradients
+from rushlight._capture.numbers import Numbers
 from rushlight._capture.operators import COMPOSITE, Operator, look_up
 from rushlight._capture.origins import Origins
 from rushlight._capture.outcome import Outcome
@@ -66,7 +67,8 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.tape = tape
         self.inputs = Inputs(checks, tape, snapshot)
-        self.reach = Reach(checks, self.inputs.meet, tape.lessons)
+        self.numbers = Numbers(self)
+        self.reach = Reach(checks, self.inputs.meet, self.numbers, tape.lessons)
         self.watcher = Watcher(self.reach, self.note_refusal)
         self.origins = Origins()
         self.hooks = Hooks(self)
@@ -138,6 +140,8 @@ class Recorder(TorchDispatchMode):
             raise Refusal("it catches an operator's exception")
         if self.watcher.tests_for_int and self.tape.has_symbols:
             raise TypeError("it tests whether a type is int, which a symbolic size's is not")
+        if self.watcher.tests_for_float and self.numbers.are_symbolic:
+            raise TypeError("it tests whether a type is float, which a symbolic number's is not")
 
     def pause(self, pause: Pause, arguments: list[Any]) -> Any:
         """Call some Python on real objects, in this call and in each later one."""

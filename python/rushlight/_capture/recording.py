@@ -80,6 +80,7 @@ class Refused:
     raised: bool = False  # the function raised, as it may well do in PyTorch too
     diagnosis: str = ""
     needs_numbers: bool = False  # perhaps only because sizes were symbolic
+    fixes_numbers: bool = False  # or because ints and floats were
 
 
 class Finished(NamedTuple):
@@ -96,9 +97,14 @@ def record(subject: Subject, call: Call) -> Recording | Refused | Finished:
         if outcome is None:
             continue
         failed = isinstance(outcome, Refused) and outcome.raised
+        if isinstance(outcome, Refused) and outcome.fixes_numbers and not call.passed:
+            lessons = dataclasses.replace(lessons, fixes_numbers=True)
+            continue
         if isinstance(outcome, Refused) and outcome.needs_numbers and not call.passed:
             lessons = dataclasses.replace(lessons, needs_numbers=True)
             continue
+        if isinstance(outcome, Refused):  # whose cause, then, was no number
+            lessons.fixes_numbers = subject.lessons.fixes_numbers
         if not failed:
             subject.lessons = lessons
         return outcome
@@ -237,7 +243,8 @@ class _Attempt:
     def _refuse(self, reason: str) -> Refused:
         self._recorder.reach.finish()
         self._recorder.inputs.guard(gradients=True, shapes=False)
-        return Refused(self._checks.finish(None), reason)
+        has_numbers = self._recorder.numbers.are_symbolic
+        return Refused(self._checks.finish(None), reason, fixes_numbers=has_numbers)
 
     def _release_wrappers(self) -> bool:
         """Make real tensors of the stand-ins that something still holds. True if there were any."""

@@ -275,6 +275,11 @@ class Node:
         return repr(self.peek())
 
 
+def plain_operation(name: str) -> Callable[..., Any]:
+    """What a node's method of that name does to plain numbers."""
+    return _PINNED[name]
+
+
 def at_hints(name: str, nodes: Sequence[Node]) -> Any:
     """The result of an operation in this call, without a guard."""
     return _PINNED[name](*(node.peek() for node in nodes))

@@ -117,7 +117,7 @@ class Tape(Graph):
     def symbol(self, example: int, least: int, *, at_run_time: bool = False) -> Size:
         self.has_symbols = True
         if at_run_time:
-            self.bound.append(self._symbol_count())
+            self.bound.append(self.symbol_count())
         return super().symbol(example, least, at_run_time=at_run_time)
 
     def scalar(self, number: Number, dtype: torch.dtype) -> Value:
@@ -125,7 +125,7 @@ class Tape(Graph):
             return self.counts.value(number).cast(dtype)
         return super().scalar(number, dtype)
 
-    def _symbol_count(self) -> int:
+    def symbol_count(self) -> int:
         return len(memoryview(self.native.hints()).cast("q"))
 
     def hints(self) -> bytearray:
@@ -309,12 +309,12 @@ class Tape(Graph):
         prefix: str,
     ) -> list[Value]:
         """Copy in a closed graph. `hints` has its symbols' values in this call."""
-        first_symbol, first_guard = self._symbol_count(), len(self.guard_origins)
+        first_symbol, first_guard = self.symbol_count(), len(self.guard_origins)
         ids, values = tuple(value.id for value in operands), tuple(memoryview(hints).cast("q"))
         nodes, end = self.native.inline(callee, ids, values, prefix, len(self.hosts), first_guard)
         self.hosts += hosts
         self.guard_origins += [self.origin] * (end - first_guard)
-        self.bound += range(first_symbol, self._symbol_count())
+        self.bound += range(first_symbol, self.symbol_count())
         self.has_symbols |= bool(self.bound)
         return [Value(self, node) for node in nodes]
 

@@ -26,6 +26,7 @@ from rushlight._capture.holders import (
 )
 from rushlight._capture.inputs import Input
 from rushlight._capture.legs import Build, Frame, in_register
+from rushlight._capture.numbers import register_of
 from rushlight._capture.signals import Refusal, Restart
 from rushlight._capture.strides import row_major
 from rushlight._capture.symbolic import SYMBOLIC_TYPES, Real, from_torch
@@ -137,8 +138,11 @@ class Template:
         if isinstance(value, SYMBOLIC_TYPES):
             number = from_torch(value)
             if isinstance(number, Size):
+                self._recorder.numbers.guard_overflow(number)
                 dim = number.dim
                 return lambda frame: frame.size(dim)
+            if isinstance(number, Real) and (register := register_of(number)) is not None:
+                return in_register(register)
             return _constant(float(number) if isinstance(number, Real) else number)
         if isinstance(value, tuple):
             items = [self._describe(item) for item in value]
@@ -278,6 +282,8 @@ class Template:
                 writes.append(_commit(found, new))
             if (flag := found.new_flag()) is not None:
                 writes.append(_put(IN_SLOT, register, "requires_grad", _constant(flag)))
+            for name, value in found.new_attributes().items():
+                writes.append(_put(IN_SLOT, register, name, _constant(value)))
         self.effects[:0] = writes
 
     def _describe_changes(self) -> None:

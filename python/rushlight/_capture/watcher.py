@@ -44,7 +44,7 @@ class Watcher:
     def __init__(self, reach: Reach, refuse: Callable[[str], None]) -> None:
         self.reach = reach
         self.stored: set[str] = set()
-        self.tests_for_int = False
+        self.tests_for_int = self.tests_for_float = False
         self.paused = False  # while the recorder itself runs, and during imports
         self.unpatched: Callable[[], contextlib.AbstractContextManager[None]] = (
             contextlib.nullcontext
@@ -134,6 +134,8 @@ class Watcher:
         self.stored |= names.stored | names.stored_globals
         reach.start(code)
         reach.name_attributes(names.attributes)
+        reach.overwritten |= names.stored - reach.attributes
+        reach.overwritten |= names.stored_globals - names.globals
         if kinds.is_library(module) and module not in _STATEFUL:
             self._guard_switches(module, frame.f_globals, names.globals)
             return None
@@ -141,6 +143,7 @@ class Watcher:
             if "Tensor" in exact_types_tested(code):
                 raise Refusal("it tests whether a type is exactly Tensor")
             self.tests_for_int |= "int" in exact_types_tested(code)
+            self.tests_for_float |= "float" in exact_types_tested(code)
         if names.globals or names.stored_globals:
             reach.look_up(reach.globals(frame.f_globals), sorted(names.globals))
         if "globals" in names.globals:
