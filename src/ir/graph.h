@@ -139,6 +139,15 @@ static inline bool node_is_elementwise(value n) {
     return op_table[n->is.op].family == FAMILY_ELEMENTWISE;
 }
 
+/* Whether some values make this node fail the run. Arithmetic on floats never does. */
+static inline bool node_may_fail(value n) {
+    return op_has(n->is.op, OP_MAY_FAIL) &&
+           !(node_is_elementwise(n) && dtype_is_float(n->type.dtype));
+}
+
+/* The same for the node or any in its regions, however deep. */
+bool node_may_end_run(value n);
+
 /* False if the type has a symbolic size. */
 bool layout_has_type(const layout *l, type t);
 

@@ -36,6 +36,14 @@ value fused_anchor(value fused) {
 }
 
 /* What a region binds has no value outside it, so only guards and host nodes count here. */
+bool node_may_end_run(value n) {
+    for (int r = 0; r < REGIONS_MAX && n->is.regions[r]; r++)
+        for (int id = 0; id < n->is.regions[r]->node_count; id++)
+            if (node_may_end_run(n->is.regions[r]->nodes[id]))
+                return true;
+    return node_may_fail(n);
+}
+
 bool node_holds_effect(value v) {
     for (int r = 0; r < REGIONS_MAX && v->is.regions[r]; r++) {
         const graph *region = v->is.regions[r];

@@ -56,10 +56,4 @@ void rewriter_fail(rewriter *r, status code);
 /* Adds a node that has the origin of the current one. */
 value rewriter_emit(rewriter *r, const operation *what);
 
-/* Whether some values make this node fail the run. Arithmetic on floats never does. */
-static inline bool node_may_fail(value n) {
-    return op_has(n->is.op, OP_MAY_FAIL) &&
-           !(node_is_elementwise(n) && dtype_is_float(n->type.dtype));
-}
-
 #endif

@@ -33,7 +33,8 @@ typedef struct planner {
 
     stretch open; /* the one being planned, whose schedule the planner owns */
     size_t spent_bytes;
-    bool *is_due; /* by the segment's output */
+    int safe_from; /* the id of the first node before which inputs may be released */
+    bool *is_due;  /* by the segment's output */
 
     arena scratch;
     placed *incoming, *computed;
@@ -176,7 +177,7 @@ static void place_outgoing(planner *p) {
 /* Stretches. */
 
 /* An input of a graph of several segments may have views in any of them, so it is kept. */
-static void mark_releasable(planner *p) {
+static void mark_releasable(planner *p, bool when_safe) {
     const routine *r = p->stage->routine;
     if (r->stage_count > 1 || p->segment->output_count == 0)
         return;
@@ -186,6 +187,9 @@ static void mark_releasable(planner *p) {
             input++;
         p->incoming[i].input = v->is.op == OP_INPUT ? input + 1 : 0;
     }
+    for (int id = p->segment->first; when_safe && id < p->segment->end; id++)
+        if (node_may_end_run(p->graph->nodes[id]))
+            p->safe_from = id + 1;
 }
 
 static void note_written(planner *p, int buffer) {
@@ -361,7 +365,7 @@ static status add_steps(planner *p) {
         value n = p->graph->nodes[id];
         if (!node_is_native(n))
             continue;
-        if (p->spent_bytes >= SPENT_BYTES_MIN) {
+        if (p->spent_bytes >= SPENT_BYTES_MIN && id >= p->safe_from) {
             TRY(close_stretch(p));
             TRY(open_stretch(p));
         }
@@ -410,12 +414,12 @@ static status allocate_tables(planner *p) {
     return complete ? RUSH_OK : RUSH_NO_MEMORY;
 }
 
-static status plan_segment(planner *p, const held *slots, bool releases) {
+static status plan_segment(planner *p, const held *slots, const call *c) {
     plan *made = p->plan;
     TRY(allocate_tables(p));
     place_incoming(p, slots);
-    if (releases)
-        mark_releasable(p);
+    if (c->release)
+        mark_releasable(p, c->releases_when_safe);
     for (int id = p->segment->first; id < p->segment->end; id++)
         if (node_is_native(p->graph->nodes[id]))
             TRY(place_node(p, p->graph->nodes[id]));
@@ -448,7 +452,7 @@ status plan_create(const backend *be, const stage *s, const held *slots, const c
                  .symbols = c->symbols,
                  .plan = made,
                  .threads = c->threads};
-    status outcome = plan_segment(&p, slots, c->release != NULL);
+    status outcome = plan_segment(&p, slots, c);
     if (p.open.schedule)
         be->schedule_destroy(p.open.schedule);
     arena_free(&p.scratch);

@@ -6,7 +6,7 @@
 /* All that a plan depends on: the kind of call, the symbols and the incoming strides. */
 static size_t write_key(const stage *s, const held *slots, const call *c, int64_t *key) {
     int64_t *next = key;
-    *next++ = 2 * (int64_t)c->threads + (c->release != NULL);
+    *next++ = 4 * (int64_t)c->threads + (c->release ? 1 + c->releases_when_safe : 0);
     for (int i = 0; i < s->symbol_count; i++)
         *next++ = c->symbols[s->symbols[i]];
     for (int i = 0; i < s->segment.incoming_count; i++) {

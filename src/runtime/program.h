@@ -71,6 +71,7 @@ typedef struct call {
      * outputs still to come. It is told once several megabytes have gathered, so not of them all.
      */
     void (*release)(void *context, const int *inputs, int count);
+    bool releases_when_safe; /* so not until no node is left that could fail on its values */
 
     /* Runs a host node. The operands are valid, and read-only, until it returns. It describes the
      * results in memory that stays valid until the next callback or the end of the run. */

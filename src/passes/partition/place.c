@@ -49,8 +49,7 @@ static bool is_pure_host(const partition_rules *rules, value n) {
 
 /* A loop that a guard should have stopped may never end, which counts as failing. */
 static bool may_fail(value n) {
-    bool divides_floats = node_is_elementwise(n) && dtype_is_float(n->type.dtype);
-    return op_has(n->is.op, OP_MAY_FAIL | OP_SPLITS) && !divides_floats;
+    return node_may_fail(n) || op_has(n->is.op, OP_SPLITS);
 }
 
 /* Adds the edges of a node of the newest unit. */
