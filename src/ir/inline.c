@@ -130,6 +130,10 @@ static void bind_from_input(translation *t, int input, bool lone_only) {
 
 static void bind_symbols(translation *t) {
     const graph *callee = t->plan->callee;
+    for (int i = 0; i < t->plan->inherited_symbols; i++) {
+        t->known[i] = true;
+        t->meanings[i] = sizes_symbol_size(t->graph->sizes, i);
+    }
     for (int i = 0; i < callee->input_count; i++) {
         value operand = t->plan->operands[i];
         if (graph_check_tensor(t->graph, "call", operand) &&

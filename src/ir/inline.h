@@ -13,6 +13,9 @@ typedef struct inlining {
     const char *prefix; /* goes before the name of each weight; may be NULL */
     int64_t first_host; /* is added to the id of each host node */
     int64_t next_guard; /* guards are numbered from this on, and it is left one past the last */
+    /* If the callee's sizes began as a clone of the caller's: how many symbols they had then. Each
+     * stands for itself, whether or not an input shows it. */
+    int inherited_symbols;
 } inlining;
 
 /* Appends the callee's nodes to `g`, and puts one value in `results` for each of its outputs.
