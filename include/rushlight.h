@@ -1,8 +1,9 @@
-/* The public C interface of Rushlight: load an engine or build and compile a graph, and run it.
+/* The public C interface of Rushlight: engines, graphs to build and compile, and lazy arrays.
  *
  * No function aborts, exits or prints. One that can fail returns a status, leaves a message for
  * rush_last_error, and stores nothing through its result pointers. Objects are opaque, and each
  * destroy function accepts NULL. Nothing that a caller passes is kept after the call.
+ * Lazy arrays have rules of their own, in their section.
  *
  * Any number of threads may share an object that they pass as const. */
 #ifndef RUSHLIGHT_H
@@ -434,6 +435,219 @@ RUSH_API rush_status rush_engine_run_named(const rush_engine *e, const rush_name
                                            size_t input_count,
                                            const rush_engine_run_options *options,
                                            rush_outputs **result);
+
+/* ---- Lazy arrays: contexts ----
+ *
+ * An operator on arrays checks its operands' types at once, and only records its work. What is
+ * recorded is compiled and run when a value is needed, and the program is kept for the next time.
+ *
+ * Errors stick. A call that fails gives an array or a function whose `id` is 0, and its context
+ * remembers why. Later calls then make and compute nothing, and any status is that one.
+ *
+ * A context and all that it owns serve one thread at a time. Contexts are independent. */
+
+typedef struct rush_context rush_context;
+
+/* Handles, which are copied freely. Using one that has been released is an error like any other. */
+typedef struct rush_array {
+    rush_context *context;
+    uint64_t id;
+} rush_array;
+
+typedef struct rush_function {
+    rush_context *context;
+    uint64_t id;
+} rush_function;
+
+typedef struct rush_context_options {
+    size_t struct_size;
+    size_t threads; /* as in rush_compile_options */
+} rush_context_options;
+
+RUSH_API rush_status rush_context_create(const rush_context_options *options,
+                                         rush_context **result);
+
+/* Also ends its arrays and functions. It may not be called from a rush_body. */
+RUSH_API void rush_context_destroy(rush_context *c);
+
+/* Returns the remembered error, with its message in rush_last_error, and forgets it. Whatever was
+ * made before it is still good. */
+RUSH_API rush_status rush_context_take_error(rush_context *c);
+
+/* Releases the arrays and functions that were made since the mark was taken, except those in
+ * `keep`. A mark may be used many times. Pending work and transforms keep what they are made of. */
+RUSH_API uint64_t rush_context_mark(const rush_context *c);
+RUSH_API void rush_context_release(rush_context *c, uint64_t mark, const rush_array *keep,
+                                   size_t keep_count);
+
+/* The count of "compiles" or of "runs" so far; 0 for any other name. */
+RUSH_API int64_t rush_context_counter(const rush_context *c, const char *name);
+
+/* ---- Lazy arrays: making ----
+ *
+ * Arrays never change. A new value of a scalar, a filling or a seed compiles nothing again. */
+
+#ifndef __cplusplus
+/* Two arguments, a rank and a shape: rush_reshape(x, RUSH_SHAPE(2, 3)). */
+#define RUSH_SHAPE(...)                                                      \
+    (int32_t)(sizeof((const rush_size[]){__VA_ARGS__}) / sizeof(rush_size)), \
+        ((const rush_size[]){__VA_ARGS__})
+#endif
+
+/* Copies the elements. */
+RUSH_API rush_array rush_from_tensor(rush_context *c, const rush_tensor *elements);
+RUSH_API rush_array rush_scalar(rush_context *c, rush_dtype t, double number);
+RUSH_API rush_array rush_full(rush_context *c, rush_dtype t, int32_t rank, const rush_size *shape,
+                              double number);
+
+/* i64[length]: 0, 1, 2, ... */
+RUSH_API rush_array rush_iota(rush_context *c, rush_size length);
+
+/* f32 or f64 draws that depend only on `seed`, an i64 scalar: in [0, 1), or standard normal. */
+RUSH_API rush_array rush_uniform(rush_array seed, rush_dtype t, int32_t rank,
+                                 const rush_size *shape);
+RUSH_API rush_array rush_normal(rush_array seed, rush_dtype t, int32_t rank,
+                                const rush_size *shape);
+
+/* ---- Lazy arrays: combining ----
+ *
+ * Shapes broadcast as in NumPy. Nothing promotes dtypes. Except in rush_apply, a negative axis
+ * counts from the end. */
+
+/* Any operator of the text form that gives a tensor and holds no region. */
+typedef struct rush_array_operation {
+    const char *name;
+    const rush_array *operands;
+    size_t operand_count;
+    const rush_size *attributes;
+    size_t attribute_count;
+    const double *reals;
+    size_t real_count;
+} rush_array_operation;
+
+RUSH_API rush_array rush_apply(rush_context *c, const rush_array_operation *what);
+
+/* The same for an operator with no attributes, such as "tanh", "softmax", "max" or "lt". */
+RUSH_API rush_array rush_unary(const char *name, rush_array x);
+RUSH_API rush_array rush_binary(const char *name, rush_array a, rush_array b);
+
+RUSH_API rush_array rush_add(rush_array a, rush_array b);
+RUSH_API rush_array rush_sub(rush_array a, rush_array b);
+RUSH_API rush_array rush_mul(rush_array a, rush_array b);
+RUSH_API rush_array rush_div(rush_array a, rush_array b);
+RUSH_API rush_array rush_where(rush_array condition, rush_array a, rush_array b);
+RUSH_API rush_array rush_cast(rush_array x, rush_dtype t);
+
+/* A vector is a row on the left and a column on the right, and the result lacks that axis. */
+RUSH_API rush_array rush_matmul(rush_array a, rush_array b);
+
+#define RUSH_ALL_AXES INT32_MIN
+
+/* The reduced axes stay, with size 1. */
+#define RUSH_REDUCE_KEEP 1U
+
+/* "sum", "mean", "prod", "amax", "amin", "argmax" or "argmin", along one axis or RUSH_ALL_AXES. */
+RUSH_API rush_array rush_reduce(const char *name, rush_array x, int32_t axis, uint32_t flags);
+RUSH_API rush_array rush_sum(rush_array x, int32_t axis);
+RUSH_API rush_array rush_mean(rush_array x, int32_t axis);
+
+/* One size may be -1, for whatever is left. */
+RUSH_API rush_array rush_reshape(rush_array x, int32_t rank, const rush_size *shape);
+
+/* Swaps two axes. */
+RUSH_API rush_array rush_transpose(rush_array x, int32_t first, int32_t second);
+
+/* A negative number for `start` counts from the end. A new start compiles nothing again. */
+RUSH_API rush_array rush_slice(rush_array x, int32_t axis, rush_size start, rush_size length);
+RUSH_API rush_array rush_concat(const rush_array *parts, size_t count, int32_t axis);
+
+/* The shape of the i64 indices takes the place of the axis. None may be negative. */
+RUSH_API rush_array rush_take(rush_array x, rush_array indices, int32_t axis);
+
+/* ---- Lazy arrays: describing and evaluating ---- */
+
+/* Computes nothing. The shape lasts as long as the array. After a failure the rank is 0, and the
+ * shape may still be read as zeros. */
+RUSH_API rush_spec rush_array_spec(rush_array x);
+
+/* Computes those that are pending, in one program. */
+RUSH_API rush_status rush_evaluate(rush_context *c, const rush_array *arrays, size_t count);
+
+/* Evaluates, and shows the elements: row-major, read-only, and good as long as the array is. */
+RUSH_API rush_status rush_array_read(rush_array x, rush_tensor *result);
+
+/* Evaluates an array of one element. NaN after a failure. */
+RUSH_API double rush_array_item(rush_array x);
+
+/* The graph that rush_evaluate would compile, with the flags of rush_graph_print. */
+RUSH_API rush_status rush_print_pending(rush_context *c, const rush_array *arrays, size_t count,
+                                        uint32_t flags, char **result);
+
+/* ---- Lazy arrays: functions ----
+ *
+ * A function maps a list of arrays to another. Each transform makes a new function, and they
+ * compose in any order. A body is traced: it gets arrays that have types and no values, so it
+ * cannot evaluate what it computes. */
+
+/* Sets each output. It may also use arrays from outside. All else that it makes is released when it
+ * returns. */
+typedef void (*rush_body)(rush_context *c, void *data, const rush_array *inputs,
+                          rush_array *outputs);
+
+/* `data` is kept. It, and any handles that it leads to, must be good whenever the body runs. */
+RUSH_API rush_function rush_function_create(rush_context *c, rush_body body, void *data,
+                                            size_t input_count, size_t output_count);
+
+/* Gives the gradients of the sum of f's first output with respect to `count` float inputs from
+ * `first` on, and then all of f's outputs. */
+RUSH_API rush_function rush_function_grad(rush_function f, size_t first, size_t count);
+
+/* Does for each example what `f` does for one, with no padding. `inputs` has an entry for each of
+ * f's. It and the packed form of inputs and outputs are as for rush_graph_batch. */
+RUSH_API rush_function rush_function_batch(rush_function f, const int32_t *inputs,
+                                           size_t input_count);
+
+/* A loop along the first axis of some sequences, which have one length. It takes the carried
+ * values, then the sequences, then any fixed values. Its step `f` takes the same, with one row of
+ * each sequence. The step gives the next carried values and then any others; the loop gives the
+ * last carried values, and then the others stacked along a new first axis. */
+RUSH_API rush_function rush_function_scan(rush_function f, size_t carried_count,
+                                          size_t sequence_count);
+
+/* An axis of an input whose size may differ from the one that is traced. */
+typedef struct rush_dynamic_axis {
+    size_t input;
+    int32_t axis;
+    const char *name; /* axes of one name have one size; may be NULL */
+    int64_t min, max; /* inclusive; a `max` of 0 is no limit */
+} rush_dynamic_axis;
+
+/* Traces `f` once for each set of input types, and so fixes all else that its body reads. A call
+ * evaluates its inputs and runs at once. Inside another function it is `f` itself. */
+RUSH_API rush_function rush_function_compile(rush_function f, const rush_dynamic_axis *dynamic,
+                                             size_t dynamic_count);
+
+/* The counts must be the function's, and the lists may overlap. A failure sets each id to 0. */
+RUSH_API rush_status rush_call(rush_function f, const rush_array *inputs, size_t input_count,
+                               rush_array *outputs, size_t output_count);
+
+typedef struct rush_trace_options {
+    size_t struct_size;
+    const char *const *input_names;
+    size_t input_name_count; /* 0, or one for each input */
+    size_t weight_count;     /* so many of the first inputs become weights, with their values */
+    const rush_dynamic_axis *dynamic;
+    size_t dynamic_count;
+} rush_trace_options;
+
+/* The graph of `f` for inputs like these, which the caller destroys: for rush_graph_save, say.
+ * Arrays that the body uses from outside become constants. */
+RUSH_API rush_status rush_function_trace(rush_function f, const rush_array *inputs,
+                                         size_t input_count, const rush_trace_options *options,
+                                         rush_graph **result);
+
+/* rush_size_apply for a body, to which a dynamic or ragged size is symbolic. 0 after a failure. */
+RUSH_API rush_size rush_context_size(rush_context *c, rush_size_op op, rush_size a, rush_size b);
 
 #ifdef __cplusplus
 }
