@@ -6,6 +6,8 @@
 #                  run the examples of code for one example on ragged batches
 #   make example-c, make example-fortran
 #                  save an engine, install the library under build/, and run the engine from a program
+#   make example-c-arrays
+#                  train a network and run a ragged LSTM from C alone
 #   make test      the C tests, then the Python tests; ARGS goes to pytest
 #   make conformance
 #                  run PyTorch's operator tests, and write docs/operators.md; ARGS runs a part
@@ -35,7 +37,8 @@ CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DRUSH_PYTHON=O
              -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_INSTALL_LIBDIR:PATH=lib $(CMAKE_FLAGS)
 
 .PHONY: demo examples examples-batching example-c example-fortran test test-c test-python bench \
-        lint lint-c lint-python format clean extension libraries installed cmocka conformance
+        lint lint-c lint-python format clean extension libraries installed cmocka \
+        example-c-arrays c-programs conformance
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -50,12 +53,13 @@ examples-batching: example-lstm example-greedy example-newton example-embeddings
 example-%: examples/%.py $(VENV)/extra-examples extension
 	$(BIN)/python $< $(ARGS)
 
-example-c: $(VENV)/extra-examples extension installed
+example-c: $(VENV)/extra-examples extension c-programs
 	$(BIN)/python examples/c/save_classifier.py $(EXAMPLES)/resnet18.rush $(EXAMPLES)/cat.ppm
-	cmake -S examples/c -B $(EXAMPLES)/c -G Ninja --log-level=WARNING \
-	    -DCMAKE_PREFIX_PATH=$(INSTALLED)
-	cmake --build $(EXAMPLES)/c
 	$(EXAMPLES)/c/classify $(EXAMPLES)/resnet18.rush $(EXAMPLES)/cat.ppm
+
+example-c-arrays: c-programs
+	$(EXAMPLES)/c/train $(EXAMPLES)/spirals.rush
+	$(EXAMPLES)/c/ragged_lstm
 
 example-fortran: export PKG_CONFIG_PATH := $(INSTALLED)/lib/pkgconfig
 example-fortran: $(VENV)/extra-examples extension installed
@@ -116,6 +120,11 @@ libraries: $(VENV)/build-tools
 
 installed: libraries
 	cmake --install $(BUILD) --prefix $(INSTALLED)
+
+c-programs: installed
+	cmake -S examples/c -B $(EXAMPLES)/c -G Ninja --log-level=WARNING \
+	    -DCMAKE_PREFIX_PATH=$(INSTALLED)
+	cmake --build $(EXAMPLES)/c
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \

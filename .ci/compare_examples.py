@@ -1,4 +1,4 @@
-"""Checks what the C and the Fortran example printed against eager PyTorch."""
+"""Checks what the C and Fortran examples printed or saved against eager PyTorch."""
 
 import sys
 from pathlib import Path
@@ -7,9 +7,11 @@ import numpy as np
 import timm
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import rushlight
 from examples.c.save_classifier import Classifier
 from examples.fortran.save_potential import CUTOFF, make_potential
 
@@ -50,7 +52,18 @@ def compare_steps(folder: Path) -> None:
     assert np.diff(printed[:, 1]).all(), "the count of edges should change at each step"
 
 
+def compare_trained(folder: Path) -> None:
+    """Runs the network that train.c saved, as an engine and from its weights."""
+    weights = load_file(folder / "spirals.rush")
+    points = eager = torch.randn(7, 2, generator=torch.Generator().manual_seed(0))
+    for layer in (1, 2, 3):
+        eager = (eager.relu() if layer > 1 else eager) @ weights[f"w{layer}"] + weights[f"b{layer}"]
+    scores = rushlight.load(folder / "spirals.rush")(points)
+    torch.testing.assert_close(scores, eager, rtol=1e-5, atol=1e-4)
+
+
 if __name__ == "__main__":
     with torch.no_grad():
         compare_classes(Path(sys.argv[1]))
         compare_steps(Path(sys.argv[1]))
+        compare_trained(Path(sys.argv[1]))
