@@ -1,5 +1,5 @@
 /* The extension module: its types, its errors, and its connection to PyTorch. */
-#include "extension.h"
+#include "lazy.h"
 
 #include "cpu/cpu.h"
 
@@ -110,6 +110,10 @@ static PyMethodDef methods[] = {
     {"load", engine_from_file, METH_VARARGS, NULL},
     {"load_memory", engine_from_memory, METH_VARARGS, NULL},
     {"bytes_in_use", module_bytes_in_use, METH_NOARGS, NULL},
+    {"lazy_connect", lazy_module_connect, METH_O, NULL},
+    {"lazy_dispatch", (PyCFunction)(void (*)(void))lazy_module_dispatch, METH_FASTCALL, NULL},
+    {"lazy_evaluate", lazy_module_evaluate, METH_VARARGS, NULL},
+    {"lazy_graph", lazy_module_graph, METH_O, NULL},
     {0},
 };
 
@@ -139,6 +143,8 @@ PyMODINIT_FUNC PyInit__native(void) {
         add_type(module, &bypass_spec, &bypass_type) &&
         add_type(module, &shortcut_spec, &shortcut_type) &&
         add_type(module, &joint_spec, &joint_type) &&
+        add_type(module, &storage_spec, &storage_type) &&
+        add_type(module, &view_spec, &view_type) && add_type(module, &recipe_spec, &recipe_type) &&
         PyModule_AddStringConstant(module, "VERSION", RUSH_VERSION) == 0 &&
         PyModule_AddIntConstant(module, "RANK_MAX", RANK_MAX) == 0)
         return module;

@@ -22,6 +22,7 @@ from rushlight._errors import Error, Warning
 from rushlight._native import VERSION as __version__  # noqa: N811
 
 if _typing.TYPE_CHECKING:
+    from rushlight import lazy
     from rushlight._batch.blueprints import to_batch
     from rushlight._batch.function import batch
     from rushlight._engine.lowering import lower
@@ -39,6 +40,7 @@ __all__ = [
     "compile",
     "counters",
     "explain",
+    "lazy",
     "load",
     "lower",
     "reset_counters",

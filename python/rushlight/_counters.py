@@ -4,17 +4,22 @@ from collections import defaultdict
 
 counts: defaultdict[str, int] = defaultdict(int)
 
+# For the report on lazy tensors: how often each thing happened, by its kind and its description.
+events: dict[tuple[str, str], int] = {}
+
 
 def counters() -> dict[str, int]:
     """Return the counts so far. An absent key means 0.
 
-    `compiles` counts graphs compiled, `runs` native executions, `guard_misses` calls that no
-    compiled graph fitted, `eager_calls` whole calls left to PyTorch, and a key such as
-    `aten::sin` each run of a single operator left to PyTorch.
+    `compiles` counts graphs compiled, `runs` native executions, `syncs` the times that pending lazy
+    tensors were computed, `guard_misses` calls that no compiled graph fitted, `eager_calls` whole
+    calls left to PyTorch, and a key such as `aten::sin` each run of a single operator left to
+    PyTorch.
     """
     return dict(counts)
 
 
 def reset_counters() -> None:
-    """Set every count back to 0."""
+    """Set every count back to 0, and empty the report on lazy tensors."""
     counts.clear()
+    events.clear()

@@ -12,14 +12,17 @@ _HOMES = {
     "to_batch": "_batch.blueprints",
     "trace": "_trace.trace",
 }
+_MODULES = ("lazy",)
 
 
 def defer(package: dict[str, Any]) -> None:
     def find(name: str) -> Any:
+        if name in _MODULES:
+            return importlib.import_module(f"rushlight.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'rushlight' has no attribute {name!r}")
         package[name] = getattr(importlib.import_module(f"rushlight.{_HOMES[name]}"), name)
         return package[name]
 
     package["__getattr__"] = find
-    package["__dir__"] = lambda: sorted({*package, *_HOMES})
+    package["__dir__"] = lambda: sorted({*package, *_HOMES, *_MODULES})

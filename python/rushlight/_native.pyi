@@ -6,7 +6,7 @@ number, or the code of an expression in the graph's table of sizes.
 
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, TypeAlias, final
+from typing import Any, Protocol, TypeAlias, final
 
 import torch
 
@@ -69,6 +69,77 @@ def load_memory(data: object, threads: int, /) -> _Loaded:
 
 def bytes_in_use() -> int:
     """Count the bytes that constants, packed weights and workspaces hold in this process."""
+
+class _LazySide(Protocol):
+    """What the dispatch of lazy tensors needs of Python."""
+
+    lazy_type: type
+    plain_types: tuple[type, ...]
+    option_types: tuple[type, ...]  # arguments of few values, which are told apart by equality
+    view_name: str  # the attribute in which a lazy tensor has its View
+    make_wrapper: Callable[..., torch.Tensor]
+    default_dtype: Callable[[], torch.dtype]
+    is_inference_mode: Callable[[], bool]
+    # The positions and names of the arguments whose numbers an operator's recipe may leave open.
+    variable_arguments: Callable[[Any], frozenset[int | str]]
+    learn: Callable[[Any, tuple[Any, ...], dict[str, Any]], Recipe]
+    # Handles a call that no recipe serves. The reason is None if no recipe was looked for.
+    leave: Callable[[Any, tuple[Any, ...], dict[str, Any], str | None], Any]
+    flush: Callable[[], None]  # too much is pending
+    origin: Callable[[], str | None]  # a string that is never freed
+    draw_seed: Callable[[], int]
+
+def lazy_connect(side: _LazySide, /) -> None: ...
+def lazy_dispatch(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any:
+    """Record an operator, as a lazy tensor's `__torch_dispatch__`."""
+
+def lazy_evaluate(storages: list[Storage] | None, threads: int, /) -> tuple[int, str | None] | None:
+    """Compute these, or all that is pending, unless nothing is.
+
+    Gives the count of operators, and the cause of the compile if there was one.
+    """
+
+def lazy_graph(views: list[View], /) -> Graph:
+    """Show what is pending for these."""
+
+_Window: TypeAlias = tuple[int, _Ints, _Ints, int]  # dtype, shape, strides, offset
+
+@final
+class Storage:
+    """The elements that lazy tensors share. Once computed, they can be read as a buffer."""
+
+    def __new__(cls, contents: torch.Tensor | Storage, /) -> Storage:
+        """Copy a plain tensor in row-major order, or take another storage's present value."""
+    def assign(self, contents: torch.Tensor | Storage, /) -> None: ...
+    def holds_same(self, other: Storage, /) -> bool: ...
+    def describe(self) -> tuple[int, int]:
+        """Give the dtype and the count of bytes."""
+
+@final
+class View:
+    def __new__(cls, storage: Storage, window: _Window | None, /) -> View:
+        """Place a tensor on a storage. One with no window can be read by PyTorch alone."""
+    @property
+    def storage(self) -> Storage: ...
+
+@final
+class Recipe:
+    """What an operator does on one set of argument types. python/extension/lazy.h has the codes."""
+
+    def __new__(
+        cls,
+        name: str,
+        reason: str | None,  # why Python handles the call instead
+        conditions: tuple[tuple[int, int, float, bool], ...],
+        result: Any,  # None or a product's number, or a tuple or a list of such
+        products: tuple[tuple[Any, ...], ...],
+        fragment: Graph | None,
+        sources: tuple[tuple[int, int], ...],  # of the fragment's inputs
+        written: _Ints,  # the tensors that its first outputs go to
+        origin: str | None,
+        is_pointwise: bool,
+        /,
+    ) -> Recipe: ...
 
 @final
 class Blob:

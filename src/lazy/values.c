@@ -214,7 +214,9 @@ status lazy_call(fragment *f, lazy *const *operands, const char *origin, lazy **
         pending_retire(p);
     if (made == g->output_count)
         return RUSH_OK;
-    while (made > 0)
+    while (made > 0) {
         lazy_release(results[--made]);
+        results[made] = NULL;
+    }
     return RUSH_NO_MEMORY;
 }

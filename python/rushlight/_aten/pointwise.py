@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from rushlight._aten.gradients import differentiated_as, overwriting, unsaved
+from rushlight._aten.open_numbers import Comparable, is_integer
 from rushlight._aten.table import (
     Function,
     Rows,
@@ -213,7 +214,7 @@ def _is_one(alpha: Scalar) -> bool:
 
 def _add_scaled(operator: str, x: Value | Scalar, y: Value | Scalar, alpha: Scalar) -> Value:
     a, b = promote(x, y)
-    require(a.dtype.is_floating_point or isinstance(alpha, int))
+    require(a.dtype.is_floating_point or is_integer(alpha))
     require(a.dtype == torch.bool or not isinstance(alpha, bool))
     if a.dtype == torch.bool:
         return a | (b & bool(alpha))
@@ -284,10 +285,11 @@ def power(x: Value | Scalar, y: Value | Scalar) -> Value:
     base, exponent = promote(x, y)
     if base.dtype == torch.bool and isinstance(y, bool):
         return base | ~exponent
-    if isinstance(y, int | float):
+    if isinstance(y, Comparable):
         require(base.dtype.is_floating_point or y >= 0)
-        if y in _POWERS:
-            return _POWERS[y](base.widen()).cast(base.dtype)
+        for special, formula in _POWERS.items():
+            if y == special:
+                return formula(base.widen()).cast(base.dtype)
     return base.map("pow", exponent)
 
 

@@ -7,12 +7,14 @@ PyTorch, which either raises its own error or runs it. It must only not accept w
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 
+from rushlight._aten.open_numbers import Comparable, OpenNumber, is_integer
 from rushlight._capture import strides
 from rushlight._capture.signals import Decline
 from rushlight._capture.strides import Order
@@ -116,7 +118,9 @@ def on_cpu(options: dict[str, Any]) -> None:
 def scalar_dtype(scalar: Scalar) -> torch.dtype:
     if isinstance(scalar, bool):
         return torch.bool
-    return torch.int64 if isinstance(scalar, int | Size) else torch.get_default_dtype()
+    return (
+        torch.int64 if is_integer(scalar) or isinstance(scalar, Size) else torch.get_default_dtype()
+    )
 
 
 def common_dtype(*operands: Value | Scalar) -> torch.dtype:
@@ -145,6 +149,8 @@ def floating(dtype: torch.dtype) -> torch.dtype:
 
 
 def as_value(graph: Graph, operand: Value | Scalar, dtype: torch.dtype) -> Value:
+    if isinstance(operand, OpenNumber):
+        return operand.as_value(dtype)
     if isinstance(operand, Real):
         operand = operand.value(graph)
     return operand.cast(dtype) if isinstance(operand, Value) else graph.scalar(operand, dtype)
@@ -160,9 +166,10 @@ def fill_value(graph: Graph, operand: Value | Scalar, dtype: torch.dtype) -> Val
     """A scalar to store, which PyTorch rejects if the dtype cannot hold it."""
     if isinstance(operand, Value):
         require(operand.rank == 0)
-    elif isinstance(operand, int | float) and dtype != torch.bool:
+    elif isinstance(operand, Comparable) and dtype != torch.bool:
         if dtype.is_floating_point:
-            require(not torch.finfo(dtype).max < abs(operand) < float("inf"))
+            most = torch.finfo(dtype).max
+            require(not (most < operand < math.inf or -math.inf < operand < -most))
         else:
             require(torch.iinfo(dtype).min <= operand <= torch.iinfo(dtype).max)
     return as_value(graph, operand, dtype)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from rushlight import _aten
 from rushlight._capture import gradients, regions
 from rushlight._capture.exclusion import Exclusion
-from rushlight._capture.fallback import Fallback, packing_of, unpacked, written_arguments
+from rushlight._capture.fallback import Fallback, written_arguments
 from rushlight._capture.guards import Checks
 from rushlight._capture.handover import Handover
 from rushlight._capture.hooks import Hooks
@@ -24,14 +22,13 @@ from rushlight._capture.modes import autocast_at_dispatch, records_gradients
 from rushlight._capture.numbers import Numbers
 from rushlight._capture.operators import COMPOSITE, Operator, look_up
 from rushlight._capture.origins import Origins
-from rushlight._capture.outcome import Outcome
 from rushlight._capture.reach import Reach
 from rushlight._capture.signals import Decline, NeedsLoop, Refusal, Restart
 from rushlight._capture.snapshot import Snapshot
-from rushlight._capture.symbolic import SYMBOLIC_TYPES, Real, from_torch
 from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
-from rushlight._capture.trees import map_leaves, tensors_in
+from rushlight._capture.translator import NotNative, Translator
+from rushlight._capture.trees import tensors_in
 from rushlight._capture.watcher import Watcher
 from rushlight._capture.wrapper import Wrapper
 from rushlight._errors import Error
@@ -45,14 +42,7 @@ _DETACHED = torch.ops.aten.detach.default
 _LIFT = torch.ops.aten.lift_fresh.default
 
 
-class _NotNative(BaseException):
-    """Ends a trial in which every operator had to be native."""
-
-    def __init__(self, *, excluded: bool) -> None:
-        self.excluded = excluded
-
-
-class Recorder(TorchDispatchMode):
+class Recorder(Translator):
     environment: Environment
     pauses: Pauses
 
@@ -64,8 +54,7 @@ class Recorder(TorchDispatchMode):
         exclusion: Exclusion,
         compile_part: Callable[[int], Callable[..., Any]],
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.tape = tape
+        super().__init__(tape)
         self.inputs = Inputs(checks, tape, snapshot)
         self.numbers = Numbers(self)
         self.reach = Reach(checks, self.inputs.meet, self.numbers, tape.lessons)
@@ -84,12 +73,7 @@ class Recorder(TorchDispatchMode):
         self.defers_tests = False  # of sizes, since a loop's condition is being recorded
         self.is_forward_mode = False  # which `no_grad` does not stop
         self._exclusion = exclusion
-        self._on_trial = False
         self._had_numpy_random = "numpy.random" in sys.modules  # or its generator is not watched
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the base class imports Dynamo, which takes seconds
 
     def note_refusal(self, reason: str) -> None:
         origin = self.origins.current()
@@ -284,14 +268,10 @@ class Recorder(TorchDispatchMode):
         reason, complaint = "it is given a generator" if takes_generator else "no native form", None
         casting = autocast_at_dispatch() if operator.casts_inside else None
         try:
-            if row is not None and not casting:
-                return self._apply(operator, args, kwargs)
-            if operator.is_composite:
-                with casting.applied() if casting else contextlib.nullcontext():
-                    return self._decompose(functools.partial(func._op_dk, COMPOSITE), args, kwargs)
-            if not operator.is_mutable and (decomposition := _aten.decomposition(func)):
-                return self._try_natively(decomposition, args, kwargs)
-        except _NotNative:
+            result = self._translate(func, args, kwargs, use_row=row is not None, casting=casting)
+            if result is not NotImplemented:
+                return result
+        except NotNative:
             if self._on_trial:
                 raise
         except Exception as error:  # PyTorch now decides whether it is an error
@@ -316,14 +296,6 @@ class Recorder(TorchDispatchMode):
         reason = _aten.gradient_obstacle(func, operator.row, args, kwargs)
         return reason if reason and self.differentiates(tensors_in((args, kwargs))) else None
 
-    def _lift(self, tensor: torch.Tensor) -> Wrapper:
-        """A tensor that was just made from Python's data is a constant."""
-        packing = packing_of(tensor, "torch.tensor")
-        traced = unpacked(self.tape, self.tape.copy_of(packing.pack(tensor)), packing)
-        if not tensor.untyped_storage().resizable():
-            traced.storage.read_only = "it writes to a tensor that shares an array's memory"
-        return Wrapper.of(traced)
-
     def _leave(
         self,
         func: Any,
@@ -334,7 +306,7 @@ class Recorder(TorchDispatchMode):
         excluded: bool = False,
     ) -> Any:
         if self._on_trial:
-            raise _NotNative(excluded=excluded)
+            raise NotNative(excluded=excluded)
         if torch.Tag.inplace_view in func.tags:
             raise Refusal(f"{func._schema.name} changes the shape of a tensor in place")
         if self.differentiates(tensors_in((args, kwargs))):
@@ -352,36 +324,6 @@ class Recorder(TorchDispatchMode):
     ) -> Any:
         return Fallback(self.tape, self.reach, self.trace).record(func, args, kwargs, reason)
 
-    def _decompose(
-        self, parts: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """Record an operator by running code that calls others. It gets no real data to peek at."""
-        originals: dict[int, torch.Tensor] = {}
-
-        def cover(leaf: Any) -> Any:
-            if not isinstance(leaf, torch.Tensor) or type(leaf) is Wrapper:
-                return leaf
-            wrapper = Wrapper.of(self.trace(leaf))
-            originals[id(wrapper)] = leaf
-            return wrapper
-
-        args, kwargs = map_leaves(cover, (args, kwargs))
-        with self:
-            result = parts(*args, **kwargs)
-        if result is NotImplemented:
-            raise Decline("no native form for these arguments")
-        return originals.get(id(result), result)
-
-    def _try_natively(
-        self, parts: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """Decompose, unless a part would be left to PyTorch. What a failed trial adds is dead."""
-        outer, self._on_trial = self._on_trial, True
-        try:
-            return self._decompose(parts, args, kwargs)
-        finally:
-            self._on_trial = outer
-
     def _hides_exclusion(
         self, operator: Operator, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bool:
@@ -390,45 +332,11 @@ class Recorder(TorchDispatchMode):
             return False
         try:
             self._try_natively(functools.partial(func._op_dk, COMPOSITE), args, kwargs)
-        except _NotNative as stop:
+        except NotNative as stop:
             return stop.excluded
         except Exception:  # noqa: BLE001 - the row reports whatever is really wrong
             return False
         return False
-
-    def _apply(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        row = operator.row
-        assert row is not None
-        out = kwargs["out"] if operator.has_out else None
-        kwargs = {name: item for name, item in kwargs.items() if name != "out" or out is None}
-        tensors: list[torch.Tensor] = []
-        operands: list[Traced] = []
-
-        def convert(leaf: Any) -> Any:
-            if isinstance(leaf, torch.Tensor):
-                traced = self.trace(leaf)
-                if traced.foreign:
-                    raise Decline(f"{traced.dtype} is not a supported dtype")
-                if traced.padding is not None and not row.takes_nested:
-                    raise Refusal("a nested tensor leaves PyTorch's fused transformer layers")
-                tensors.append(leaf)
-                operands.append(traced)
-                return traced if row.takes_tensors else traced.value
-            if isinstance(leaf, SYMBOLIC_TYPES):
-                number = from_torch(leaf)
-                return float(number) if isinstance(number, Real) and not row.takes_reals else number
-            if isinstance(leaf, complex):
-                raise Decline("complex numbers are not supported")
-            return leaf
-
-        given, named = map_leaves(convert, (args, kwargs))
-        result = (
-            row.build(self.tape, *given, **named) if row.takes_tape else row.build(*given, **named)
-        )
-        outcome = Outcome(self.tape, operator, tensors, operands)
-        if out is not None:
-            return outcome.store_out(out, self.trace(out), result)
-        return outcome.store(result) if operator.in_place else map_leaves(outcome.present, result)
 
 
 def _nothing() -> None:

@@ -197,6 +197,7 @@ class Storage:
         "current",
         "doubts",
         "input",
+        "is_partial",
         "is_saved",
         "last_write",
         "needs_grad",
@@ -216,6 +217,7 @@ class Storage:
         # If not, its value has no gradient with respect to any input that needs one.
         self.needs_grad = False
         self.is_saved = False  # by eager, perhaps, for the backward pass of this leg
+        self.is_partial = False  # it holds one operand, which may be part of a larger storage
         self.read_only: str | None = None  # why a write cannot be recorded
         # Storages with which eager might share this one, and whether guards could settle that.
         self.doubts: list[tuple[weakref.ref[Storage], bool]] = []
@@ -495,6 +497,8 @@ class Traced:
         storage = self.storage
         if storage.input is not None:
             raise Refusal("it calls as_strided on an input")
+        if storage.is_partial:
+            raise Decline("it calls as_strided on an operand")
         if self.has_variable:
             self.tape.need_real_leaves("it calls as_strided on a tensor that it differentiates by")
         reach = offset + sum(

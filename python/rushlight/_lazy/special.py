@@ -1,0 +1,98 @@
+"""Operators that read a value, or that lazy tensors spell with views so that offsets stay open."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rushlight import _native
+from rushlight._lazy.storages import Place
+from rushlight._lazy.tensor import LazyTensor, lazy_copy, readable
+
+aten = torch.ops.aten
+
+
+def _item(x: LazyTensor) -> Any:
+    return readable(x, "item()").item()
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool((a == b).all())
+
+
+def _assert(x: LazyTensor, *message: str) -> None:
+    torch._assert_async(readable(x, "an assertion"), *message)
+
+
+def _with_strides(x: Tensor, shape: Sequence[int], strides: Sequence[int], **options: Any) -> Any:
+    model = torch.empty_strided(shape, strides, dtype=torch.uint8, device="cpu")
+    flat = x.new_empty(model.untyped_storage().nbytes(), **options)
+    is_lazy = type(flat) is LazyTensor
+    return (
+        LazyTensor.at(flat._view.storage, Place.of(model)._replace(dtype=flat.dtype))
+        if is_lazy
+        else flat.as_strided(shape, strides)
+    )
+
+
+def _copy_of(view: Any) -> Callable[..., Tensor]:
+    return lambda *args: view(*args).clone(memory_format=torch.contiguous_format)
+
+
+def _written(view: Any, base: Tensor, part: Tensor, *where: Any) -> Tensor:
+    target = view(base, *where)
+    if target.shape != part.shape:
+        raise RuntimeError(f"{view.__name__}: {list(part.shape)} cannot fill {list(target.shape)}")
+    target.copy_(part)
+    return base
+
+
+def _gradient_of(view: Any) -> Callable[..., Tensor]:
+    def spread(gradient: Tensor, shape: Sequence[int], *where: Any) -> Tensor:
+        whole = gradient.new_zeros(shape)
+        view(whole, *where).copy_(gradient)
+        return whole
+
+    return spread
+
+
+def _scatter_through(view: Any) -> Callable[..., Tensor]:
+    def scatter(base: Tensor, part: Tensor, *where: Any) -> Tensor:
+        return _written(
+            view, base.clone() if type(base) is LazyTensor else lazy_copy(base), part, *where
+        )
+
+    return scatter
+
+
+def _as_strided_scatter(base: Tensor, part: Tensor, *where: Any) -> Any:
+    """Its result lies as the base does, in a copy of the whole storage."""
+    if type(base) is not LazyTensor or 0 in base.stride():
+        return NotImplemented
+    other = LazyTensor.at(_native.Storage(base._view.storage), Place.of(base))
+    return _written(aten.as_strided.default, other, part, *where)
+
+
+HANDLERS: dict[Any, Callable[..., Any]] = {
+    aten._local_scalar_dense.default: _item,
+    aten.item.default: _item,
+    aten.equal.default: _equal,
+    aten.allclose.default: lambda *args: bool(torch.isclose(*args).all()),
+    aten._assert_async.default: _assert,
+    aten._assert_async.msg: _assert,
+    aten.is_same_size.default: lambda a, b: a.shape == b.shape,
+    aten.is_pinned.default: lambda *_args: False,
+    aten.new_empty_strided.default: _with_strides,
+    aten.as_strided_copy.default: _copy_of(aten.as_strided.default),
+    aten.narrow_copy.default: _copy_of(torch.narrow),
+    aten.select_copy.int: _copy_of(aten.select.int),
+    aten.slice_copy.Tensor: _copy_of(aten.slice.Tensor),
+    aten.select_backward.default: _gradient_of(aten.select.int),
+    aten.slice_backward.default: _gradient_of(aten.slice.Tensor),
+    aten.select_scatter.default: _scatter_through(aten.select.int),
+    aten.slice_scatter.default: _scatter_through(aten.slice.Tensor),
+    aten.as_strided_scatter.default: _as_strided_scatter,
+}
