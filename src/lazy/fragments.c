@@ -174,6 +174,11 @@ status fragment_intern(lazy_queue *q, const graph *g, const char *name, const in
     return code;
 }
 
+fragment *fragment_retain(fragment *f) {
+    f->references++;
+    return f;
+}
+
 void fragment_release(fragment *f) {
     if (!f || --f->references > 0)
         return;

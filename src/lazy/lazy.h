@@ -56,6 +56,7 @@ typedef struct fragment fragment;
  * reached. */
 status fragment_intern(lazy_queue *q, const graph *g, const char *name, const int *replaces,
                        fragment **result);
+fragment *fragment_retain(fragment *f);
 /* Accepts NULL. */
 void fragment_release(fragment *f);
 
