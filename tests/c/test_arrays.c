@@ -128,6 +128,25 @@ static void apply_takes_attributes_and_reals(void **state) {
     assert_int_equal(compile_count(c), compiles + 1);
 }
 
+/* More of them than are remembered, so that some take each other's places. */
+static void calls_that_differ_in_one_detail_stay_apart(void **state) {
+    rush_context *c = *state;
+    rush_array x = array_from(c, RUSH_F64, SHAPE(1), VALUES(3));
+    rush_array y = array_from(c, RUSH_F64, SHAPE(1), VALUES(5));
+    assert_array(rush_concat(ARRAYS(rush_sub(x, x), rush_sub(x, y), rush_sub(y, x)), 0), SHAPE(3),
+                 VALUES(0, -2, 2), 0);
+    for (int i = 0; i < 2; i++) {
+        rush_array_operation norm = {"rms_norm", ARRAYS(x, y), NULL, 0, VALUES(16.0 * i), 1};
+        assert_array(rush_apply(c, &norm), SHAPE(1), VALUES(5 - 2 * i), 1e-14);
+    }
+    uint64_t mark = rush_context_mark(c);
+    for (int i = 0; i < 3000; i++) {
+        rush_array range = rush_iota(c, i % 1500);
+        assert_int_equal(rush_array_spec(rush_add(range, range)).shape[0], i % 1500);
+        rush_context_release(c, mark, NULL, 0);
+    }
+}
+
 static void nothing_runs_until_a_value_is_needed(void **state) {
     rush_context *c = *state;
     rush_array x = one_to_six(c);
@@ -353,6 +372,7 @@ int main(void) {
         array_test(reductions_drop_or_keep_their_axes),
         array_test(elements_move_by_shape_position_and_index),
         array_test(apply_takes_attributes_and_reals),
+        array_test(calls_that_differ_in_one_detail_stay_apart),
         array_test(nothing_runs_until_a_value_is_needed),
         array_test(a_loop_that_never_evaluates_is_flushed),
         array_test(a_wrong_call_fails_at_once_and_says_why),

@@ -32,6 +32,7 @@ void rush_context_destroy(rush_context *c) {
     rush_context_release(c, 0, NULL, 0);
     memory_free(c->entries);
     shelf_free(&c->sized);
+    memo_free(&c->fragments);
     lazy_queue_destroy(c->queue);
     memory_free(c);
 }

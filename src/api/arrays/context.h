@@ -3,8 +3,8 @@
 #define RUSH_API_ARRAYS_CONTEXT_H
 
 #include "api/arguments.h"
+#include "api/arrays/memo.h"
 #include "api/arrays/shelf.h"
-#include "lazy/lazy.h"
 
 typedef struct function function;
 typedef struct trace trace;
@@ -23,6 +23,7 @@ typedef struct entry {
 struct rush_context {
     const backend *backend;
     lazy_queue *queue;
+    memo fragments;
     int threads;    /* 0 for the default at the time of each run */
     shelf sized;    /* programs that run at once, because only a run tells their outputs' sizes */
     trace *trace;   /* the innermost open one, or NULL */

@@ -126,7 +126,7 @@ static status add_pending_call(const recording *r, lazy *const *operands, const 
         graph_output(r->graph, results[i]);
     TRY(graph_take_error(r->graph));
     fragment *f = NULL;
-    TRY(fragment_intern(r->context->queue, r->graph, r->name, NULL, &f));
+    TRY(memo_intern(&r->context->fragments, r->context->queue, r->graph, &f));
     status code = lazy_call(f, operands, NULL, made);
     fragment_release(f);
     return code == RUSH_OK ? give_handles(r->context, code, made, count, handles) : code;
