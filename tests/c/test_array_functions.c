@@ -276,6 +276,11 @@ static void a_result_whose_size_only_a_run_tells_is_computed_at_once(void **stat
     assert_array(out[0], SHAPE(3), VALUES(0.5, -0.25, 3.75), 1e-6);
     assert_array(out[1], SHAPE(3), VALUES(0, 1, 3), 0);
     assert_int_equal(compile_count(c), 1);
+
+    const rush_array stacks[] = {rush_reshape(x, RUSH_SHAPE(2, 3)),
+                                 array_from(c, RUSH_I64, SHAPE(2, 2), VALUES(0, 3, 0, 3))};
+    assert_refused(c, first_output(rush_function_scan(f, 0, 2), stacks, 2, 2), RUSH_INVALID,
+                   "output 0 cannot be stacked");
 }
 
 typedef struct outsiders {

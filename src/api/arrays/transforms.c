@@ -130,6 +130,25 @@ static status check_carried(graph *g, const value *inputs, int count, value_list
     return graph_take_error(g);
 }
 
+/* A size that a step finds for itself has no value outside the loop, and may differ between steps.
+ * Such symbols come after the first `old_count`. */
+static status check_stacked(graph *g, int old_count, int first, value_list next) {
+    int count = sizes_symbol_count(g->sizes);
+    bool *is_steady = graph_alloc(g, (size_t)count, sizeof(bool));
+    TRY(graph_take_error(g));
+    for (int i = 0; i < count; i++)
+        is_steady[i] = i < old_count || !sizes_symbol(g->sizes, i)->at_run_time;
+    for (int i = first; i < next.count; i++)
+        for (int axis = 0; axis < next.items[i]->type.rank; axis++)
+            if (size_find_symbol_outside(g->sizes, size_along(g, next.items[i], axis), is_steady) >=
+                0)
+                return fail(RUSH_INVALID,
+                            "scan: output %d cannot be stacked, since the size of its axis %d "
+                            "depends on the step's values",
+                            i, axis);
+    return RUSH_OK;
+}
+
 /* Fills `body` with the nodes of one iteration, which take and give what a while's region does. */
 static status trace_step(const function *f, trace *t, const value *inputs, passage *body) {
     graph *g = t->graph;
@@ -148,8 +167,10 @@ static status trace_step(const function *f, trace *t, const value *inputs, passa
 
     value_list next;
     value_list results;
+    int symbol_count = sizes_symbol_count(g->sizes);
     TRY(function_trace(f->inner, t, given.items, &next));
     TRY(check_carried(g, inputs, carried, next));
+    TRY(check_stacked(g, symbol_count, carried, next));
     TRY(new_list(g, 1 + next.count, &results));
     results.items[0] = graph_integer(g, RUSH_BOOL, 1);
     for (int i = 0; i < next.count; i++)
