@@ -104,22 +104,6 @@ typedef struct pixel_products {
     int64_t x_stride, dy_stride, pixels, channels;
 } pixel_products;
 
-/* Winograd's F(4 x 4, 3 x 3): a patch of 6 x 6 pixels gives a tile of 4 x 4. */
-enum { WINOGRAD_TILE = 4, WINOGRAD_PATCH = 6, WINOGRAD_POINTS = 36, WINOGRAD_TAPS = 9 };
-
-/* Some columns of a tile of the result. Pixel (y, x) is row y * line + x of a matrix at `y`. */
-typedef struct winograd_tile {
-    float *y;
-    int64_t stride, line;
-    int64_t height, width, columns;
-} winograd_tile;
-
-/* Where the 36 points of a tile go. Its channels are cut into panels of tile_columns. */
-typedef struct winograd_points {
-    float *data;
-    int64_t point_stride, panel_stride;
-} winograd_points;
-
 /* The running softmax of one row of scores. */
 typedef struct softmax_state {
     float largest, sum;
@@ -137,8 +121,8 @@ typedef struct dense_kernels {
     int64_t block_rows;   /* of the left operand, which stay in the second-level cache */
     int64_t near_floats;  /* of the right operand, which stay in the first */
     int64_t dot_rows;     /* up to which `dot` is faster than packing the right operand */
-    int64_t winograd_tiles, winograd_depth; /* the most in a block */
-    int64_t winograd_weight_cycles;         /* to transform a vector of windows */
+
+    const struct winograd_kernels *winograd;
 
     void (*multiply)(const block_product *p);
 
@@ -161,24 +145,6 @@ typedef struct dense_kernels {
 
     void (*depthwise)(const depthwise_row *row);
     void (*add_products)(const pixel_products *p);
-
-    /* Transforms the channels of a patch's pixels into its points, writing whole vectors. */
-    void (*winograd_input)(const float *const *pixels, int64_t channels, winograd_points to);
-
-    /* Makes a panel for each of the six points in one row, from a panel of nine taps a channel. */
-    void (*winograd_weights)(const float *panel, int64_t channels, int64_t width, int row,
-                             float *points, int64_t point_stride);
-
-    /* Returns false, having written nothing of use, if a sum is not finite. */
-    bool (*winograd_output)(const winograd_tile *t, const float *points, int64_t point_stride,
-                            const finish *f);
-
-    /* The transposes of winograd_output and winograd_weights, for the weights' gradient. The first
-     * takes a tile's 16 pixels. The second takes [point, channel, width] and adds to, or sets,
-     * [channel, tap, width] with rows `stride` apart; it returns whether all of that is finite. */
-    void (*winograd_gradient)(const float *const *pixels, int64_t channels, winograd_points to);
-    bool (*winograd_windows)(const float *points, int64_t point_stride, int64_t channels,
-                             int64_t width, float *windows, int64_t stride, bool accumulates);
 
     /* Turns `count` scores into weights exp(scale * score - largest), and scales the `width` sums
      * of the earlier weights to match. `scale` is positive. */

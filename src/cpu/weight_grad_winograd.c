@@ -6,7 +6,7 @@
  * large. Otherwise each takes a part of the tiles alone, and the parts' windows are added in order.
  */
 #include "cpu/weight_grad.h"
-#include "cpu/winograd.h"
+#include "cpu/winograd_kernels.h"
 
 #include <string.h>
 
@@ -17,7 +17,9 @@ enum {
     PART_CHANNELS_MAX = 384,
     PART_TILES_MIN = 32,
     /* To turn a vector of each point's sums into windows. */
-    WINDOW_CYCLES = 100
+    WINDOW_CYCLES = 100,
+    /* To transform one vector of a tile's channels, cache misses included. */
+    TILE_CYCLES = 150
 };
 
 /* A round's points are [panel, point, tile, channel]: the image's panels, and then dy's. A block
@@ -43,6 +45,52 @@ typedef struct winograd_grad {
     int64_t windows_at, sums_at, points_at;
 } winograd_grad;
 
+static bool axis_suits_winograd(const conv_axis *a) {
+    return a->window == 3 && a->stride == 1 && a->dilation == 1 && a->input > 0;
+}
+
+static bool suits_winograd(const conv_shape *s) {
+    return s->groups == 1 && s->inputs >= LINE_FLOATS && axis_suits_winograd(&s->y) &&
+           axis_suits_winograd(&s->x);
+}
+
+static int64_t count_tiles(const conv_shape *s) {
+    return s->images * piece_count(s->y.output, GRADIENT_TILE) *
+           piece_count(s->x.output, GRADIENT_TILE);
+}
+
+typedef struct tile_position {
+    int64_t image, y, x; /* of its first pixel */
+} tile_position;
+
+/* In the convolution's result. */
+static tile_position find_tile(const conv_shape *s, int64_t number) {
+    const int64_t high = piece_count(s->y.output, GRADIENT_TILE);
+    const int64_t wide = piece_count(s->x.output, GRADIENT_TILE);
+    const int64_t row = number / wide;
+    return (tile_position){
+        .image = row / high, .y = row % high * GRADIENT_TILE, .x = number % wide * GRADIENT_TILE};
+}
+
+/* The patch of the image that a tile reads. */
+static tile_position patch_of(const conv_shape *s, tile_position at) {
+    return (tile_position){at.image, at.y - s->y.before, at.x - s->x.before};
+}
+
+/* Points at a channel of each pixel in a square. Those outside the picture get the worker's local
+ * memory, which must start with enough zeros. */
+static void find_square(const worker *w, const view *image, tile_position at, int side,
+                        int64_t channel, const float **pixels) {
+    const layout *l = &image->layout;
+    const float *start = (const float *)view_data(w, image) + at.image * l->strides[0] + channel;
+    for (int64_t y = at.y; y < at.y + side; y++) {
+        for (int64_t x = at.x; x < at.x + side; x++) {
+            bool inside = y >= 0 && y < l->shape[2] && x >= 0 && x < l->shape[3];
+            *pixels++ = inside ? start + y * l->strides[2] + x * l->strides[3] : w->local;
+        }
+    }
+}
+
 static sharing rounds_of(int64_t tiles) {
     return (sharing){tiles, piece_count(tiles, ROUND_TILES)};
 }
@@ -53,16 +101,19 @@ static void transform_tiles(const winograd_grad *s, const worker *w, item_range 
     const conv_shape *shape = &s->of.shape;
     const dense_kernels *k = w->kernels->dense;
     const int64_t panel_stride = WINOGRAD_POINTS * s->point_stride;
+    int32_t lines[WINOGRAD_POINTS];
+    for (int point = 0; point < WINOGRAD_POINTS; point++)
+        lines[point] = (int32_t)(point * s->point_stride / LINE_FLOATS);
     memset(w->local, 0, (size_t)s->windows_at * sizeof(float));
     for (int64_t i = tiles.first; i < tiles.end; i++, points += k->tile_columns) {
         const tile_position at = find_tile(shape, i);
-        winograd_points to = {points, s->point_stride, panel_stride};
+        winograd_points to = {points, lines, k->tile_columns, panel_stride};
         const float *pixels[WINOGRAD_POINTS];
         find_square(w, &s->of.x, patch_of(shape, at), WINOGRAD_PATCH, 0, pixels);
-        k->winograd_input(pixels, shape->inputs, to);
+        k->winograd->input(pixels, shape->inputs, &to);
         to.data += s->input_panels * panel_stride;
-        find_square(w, &s->of.dy, at, WINOGRAD_TILE, 0, pixels);
-        k->winograd_gradient(pixels, shape->outputs, to);
+        find_square(w, &s->of.dy, at, GRADIENT_TILE, 0, pixels);
+        k->winograd->spread(pixels, shape->outputs, &to);
     }
 }
 
@@ -114,7 +165,7 @@ static void add_round(const winograd_grad *s, const worker *w, const float *poin
         call.b += s->point_stride;
         call.c += s->sum_stride;
     }
-    *finite_flag(s, windows) = (float)k->winograd_windows(
+    *finite_flag(s, windows) = (float)k->winograd->gather(
         sums, s->sum_stride, b.inputs, call.columns, windows, s->block_outputs, accumulates);
 }
 
@@ -127,7 +178,7 @@ static void finish_block(const void *params, int64_t block, const worker *w) {
     for (int64_t part = 1; part < s->parts.tasks; part++) {
         float *more = windows_of(s, w, part, block);
         finite = finite && *finite_flag(s, more) != 0;
-        for (int64_t row = 0; row < b.inputs * WINOGRAD_TAPS; row++)
+        for (int64_t row = 0; row < b.inputs * GRADIENT_TAPS; row++)
             k->add(windows + row * s->block_outputs, more + row * s->block_outputs, b.outputs);
     }
     /* The transforms would spread an infinity over a whole window, and make NaN of it. */
@@ -173,7 +224,7 @@ bool winograd_weight_grad_pays(const dense_kernels *k, const conv_shape *s) {
     const int64_t output_vectors = piece_count(s->outputs, k->lanes);
     const double filter_vectors = (double)s->inputs * (double)output_vectors;
     const double direct_cycles =
-        filter_vectors * (double)(s->images * s->y.output * s->x.output) * WINOGRAD_TAPS / 2;
+        filter_vectors * (double)(s->images * s->y.output * s->x.output) * GRADIENT_TAPS / 2;
     const double cycles =
         filter_vectors * ((double)tiles * WINOGRAD_POINTS / 2 +
                           (double)piece_count(tiles, ROUND_TILES) * WINDOW_CYCLES) +
@@ -210,7 +261,7 @@ void plan_winograd_weight_grad(planning *p, const weight_grad *of) {
                        .block_outputs = round_up(BLOCK_OUTPUTS, k->tile_columns)};
     s.blocks = s.input_panels * piece_count(shape->outputs, s.block_outputs);
     s.sum_stride = odd_lines(k->tile_columns * s.block_outputs);
-    s.block_floats = k->tile_columns * WINOGRAD_TAPS * s.block_outputs + LINE_FLOATS;
+    s.block_floats = k->tile_columns * GRADIENT_TAPS * s.block_outputs + LINE_FLOATS;
     s.windows_at = round_up(larger_of(shape->inputs, shape->outputs), LINE_FLOATS);
     s.sums_at = s.windows_at + s.block_floats;
     s.points_at = s.sums_at +

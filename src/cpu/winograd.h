@@ -1,56 +1,94 @@
-/* The tiles of Winograd's method, which a convolution and its weights' gradient share. */
+/* How Winograd's method cuts up a convolution, for the files that plan and run it. */
 #ifndef RUSH_CPU_WINOGRAD_H
 #define RUSH_CPU_WINOGRAD_H
 
 #include "cpu/conv.h"
+#include "cpu/winograd_kernels.h"
 
-/* To transform one vector of a tile's channels, cache misses included. */
-enum { TILE_CYCLES = 150 };
+enum { WINOGRAD_STRIDE_MAX = 2, WINOGRAD_WINDOW_MAX = 7, BLOCK_TILES_MAX = 54 };
 
-static inline bool axis_suits_winograd(const conv_axis *a) {
-    return a->window == 3 && a->stride == 1 && a->dilation == 1 && a->input > 0;
-}
+/* The tiles along one axis. Where they would cover more than the result, some give up a pixel at
+ * either end, and so need one point fewer. */
+typedef struct tile_axis {
+    int64_t tiles;
+    int64_t late;  /* the first so many lack their first pixel */
+    int64_t early; /* and the last so many their last */
+} tile_axis;
 
-static inline bool suits_winograd(const conv_shape *s) {
-    return s->groups == 1 && s->inputs >= LINE_FLOATS && axis_suits_winograd(&s->y) &&
-           axis_suits_winograd(&s->x);
-}
+typedef struct winograd {
+    conv_shape shape;
+    view x;
+    product of; /* the direct method's right operand, result and finishing */
 
-static inline int64_t count_tiles(const conv_shape *s) {
-    return s->images * piece_count(s->y.output, WINOGRAD_TILE) *
-           piece_count(s->x.output, WINOGRAD_TILE);
-}
+    /* What the transforms see: the same, unless the stride is folded into a few channels. */
+    bool folds;
+    conv_shape seen;
+    view image;
+
+    /* The taps that lie a stride apart make a phase, which is a convolution of stride 1. */
+    int64_t phases, taps; /* along one axis; a phase may have one tap fewer */
+    int64_t tile_size;
+    tile_axis down, across;
+    sharing blocks; /* of the tiles */
+    int64_t column_blocks;
+    int64_t depth; /* channels in a piece of the weights */
+    int64_t width; /* of their packed panels */
+
+    /* A block's transformed image is [phase, panel, row, a line of channels]. Tasks that have the
+     * same block read it from `inputs`; otherwise each makes its own in local memory. */
+    int64_t rows, panels;
+    place inputs;
+    sharing transforms; /* of the blocks' phases' panels */
+
+    /* Few weights are transformed once, as [strip, phase, row of points, row_floats]. */
+    place weights;
+    int64_t row_floats; /* of a piece's transformed weights, for one row of points */
+
+    /* Floats into local memory, which starts with a pixel of zeros. */
+    int64_t block_at, inputs_at, panel_at, weights_at, sums_at, rest_at;
+} winograd;
 
 typedef struct tile_position {
-    int64_t image, y, x; /* of its first pixel */
+    int64_t image, y, x; /* of its pixel 0, stored or not */
 } tile_position;
 
-/* In the convolution's result. */
-static inline tile_position find_tile(const conv_shape *s, int64_t number) {
-    const int64_t high = piece_count(s->y.output, WINOGRAD_TILE);
-    const int64_t wide = piece_count(s->x.output, WINOGRAD_TILE);
-    const int64_t row = number / wide;
-    return (tile_position){
-        .image = row / high, .y = row % high * WINOGRAD_TILE, .x = number % wide * WINOGRAD_TILE};
+/* Some tiles. Each point has a run of rows, one for each tile that needs it; the last row of all
+ * stands in where a tile does not. */
+typedef struct tile_block {
+    int64_t count;
+    int32_t starts[WINOGRAD_POINTS], counts[WINOGRAD_POINTS];
+    winograd_tile tiles[BLOCK_TILES_MAX];
+    tile_position positions[BLOCK_TILES_MAX];
+} tile_block;
+
+/* The most rows of a block of so many tiles. */
+static inline int64_t block_rows(int64_t tiles) {
+    return WINOGRAD_POINTS * (tiles + (tiles >= 8)) + 1;
 }
 
-/* The patch of the image that a tile reads. */
-static inline tile_position patch_of(const conv_shape *s, tile_position at) {
-    return (tile_position){at.image, at.y - s->y.before, at.x - s->x.before};
+static inline int64_t phase_taps(const winograd *s, int64_t phase) {
+    return piece_count(s->seen.y.window - phase, s->phases);
 }
 
-/* Points at a channel of each pixel in a square. Those outside the picture get the worker's local
- * memory, which must start with enough zeros. */
-static inline void find_square(const worker *w, const view *image, tile_position at, int side,
-                               int64_t channel, const float **pixels) {
-    const layout *l = &image->layout;
-    const float *start = (const float *)view_data(w, image) + at.image * l->strides[0] + channel;
-    for (int64_t y = at.y; y < at.y + side; y++) {
-        for (int64_t x = at.x; x < at.x + side; x++) {
-            bool inside = y >= 0 && y < l->shape[2] && x >= 0 && x < l->shape[3];
-            *pixels++ = inside ? start + y * l->strides[2] + x * l->strides[3] : w->local;
-        }
-    }
+static inline int64_t block_input_floats(const winograd *s) {
+    return s->phases * s->phases * s->panels * s->rows * LINE_FLOATS;
 }
+
+static inline int64_t column_weight_floats(const winograd *s) {
+    return s->phases * s->phases * WINOGRAD_PATCH * s->row_floats;
+}
+
+void describe_block(const winograd *s, int64_t number, tile_block *b);
+
+/* The plain weights of some channels, from that column to the end of its packed panel's rows. */
+piece winograd_piece(const winograd *s, const worker *w, int64_t channel, int64_t channels,
+                     int64_t column);
+const float *winograd_panel(const winograd *s, const worker *w, const piece *p);
+
+/* Computes a tile's pixels, for some columns, as plain sums. */
+void convolve_directly(const winograd *s, const worker *w, const winograd_result *r,
+                       const winograd_tile *t, tile_position at, int64_t column);
+
+task_fn winograd_weights_task, winograd_inputs_task, winograd_task;
 
 #endif

@@ -180,7 +180,7 @@ static void check_case(rng *r, conv_case c) {
         return;
     }
     double *sums = convolve(&c, shape, &x, &w);
-    /* Winograd's transforms, which only this window has, round more than a plain sum. */
+    /* Winograd's transforms round more than a plain sum, which shows in this small window. */
     const int64_t taps = c.window[0] == 3 && c.window[1] == 3 ? 36 : c.window[0] * c.window[1];
     check_dense(r, &(dense_check){.label = label,
                                   .what = {.op = c.transposed ? OP_CONV_TRANSPOSE : OP_CONV,
@@ -394,6 +394,27 @@ static void winograd_around_its_tiles_and_blocks(void **state) {
     }
 }
 
+/* Every count of pixels that tiles of each size can leave over, for windows whose phases are
+ * alike and unlike, and for so few channels that the stride is folded into them. */
+static void winograd_for_other_windows_and_strides(void **state) {
+    (void)state;
+    static const int64_t kinds[][3] = {{3, 2, 49}, {4, 2, 24}, {5, 2, 17}, {5, 1, 18},
+                                       {2, 1, 70}, {4, 1, 16}, {7, 2, 10}, {7, 2, 3}};
+    rng r = {13};
+    for (int i = 0; i < 5 * COUNT_OF(kinds); i++) {
+        const int64_t *kind = kinds[i / 5];
+        const int64_t width = (11 + i % 5) * kind[1] - i % 2;
+        conv_case c =
+            square(kind[2], i % 3 ? 32 : 27, 9 * kind[1] + i % 4, width, kind[0], kind[1]);
+        c.images = 1 + (i % 5 == 3);
+        c.chain = i % 2 ? "bsbrz6" : "brt";
+        c.poisoned = i % 5 == 4;
+        check_case(&r, c);
+    }
+    check_case(&r, square(3, 32, 70, 75, 7, 2));
+    check_case(&r, square(16, 32, 40, 41, 3, 1));
+}
+
 static void nan_and_infinity_reach_their_own_windows_only(void **state) {
     (void)state;
     conv_case cases[] = {square(40, 35, 14, 15, 3, 1), square(40, 70, 8, 11, 3, 1),
@@ -441,6 +462,7 @@ int main(void) {
         cmocka_unit_test(products_of_many_blocks),
         cmocka_unit_test(depthwise_windows_around_a_run_of_pixels),
         cmocka_unit_test(winograd_around_its_tiles_and_blocks),
+        cmocka_unit_test(winograd_for_other_windows_and_strides),
         cmocka_unit_test(nan_and_infinity_reach_their_own_windows_only),
         cmocka_unit_test(every_dtype),
         cmocka_unit_test(empty_sums_are_zero_and_are_finished),

@@ -13,9 +13,6 @@ const dense_kernels KERNEL(dense_kernels) = {
     .block_rows = 258,
     .near_floats = 8192,
     .dot_rows = 40,
-    .winograd_tiles = 54,
-    .winograd_depth = 64,
-    .winograd_weight_cycles = 160,
 #else
     /* For 32 KB and 512 KB of cache. Deep tiles that stream from the second level beat shallow
      * ones that stay in the first, since they store less often. */
@@ -23,10 +20,8 @@ const dense_kernels KERNEL(dense_kernels) = {
     .block_rows = 198,
     .near_floats = 6144,
     .dot_rows = 40,
-    .winograd_tiles = 72,
-    .winograd_depth = 64,
-    .winograd_weight_cycles = 80,
 #endif
+    .winograd = &KERNEL(winograd_kernels),
     .multiply = KERNEL(dense_multiply),
     .dot = KERNEL(dense_dot),
     .finish = KERNEL(dense_finish),
@@ -36,11 +31,6 @@ const dense_kernels KERNEL(dense_kernels) = {
     .add = KERNEL(dense_add),
     .depthwise = KERNEL(dense_depthwise),
     .add_products = KERNEL(dense_add_products),
-    .winograd_input = KERNEL(dense_winograd_input),
-    .winograd_weights = KERNEL(dense_winograd_weights),
-    .winograd_output = KERNEL(dense_winograd_output),
-    .winograd_gradient = KERNEL(dense_winograd_gradient),
-    .winograd_windows = KERNEL(dense_winograd_windows),
     .softmax_step = KERNEL(dense_softmax_step),
     .add_mask = KERNEL(dense_add_mask),
     .keep_mask = KERNEL(dense_keep_mask),

@@ -28,6 +28,14 @@ ALWAYS_INLINE void accumulate(vec *sum, vec a, vec b) {
 #endif
 }
 
+/* Keeps GCC from loading `v` again at each use. */
+ALWAYS_INLINE vec in_register(vec v) {
+#if defined(KERNELS_AVX2) || (defined(KERNELS_AVX512) && defined(__AVX512F__))
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
+
 /* Into the second-level cache, so as not to push out what is in use. */
 ALWAYS_INLINE void fetch_far(const void *address) {
     __builtin_prefetch(address, 0, 2);
@@ -88,6 +96,7 @@ ALWAYS_INLINE void finish_tile(const finish *f, vec *sums, int rows, int vectors
 }
 
 extern const dense_kernels KERNEL(dense_kernels);
+extern const struct winograd_kernels KERNEL(winograd_kernels);
 
 void KERNEL(dense_multiply)(const block_product *p);
 void KERNEL(dense_dot)(const block_product *p);
@@ -100,16 +109,6 @@ bool KERNEL(dense_vanishes)(const float *x, int64_t count, float factor);
 void KERNEL(dense_add)(float *to, const float *from, int64_t count);
 void KERNEL(dense_depthwise)(const depthwise_row *row);
 void KERNEL(dense_add_products)(const pixel_products *p);
-void KERNEL(dense_winograd_input)(const float *const *pixels, int64_t channels, winograd_points to);
-void KERNEL(dense_winograd_gradient)(const float *const *pixels, int64_t channels,
-                                     winograd_points to);
-bool KERNEL(dense_winograd_windows)(const float *points, int64_t point_stride, int64_t channels,
-                                    int64_t width, float *windows, int64_t stride,
-                                    bool accumulates);
-void KERNEL(dense_winograd_weights)(const float *panel, int64_t channels, int64_t width, int row,
-                                    float *points, int64_t point_stride);
-bool KERNEL(dense_winograd_output)(const winograd_tile *t, const float *points,
-                                   int64_t point_stride, const finish *f);
 void KERNEL(dense_softmax_step)(softmax_state *state, float *scores, int64_t count, float scale,
                                 float *sums, int64_t width);
 void KERNEL(dense_add_mask)(float *scores, int64_t count, float scale, const float *mask);
