@@ -75,6 +75,8 @@ typedef struct block_product {
     lookahead *ahead;     /* or NULL */
 } block_product;
 
+enum { STREAMED_ROWS_MAX = 8 };
+
 /* A matrix with any strides. */
 typedef struct strided_matrix {
     const float *data;
@@ -128,6 +130,13 @@ typedef struct dense_kernels {
 
     /* Does not take offsets, accumulate or look ahead. */
     void (*dot)(const block_product *p);
+
+    /* For at most STREAMED_ROWS_MAX rows and a right operand that comes from memory: row-major, in
+     * panels, or as for `dot`. They take no offsets, and do not accumulate, finish or look ahead.
+     */
+    void (*stream_rows)(const block_product *p);
+    void (*stream_panels)(const block_product *p);
+    void (*stream_columns)(const block_product *p);
 
     void (*finish)(const finish *f, float *block, int64_t stride, int64_t rows, int64_t columns);
 

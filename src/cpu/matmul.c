@@ -2,6 +2,7 @@
 #include "cpu/dense.h"
 
 #include "cpu/deep_product.h"
+#include "cpu/streamed_product.h"
 #include "cpu/wide.h"
 
 static weight_layout matrix_layout(const layout *b) {
@@ -151,6 +152,8 @@ void plan_matmul(planning *p) {
     what.finishing = plan_finishing(p, &c, NULL);
     if (product_is_deep(&what))
         plan_deep_product(p, &what);
+    else if (product_is_streamed(p->kernels->dense, &what))
+        plan_streamed_product(p, &what);
     else
         plan_product(p, &what);
     plan_finish(p, &c);

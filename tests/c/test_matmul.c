@@ -200,6 +200,17 @@ static void a_deep_and_narrow_product_is_summed_from_slices_of_its_depth(void **
     }
 }
 
+static void a_few_rows_stream_a_large_matrix(void **state) {
+    (void)state;
+    static const int64_t shapes[][3] = {{1, 384, 256}, {1, 1543, 67}, {1, 3, 33000}, {2, 67, 1543},
+                                        {3, 401, 250}, {4, 200, 515}, {5, 770, 131}, {6, 131, 770},
+                                        {7, 320, 320}, {8, 65, 4200}};
+    static const char *const chains[] = {NULL, "bt", "br"};
+    rng r = {13};
+    for (int i = 0; i < COUNT_OF(shapes); i++)
+        check_sizes(&r, shapes[i][0], shapes[i][1], shapes[i][2], chains[i % 3]);
+}
+
 /* Keeps one row of the first matrix in `every`, in runs of `run`, and gives the rest zeros of
  * either sign. Some that are kept are zeros but for one element. */
 static void zero_rows(rng *r, const sample *s, int64_t every, int64_t run) {
@@ -344,6 +355,7 @@ int main(void) {
         cmocka_unit_test(operands_with_any_strides),
         cmocka_unit_test(a_transposed_left_operand_as_in_a_weights_gradient),
         cmocka_unit_test(a_deep_and_narrow_product_is_summed_from_slices_of_its_depth),
+        cmocka_unit_test(a_few_rows_stream_a_large_matrix),
         cmocka_unit_test(rows_of_zeros_change_nothing_and_still_spread_nan),
         cmocka_unit_test(blocks_side_by_side_each_decide_whether_to_skip_zeros),
         cmocka_unit_test(batches_broadcast),

@@ -100,6 +100,9 @@ extern const struct winograd_kernels KERNEL(winograd_kernels);
 
 void KERNEL(dense_multiply)(const block_product *p);
 void KERNEL(dense_dot)(const block_product *p);
+void KERNEL(dense_stream_rows)(const block_product *p);
+void KERNEL(dense_stream_panels)(const block_product *p);
+void KERNEL(dense_stream_columns)(const block_product *p);
 void KERNEL(dense_finish)(const finish *f, float *block, int64_t stride, int64_t rows,
                           int64_t columns);
 void KERNEL(dense_pack)(const strided_matrix *from, float *panels, int64_t stride,
