@@ -2,6 +2,7 @@
 #include "extension.h"
 
 #include "cpu/cpu.h"
+#include "ir/rewrite.h"
 #include "passes/grad/grad.h"
 
 PyObject *graph_wrap(graph *g, PyObject *root) {
@@ -176,11 +177,12 @@ static PyObject *graph_object_region(graph_object *self, PyObject *Py_UNUSED(arg
     return succeeded(self->graph) ? graph_wrap(region, (PyObject *)self) : NULL;
 }
 
-/* Reads (inputs, outputs, keep_effects), and gives a new graph. */
-static graph *extract(const graph *g, PyObject *args) {
+/* Reads (inputs, outputs, keep_effects) and perhaps one more, and gives a new graph. */
+static graph *extract(const graph *g, PyObject *args, PyObject **more) {
     PyObject *input_ids, *output_ids;
     int keep_effects, input_count, output_count;
-    if (!PyArg_ParseTuple(args, "OOp", &input_ids, &output_ids, &keep_effects))
+    if (!PyArg_ParseTuple(args, more ? "OOp|O" : "OOp", &input_ids, &output_ids, &keep_effects,
+                          more))
         return NULL;
     value *inputs = values_from_tuple(g, input_ids, &input_count);
     value *outputs = inputs ? values_from_tuple(g, output_ids, &output_count) : NULL;
@@ -197,14 +199,37 @@ static graph *extract(const graph *g, PyObject *args) {
 }
 
 static PyObject *graph_object_extract(graph_object *self, PyObject *args) {
-    graph *part = extract(self->graph, args);
+    graph *part = extract(self->graph, args, NULL);
     return part ? graph_wrap(part, NULL) : NULL;
 }
 
+/* Reads, for each output, the number of the input that it may be written over, or -1. */
+static bool allow_replacing(graph *g, PyObject *numbers) {
+    int count;
+    int64_t *inputs = ints_from_tuple(numbers, &count);
+    if (!inputs)
+        return false;
+    delivery *deliveries = graph_alloc(g, (size_t)g->output_count, sizeof(delivery));
+    for (int i = 0; deliveries && i < g->output_count; i++) {
+        for (int axis = 0; axis < RANK_MAX; axis++)
+            deliveries[i].order[axis] = (uint8_t)axis;
+        bool is_input = i < count && inputs[i] >= 0 && inputs[i] < g->input_count;
+        deliveries[i].replaces = is_input ? (int)inputs[i] + 1 : 0;
+    }
+    graph_set_deliveries(g, deliveries);
+    memory_free(inputs);
+    return succeeded(g);
+}
+
 static PyObject *graph_object_compile(graph_object *self, PyObject *args) {
-    graph *part = extract(self->graph, args);
+    PyObject *replaced = NULL;
+    graph *part = extract(self->graph, args, &replaced);
     if (!part)
         return NULL;
+    if (replaced && PyObject_IsTrue(replaced) && !allow_replacing(part, replaced)) {
+        graph_destroy(part);
+        return NULL;
+    }
     const backend *be;
     program *p = NULL;
     status code = cpu_backend(&be);

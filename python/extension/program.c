@@ -110,6 +110,9 @@ static PyObject *run(program_object *self, call *c, PyObject *host, PyObject *co
     PyEval_RestoreThread(who.thread);
     Py_XDECREF(who.host_results);
     self->runs += code == RUSH_OK;
+    for (Py_ssize_t i = 0; code == RUSH_OK && i < PyList_Size(who.outputs); i++)
+        if (!PyList_GetItem(who.outputs, i)) /* it was written over an input */
+            PyList_SetItem(who.outputs, i, Py_NewRef(Py_None));
     if (code == RUSH_OK)
         return who.outputs;
     Py_DECREF(who.outputs);

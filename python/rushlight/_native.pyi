@@ -213,8 +213,14 @@ class Graph:
         Returns each part's graph, whether the host runs it and its inputs' slots; then the slots of
         the outputs; then each node's part.
         """
-    def compile(self, inputs: _Ints, outputs: _Ints, keep_effects: bool, /) -> Program:
-        """Compile the part of the graph that lies between any inputs and outputs."""
+    def compile(
+        self, inputs: _Ints, outputs: _Ints, keep_effects: bool, replaced: _Ints = (), /
+    ) -> Program:
+        """Compile the part of the graph that lies between any inputs and outputs.
+
+        `replaced` has, for each output, the number of an input or -1. A run may write the output
+        over that input, and then gives None for it.
+        """
     def gradients(
         self, outputs: _Ints, seeds: _Ints, inputs: _Ints, /
     ) -> tuple[_Node | None, ...]: ...

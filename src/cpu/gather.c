@@ -1,6 +1,7 @@
 /* Plans the operators that follow a tensor of indices: take, gather and scatter. */
 #include "cpu/planners.h"
 #include "cpu/scalar.h"
+#include "cpu/undo.h"
 
 /* Every tensor here is seen as [outer, length, inner] around the indexed axis. */
 enum { OUTER, LENGTH, INNER };
@@ -182,6 +183,37 @@ static void scatter_task(const void *params, int64_t task, const worker *w) {
         scatter_as(&job, job.mode, t, range, w);
 }
 
+/* The count of adjacent elements that one index moves. */
+static int64_t run_of(const index_params *job) {
+    return job->indices.layout.strides[INNER] == 0 ? job->indices.layout.shape[INNER] : 1;
+}
+
+/* Keeps what a scatter will overwrite. An index that is out of range is the scatter's to report. */
+static void keep_task(const void *params, int64_t task, const worker *w) {
+    (void)task;
+    const index_params *job = params;
+    char *out = view_data(w, &job->out);
+    const int64_t *indices = view_data(w, &job->indices);
+    const int64_t *shape = job->indices.layout.shape;
+    const int64_t size = (int64_t)dtype_size(job->out.layout.dtype);
+    const int64_t run = run_of(job);
+    for (int64_t unit = 0; unit < shape[OUTER] * shape[LENGTH]; unit++) {
+        const int64_t outer = unit / shape[LENGTH];
+        for (int64_t column = 0; column < shape[INNER]; column += run) {
+            int64_t index = indices[position(&job->indices, outer, unit % shape[LENGTH], column)];
+            if ((uint64_t)index < (uint64_t)job->size)
+                undo_keep(w, out + ((outer * job->size + index) * shape[INNER] + column) * size,
+                          run * size);
+        }
+    }
+}
+
+static void plan_keeping(planning *p, const index_params *job) {
+    plan_undo(p, layout_count(&job->indices.layout) / run_of(job),
+              run_of(job) * (int64_t)dtype_size(job->out.layout.dtype));
+    plan_phase(p, keep_task, job, sizeof *job, 1, 0);
+}
+
 void plan_scatter(planning *p) {
     const step *s = p->step;
     index_params job = {.mode = (scatter_mode)s->attrs[1],
@@ -189,10 +221,13 @@ void plan_scatter(planning *p) {
     dtype t =
         job.mode == SCATTER_SET ? s->result.layout.dtype : compute_dtype(s->result.layout.dtype);
     job.out = plan_result(p, t, NULL);
-    plan_copy(p, &job.out, &s->operands[0]);
+    if (!step_overwrites(s))
+        plan_copy(p, &job.out, &s->operands[0]);
     if (layout_count(&s->operands[1].layout) > 0) {
         job.indices = plan_around_axis(p, &s->operands[1], RUSH_I64);
         job.source = plan_around_axis(p, &s->operands[2], t);
+        if (step_overwrites(s))
+            plan_keeping(p, &job);
         const int64_t *shape = job.indices.layout.shape;
         double cycles =
             2.0 * (double)shape[LENGTH] * (double)smaller_of(shape[INNER], SCATTER_WIDTH);

@@ -11,6 +11,7 @@ typedef struct kernel_table kernel_table;
 typedef struct worker {
     void *const *buffers;
     void *local; /* its own memory, aligned, of the size that the phase asked for */
+    void *undo_log;
     const kernel_table *kernels;
     struct team *team;
     const struct phase *phase; /* what it is running, for worker_fail */

@@ -23,6 +23,7 @@ struct schedule {
     int threads;
     int team_size;      /* the threads that some phase has tasks for */
     size_t local_bytes; /* for each of them, a multiple of MEMORY_ALIGNMENT */
+    size_t undo_bytes;  /* of the log of overwritten inputs, or 0 */
     phase *phases;
     size_t phase_count, phase_capacity;
     int64_t task_count;

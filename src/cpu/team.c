@@ -5,6 +5,7 @@
  * is late, descheduled or never started just finds its share done by the others. */
 #include "base/text.h"
 #include "cpu/schedule.h"
+#include "cpu/undo.h"
 
 #include <omp.h>
 #include <pthread.h>
@@ -81,9 +82,13 @@ void cpu_share_out(void (*run)(const void *params, int64_t share, int64_t shares
     run(params, omp_get_thread_num(), omp_get_num_threads());
 }
 
-/* The workspace holds a cursor for each thread, and then each thread's local memory. */
-size_t cpu_schedule_workspace(const schedule *s) {
+/* The workspace holds a cursor for each thread, then each thread's local memory, then the log. */
+static size_t undo_log_at(const schedule *s) {
     return (size_t)s->team_size * (sizeof(cursor) + s->local_bytes);
+}
+
+size_t cpu_schedule_workspace(const schedule *s) {
+    return undo_log_at(s) + s->undo_bytes;
 }
 
 static worker worker_of(team *t, int thread) {
@@ -91,6 +96,7 @@ static worker worker_of(team *t, int thread) {
     size_t local = (size_t)s->team_size * sizeof(cursor) + (size_t)thread * s->local_bytes;
     return (worker){.buffers = t->run->buffers,
                     .local = (char *)t->run->workspace + local,
+                    .undo_log = (char *)t->run->workspace + undo_log_at(s),
                     .kernels = s->kernels,
                     .is_odd = t->run->is_odd,
                     .team = t};
@@ -274,10 +280,14 @@ status cpu_schedule_run(const schedule *s, const schedule_run *run) {
     t.schedule = s;
     t.run = run;
     t.failure.code = RUSH_OK;
+    if (s->undo_bytes > 0)
+        undo_begin((char *)run->workspace + undo_log_at(s));
 
     if (cpu_usable_threads(s->team_size) > 1)
         run_together(&t);
     else
         run_alone(&t);
+    if (s->undo_bytes > 0 && t.failure.code != RUSH_OK)
+        undo_all((char *)run->workspace + undo_log_at(s));
     return t.failure.code == RUSH_OK ? RUSH_OK : report_failure(&t);
 }

@@ -59,6 +59,9 @@ struct node {
 typedef struct delivery {
     bool any_order;
     uint8_t order[RANK_MAX];
+    /* 0, or one more than the number of an input that the output is the new value of, and that
+     * overlaps no other. A run may then change that input in place of delivering the output. */
+    int replaces;
 } delivery;
 
 /* A region is a graph too. It is closed, seeing only its own inputs, and belongs to its root. */

@@ -36,7 +36,9 @@ static inline value node_main(value n) {
 
 /* One kernel to plan, with every size known. The result is not empty, is dense in the node's
  * order, and overlaps no operand, except that a step of elementwise nodes alone may write over one
- * that lies exactly as its result does. Operands have any strides, and may be empty. */
+ * that lies exactly as its result does. So may an update, or a scatter that sets, over a first
+ * operand that is row-major; a run that fails must then put back what it has overwritten. Operands
+ * have any strides, and may be empty. */
 typedef struct step step;
 
 struct step {

@@ -9,6 +9,9 @@ enum { NO_BUFFER = -1 };
 /* Less than this is not worth a call to the caller and a new parallel region. */
 enum { SPENT_BYTES_MIN = 4 << 20 };
 
+/* A patch of more than one part in so many costs as much to undo as the whole does to copy. */
+enum { PATCH_SHARE = 4 };
+
 /* A value of the segment, incoming or computed. */
 typedef struct placed placed;
 
@@ -18,9 +21,11 @@ struct placed {
     placed *storage; /* the value whose buffer it lies in; itself unless it is a view */
 
     /* The rest is of a storage. */
+    value node; /* or NULL if it is incoming */
     int buffer;
-    int last_read; /* a node's id */
-    int input;     /* one more than its number, if it is an input that is yet to be spent */
+    int last_read;  /* a node's id */
+    int deliveries; /* how many outputs lie in it */
+    int input;      /* one more than its number, if it is an input that is yet to be spent */
 };
 
 typedef struct planner {
@@ -35,6 +40,7 @@ typedef struct planner {
     size_t spent_bytes;
     int safe_from; /* the id of the first node before which inputs may be released */
     bool *is_due;  /* by the segment's output */
+    bool *is_in_place;
 
     arena scratch;
     placed *incoming, *computed;
@@ -121,12 +127,13 @@ static status place_node(planner *p, value n) {
     TRY(evaluate_type(p->graph->sizes, &n->type, is_view ? NULL : n->order, p->symbols,
                       &here->layout));
     here->storage = here;
+    here->node = n;
     here->buffer = NO_BUFFER;
     if (is_view && layout_count(&here->layout) > 0) {
         TRY(evaluate_attrs(p, n));
         placed seen = *find(p, n->is.operands[0]);
         if (view_apply(&n->is, p->attrs, &seen.layout, &seen.offset))
-            *here = (placed){seen.layout, seen.offset, seen.storage, NO_BUFFER, 0, 0};
+            *here = (placed){seen.layout, seen.offset, seen.storage, .buffer = NO_BUFFER};
     }
     here->last_read = n->id;
     for (int i = 0; i < n->is.operand_count; i++)
@@ -144,6 +151,59 @@ static const uint8_t *delivered_order(const graph *g, int output, const layout *
         return g->deliveries[output].order;
     layout_order(l, room);
     return room;
+}
+
+/* Whether `v` is all of its storage, and both are row-major. */
+static bool is_whole(const placed *v) {
+    return layout_is_dense(&v->layout, NULL) && layout_is_dense(&v->storage->layout, NULL) &&
+           layout_count(&v->layout) == layout_count(&v->storage->layout);
+}
+
+/* If a computed storage differs in a small part from one that nothing needs afterwards, that. */
+static placed *find_patched(const planner *p, const placed *storage) {
+    if (storage->buffer != NO_BUFFER || !storage->node)
+        return NULL;
+    const operation *is = &storage->node->is;
+    if (is->op != OP_UPDATE && (is->op != OP_SCATTER || is->attrs[1] != SCATTER_SET))
+        return NULL;
+    const placed *old = find(p, is->operands[0]);
+    const placed *part = find(p, is->operands[is->operand_count - 1]);
+    bool fits = is_whole(storage) && is_whole(old) && old->storage->deliveries == 0 &&
+                old->storage->last_read == storage->node->id &&
+                layout_count(&part->layout) <= layout_count(&old->layout) / PATCH_SHARE;
+    for (int i = 1; i < is->operand_count; i++)
+        fits = fits && find(p, is->operands[i])->storage != old->storage;
+    return fits ? old->storage : NULL;
+}
+
+/* Has the patches that lead from an input to its new value made in the input's own memory. */
+static bool place_in_input(planner *p, const placed *output, value input) {
+    placed *first = output->storage;
+    for (placed *older; (older = find_patched(p, first));)
+        first = older;
+    if (first == output->storage || first->node || !is_whole(output) ||
+        p->segment->incoming[first - p->incoming] != input)
+        return false;
+    for (placed *next = output->storage; next != first;) {
+        placed *older = find_patched(p, next);
+        next->buffer = first->buffer;
+        next = older;
+    }
+    return true;
+}
+
+/* Only a run of one schedule can be undone if it fails. */
+static void place_replacements(planner *p, const call *c) {
+    const segment *part = p->segment;
+    if (!p->graph->deliveries || p->stage->routine->stage_count > 1 || c->release)
+        return;
+    for (int i = 0; i < part->output_count; i++)
+        find(p, p->graph->outputs[part->outputs[i]])->storage->deliveries++;
+    for (int i = 0; i < part->output_count; i++) {
+        const int input = p->graph->deliveries[part->outputs[i]].replaces - 1;
+        const placed *output = find(p, p->graph->outputs[part->outputs[i]]);
+        p->is_in_place[i] = input >= 0 && place_in_input(p, output, p->graph->inputs[input]);
+    }
 }
 
 /* A storage whose bytes are exactly an output's is computed in the caller's memory. */
@@ -349,6 +409,8 @@ static status add_outputs(planner *p, int id, int *next) {
         value output = p->graph->outputs[p->segment->outputs[*next]];
         if (output->id > id)
             break;
+        if (p->is_in_place[*next])
+            continue;
         const placed *v = find(p, output);
         int buffer = p->plan->first_output + *next;
         note_written(p, buffer);
@@ -408,9 +470,10 @@ static status allocate_tables(planner *p) {
     made->due = arena_new(&made->memory, (size_t)part->output_count, sizeof(int));
     made->spent = arena_new(&made->memory, (size_t)part->incoming_count, sizeof(int));
     p->is_due = arena_new(&p->scratch, (size_t)part->output_count, sizeof(bool));
-    bool complete = made->due && made->spent && p->is_due && p->incoming && p->computed &&
-                    p->operands && p->attrs && made->output_layouts && made->block_bytes &&
-                    made->outgoing && made->steps;
+    p->is_in_place = arena_new(&p->scratch, (size_t)part->output_count, sizeof(bool));
+    bool complete = made->due && made->spent && p->is_due && p->is_in_place && p->incoming &&
+                    p->computed && p->operands && p->attrs && made->output_layouts &&
+                    made->block_bytes && made->outgoing && made->steps;
     return complete ? RUSH_OK : RUSH_NO_MEMORY;
 }
 
@@ -423,6 +486,7 @@ static status plan_segment(planner *p, const held *slots, const call *c) {
     for (int id = p->segment->first; id < p->segment->end; id++)
         if (node_is_native(p->graph->nodes[id]))
             TRY(place_node(p, p->graph->nodes[id]));
+    place_replacements(p, c);
     place_outputs(p);
     place_outgoing(p);
     TRY(add_steps(p));

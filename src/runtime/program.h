@@ -64,7 +64,8 @@ typedef struct call {
     void *context;
 
     /* Asks, once for each output, for memory to hold it in the dense layout `l`, which is
-     * row-major unless the graph has deliveries. */
+     * row-major unless the graph has deliveries. It does not ask for one that it writes over the
+     * input that its delivery names. */
     status (*allocate)(void *context, int output, const layout *l, void **data);
 
     /* NULL, or told of inputs that the run has finished with, so that their memory can serve the
@@ -87,8 +88,9 @@ typedef struct call {
  * symbol are passed over; one that overflows or divides by zero is broken. */
 int program_failed_guard(const program *p, const int64_t *symbols);
 
-/* Inputs of the wrong dtype, rank or size are RUSH_INVALID. Inputs are never written. A failed run
- * leaves the outputs undefined and the program as good as before. */
+/* Inputs of the wrong dtype, rank or size are RUSH_INVALID. No input is written, unless a
+ * delivery allows it. A failed run leaves the inputs as they were, the outputs undefined, and the
+ * program as good as before. */
 status program_run(program *p, call *c);
 
 #endif

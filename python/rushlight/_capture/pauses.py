@@ -17,6 +17,7 @@ from rushlight._capture.guards import Source
 from rushlight._capture.handover import Handover
 from rushlight._capture.history import History, Past
 from rushlight._capture.hosts import run_host
+from rushlight._capture.inputs import Input
 from rushlight._capture.journal import Given, Journal, Passed
 from rushlight._capture.legs import Build, Ending, Failure, Frame, Leg, Pause
 from rushlight._capture.modes import Settings
@@ -46,6 +47,15 @@ def _clear_callers(traceback: TracebackType | None) -> None:
             caller = frame.f_back
             frame.clear()
             frame = caller
+
+
+def _replaced_inputs(template: Template, read: list[Input]) -> tuple[int, ...]:
+    """For each output, the number of the input that it may be written over, or -1."""
+    numbers = {found: number for number, found in enumerate(read)}
+    outputs = range(len(template.outputs) if template.replaced else 0)
+    return tuple(
+        numbers.get(template.replaced[i], -1) if i in template.replaced else -1 for i in outputs
+    )
 
 
 class Pauses:
@@ -166,6 +176,7 @@ class Pauses:
                 tuple(operand.value.id for operand in operands),
                 tuple(output.value.id for output in template.outputs),
                 True,
+                _replaced_inputs(template, read),
             )
         inputs.guard(gradients=recorder.may_depend_on_flags(), shapes=True)
         reach.checks.add_conditions(program, recorder.numbers.behind)

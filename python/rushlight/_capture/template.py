@@ -76,6 +76,7 @@ class Template:
         # The makers of views that the graph has used, and that would be made anew from their base.
         self._bypassed_views: set[tuple[str, object]] = set()
         self.outputs: list[Result] = []
+        self.replaced: dict[int, Input] = {}  # by the output that may be written over each
         self.made: list[Any] = []  # the new objects that can change
         self.effects: list[Build] = []
         self.is_first_output = False  # whether the whole result is the graph's output as it comes
@@ -280,6 +281,8 @@ class Template:
             if found.written:
                 new = self._output(found.traced, needs_grad=found.is_tracked)
                 writes.append(_commit(found, new))
+                if not found.overlaps and packed(found.traced)[1].is_plain:
+                    self.replaced[len(self.outputs) - 1] = found
             if (flag := found.new_flag()) is not None:
                 writes.append(_put(IN_SLOT, register, "requires_grad", _constant(flag)))
             for name, value in found.new_attributes().items():
@@ -378,12 +381,14 @@ def _commit(found: Input, new: Build) -> Build:
     register, is_tracked, is_counted = found.source.register, found.is_tracked, found.is_counted
 
     def commit(frame: Frame) -> None:
-        tensor = frame.match[register]
+        tensor, value = frame.match[register], new(frame)
         if is_tracked:
             with torch.enable_grad():
-                tensor.copy_(new(frame))
+                tensor.copy_(value)
         else:
-            (tensor.detach() if is_counted else tensor.data).copy_(new(frame))
+            target = tensor.detach() if is_counted else tensor.data
+            # Where the run has made the write, copying it to itself only moves the version.
+            target.copy_(target if value is None else value)
 
     return commit
 
