@@ -161,6 +161,7 @@ const command bench_command = {
                "dtypes all ones. The offsets of a ragged batch share its rows evenly.\n"
                "`rushlight info` lists the sizes that --size can choose.",
     .example = "rushlight bench model.rush --size batch=8 --size length=128",
-    .options = OPTION_BIT(OPTION_INPUT) | OPTION_BIT(OPTION_SIZE) | OPTION_BIT(OPTION_RUNS),
+    .options = OPTION_BIT(OPTION_INPUT) | OPTION_BIT(OPTION_SIZE) | OPTION_BIT(OPTION_RUNS) |
+               PRECISION_OPTIONS,
     .act = bench,
 };

@@ -29,12 +29,19 @@ static void print_help(const request *asked, text *out) {
 }
 
 static outcome load_and_act(request *asked, text *out) {
+    const option_values *chosen = &asked->options[OPTION_PRECISION];
+    const option_values *kept = &asked->options[OPTION_KEEP_FP32];
     rush_load_options options = {.struct_size = sizeof options,
                                  .threads = asked->options[OPTION_THREADS].number,
-                                 .flags = asked->command->load_flags};
+                                 .flags = asked->command->load_flags,
+                                 .precision = chosen->count ? chosen->words[0] : NULL,
+                                 .keep_fp32 = kept->words,
+                                 .keep_fp32_count = kept->count};
     rush_engine *e = NULL;
     double start = seconds_now();
     status loaded = rush_engine_load(asked->engine, &options, &e);
+    if (loaded == RUSH_INVALID && chosen->count + kept->count > 0)
+        return BAD_USAGE;
     ATTEMPT(blame(loaded, loaded == RUSH_UNSUPPORTED ? UNSUPPORTED : BAD_ENGINE));
     asked->load_seconds = seconds_now() - start;
     outcome code = asked->command->act(asked, e, out);

@@ -11,6 +11,8 @@ typedef enum option_id {
     OPTION_SIZE,
     OPTION_RUNS,
     OPTION_SEED,
+    OPTION_PRECISION,
+    OPTION_KEEP_FP32,
     OPTION_DOT,
     OPTION_THREADS,
     OPTION_JSON,
@@ -20,6 +22,7 @@ typedef enum option_id {
 } option_id;
 
 #define OPTION_BIT(id) (1U << (id))
+#define PRECISION_OPTIONS (OPTION_BIT(OPTION_PRECISION) | OPTION_BIT(OPTION_KEEP_FP32))
 
 typedef struct option_info {
     const char *name;  /* with its dashes */

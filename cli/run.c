@@ -80,6 +80,7 @@ const command run_command = {
                "that name, and NAME=FILE gives one input. Repeat --input until all are given.\n"
                "Without --output, prints each output's type and first elements.",
     .example = "rushlight run model.rush --input x=x.npy --output out.safetensors",
-    .options = OPTION_BIT(OPTION_INPUT) | OPTION_BIT(OPTION_OUTPUT) | OPTION_BIT(OPTION_SEED),
+    .options = OPTION_BIT(OPTION_INPUT) | OPTION_BIT(OPTION_OUTPUT) | OPTION_BIT(OPTION_SEED) |
+               PRECISION_OPTIONS,
     .act = run,
 };

@@ -265,6 +265,15 @@ typedef struct rush_program rush_program;
 typedef struct rush_compile_options {
     size_t struct_size;
     size_t threads; /* at most 1024; by default OpenMP's count, which OMP_NUM_THREADS sets */
+
+    /* "bf16", "fp16" or "int8" narrows the weights of products, and tables. With those and with
+     * "fp32", all else that is f16 or bf16 is computed in f32. Inputs and outputs keep their
+     * dtypes. NULL leaves the graph as it is. */
+    const char *precision;
+    /* Weights that are not narrowed. Each is a glob for a name, or for its part before some dot:
+     * "head" stands for "head.weight" too. One that matches nothing is RUSH_INVALID. */
+    const char *const *keep_fp32;
+    size_t keep_fp32_count;
 } rush_compile_options;
 
 /* The program does not need the graph afterwards. */
@@ -331,6 +340,9 @@ typedef struct rush_save_options {
     size_t output_name_count;        /* 0, or one for each output */
     const rush_metadata *metadata;
     size_t metadata_count;
+    const char *precision; /* of the file, as in rush_compile_options */
+    const char *const *keep_fp32;
+    size_t keep_fp32_count;
 } rush_save_options;
 
 /* Writes an engine file. The path then holds either the whole new file or what it held before. */
@@ -356,6 +368,9 @@ typedef struct rush_load_options {
     uint64_t flags;
     const rush_host *hosts; /* if one that the engine needs is missing, RUSH_UNSUPPORTED */
     size_t host_count;
+    const char *precision; /* of the runs, as in rush_compile_options */
+    const char *const *keep_fp32;
+    size_t keep_fp32_count;
 } rush_load_options;
 
 /* The engine does not need the file or the bytes afterwards. */

@@ -73,6 +73,14 @@ PyObject *engine_with_weights(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+PyObject *engine_settle(PyObject *Py_UNUSED(module), PyObject *args) {
+    graph_object *owner;
+    if (!PyArg_ParseTuple(args, "O!", graph_type, &owner))
+        return NULL;
+    status code = settle_constants(owner->graph);
+    return code == RUSH_OK ? Py_NewRef(Py_None) : raise_status(code);
+}
+
 /* What the system refuses is the OSError that `open` would raise. */
 static PyObject *raise_for_file(status code, const char *path) {
     if (code != RUSH_IO_ERROR)

@@ -72,6 +72,10 @@ PyObject *graph_object_to_dot(graph_object *self, PyObject *args);
 PyObject *graph_object_delegate(graph_object *self, PyObject *args);
 PyObject *graph_object_partition(graph_object *self, PyObject *args);
 
+/* Graph.with_precision, and the module's `weight_names`. */
+PyObject *graph_object_with_precision(graph_object *self, PyObject *args);
+PyObject *graph_weight_names(PyObject *module, PyObject *args);
+
 /* Graph.batch. */
 PyObject *graph_object_batch(graph_object *self, PyObject *tuple);
 
@@ -117,6 +121,7 @@ PyObject *guards_match(PyObject *object, PyObject *args, PyObject *kwargs);
 PyObject *engine_describe_size(PyObject *module, PyObject *args);
 PyObject *engine_weight_dtypes(PyObject *module, PyObject *args);
 PyObject *engine_with_weights(PyObject *module, PyObject *args);
+PyObject *engine_settle(PyObject *module, PyObject *args);
 PyObject *engine_to_file(PyObject *module, PyObject *args);
 PyObject *engine_from_file(PyObject *module, PyObject *args);
 PyObject *engine_from_memory(PyObject *module, PyObject *args);

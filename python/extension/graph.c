@@ -101,9 +101,11 @@ static PyObject *graph_object_scalar(graph_object *self, PyObject *args) {
 
 static PyObject *graph_object_constant(graph_object *self, PyObject *args) {
     blob_object *b;
-    if (!PyArg_ParseTuple(args, "O!", blob_type, &b))
+    const char *name = NULL;
+    if (!PyArg_ParseTuple(args, "O!|z", blob_type, &b, &name))
         return NULL;
-    return describe(self->graph, graph_constant(self->graph, &b->constant));
+    graph *g = self->graph;
+    return describe(g, graph_set_name(g, graph_constant(g, &b->constant), name));
 }
 
 static PyObject *graph_object_emit(graph_object *self, PyObject *args) {
@@ -427,6 +429,7 @@ static PyMethodDef methods[] = {
     {"partition", (PyCFunction)graph_object_partition, METH_VARARGS, NULL},
     {"compile", (PyCFunction)graph_object_compile, METH_VARARGS, NULL},
     {"gradients", (PyCFunction)graph_object_gradients, METH_VARARGS, NULL},
+    {"with_precision", (PyCFunction)graph_object_with_precision, METH_VARARGS, NULL},
     {"batch", (PyCFunction)graph_object_batch, METH_O, NULL},
     {"gradient_targets", (PyCFunction)graph_object_gradient_targets, METH_O, NULL},
     {"gradient_sources", (PyCFunction)graph_object_gradient_sources, METH_VARARGS, NULL},

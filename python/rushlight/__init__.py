@@ -27,6 +27,7 @@ if _typing.TYPE_CHECKING:
     from rushlight._batch.function import batch
     from rushlight._engine.lowering import lower
     from rushlight._explain import explain
+    from rushlight._precision.report import precision_report
     from rushlight._split.module import split
     from rushlight._trace.trace import trace
 
@@ -43,6 +44,7 @@ __all__ = [
     "lazy",
     "load",
     "lower",
+    "precision_report",
     "reset_counters",
     "split",
     "to_batch",

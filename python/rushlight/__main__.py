@@ -42,6 +42,18 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("program", type=Path, help="a .pt2 file; loading one can run its code")
     build.add_argument("-o", "--output", type=Path, help="by default, the program's name in .rush")
     build.add_argument(
+        "--precision",
+        choices=("fp32", "bf16", "fp16", "int8"),
+        help="of the weights; by default the program's dtypes are kept",
+    )
+    build.add_argument(
+        "--keep-fp32",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="a module whose weights --precision leaves alone",
+    )
+    build.add_argument(
         "--fullgraph", action="store_true", help="fail if any operator would be left to PyTorch"
     )
     build.add_argument(
@@ -105,7 +117,12 @@ def _build(options: argparse.Namespace) -> None:
         raise _BuildError(f"{target} is the program itself; choose another output with -o")
     for name in options.modules:
         importlib.import_module(name)
-    engine = rushlight.lower(_load(source), fullgraph=options.fullgraph)
+    engine = rushlight.lower(
+        _load(source),
+        precision=options.precision,
+        keep_fp32=options.keep_fp32,
+        fullgraph=options.fullgraph,
+    )
     engine.save(target, metadata=dict(options.metadata))
 
 

@@ -8,9 +8,10 @@ from typing import Any, TypeVar, overload
 import torch
 
 from rushlight._cache import Cache
-from rushlight._errors import ArgumentError, UnsupportedError, check_callable
+from rushlight._errors import ArgumentError, check_callable
 from rushlight._function import CompiledFunction, Options
 from rushlight._module import compile_module, state_of
+from rushlight._precision.choice import PrecisionName, choose
 
 Compilable = TypeVar("Compilable", bound=Callable[..., Any])
 
@@ -35,7 +36,8 @@ def compile(
     *,
     dynamic: bool | None = ...,
     freeze: bool = ...,
-    precision: None = ...,
+    precision: PrecisionName | None = ...,
+    keep_fp32: Iterable[object] = ...,
     exclude: Iterable[object] = ...,
     fullgraph: bool = ...,
 ) -> Compilable: ...
@@ -47,7 +49,8 @@ def compile(
     *,
     dynamic: bool | None = ...,
     freeze: bool = ...,
-    precision: None = ...,
+    precision: PrecisionName | None = ...,
+    keep_fp32: Iterable[object] = ...,
     exclude: Iterable[object] = ...,
     fullgraph: bool = ...,
 ) -> Callable[[Compilable], Compilable]: ...
@@ -58,7 +61,8 @@ def compile(
     *,
     dynamic: bool | None = None,
     freeze: bool = False,
-    precision: None = None,
+    precision: PrecisionName | None = None,
+    keep_fp32: Iterable[object] = (),
     exclude: Iterable[object] = (),
     fullgraph: bool = False,
 ) -> Any:
@@ -73,22 +77,22 @@ def compile(
             symbolic from the start, and False compiles each shape by itself.
         freeze: Take a snapshot of the parameters and buffers at the first call, and fold and
             repack it. Otherwise each call reads the live weights.
-        precision: None, which keeps the model's dtypes.
+        precision: "bf16", "fp16", "int8" or "fp32", or the matching dtype, for the weights of
+            products and for embedding tables. All else is then computed in fp32, and inputs and
+            outputs keep their dtypes. None keeps the model's dtypes throughout.
+        keep_fp32: Modules that the precision leaves alone: names, globs, classes or instances.
         exclude: What to leave to PyTorch: operators such as `torch.ops.aten.sin`, module classes,
             and names of submodules.
         fullgraph: Raise an error instead of leaving an operator or a call to PyTorch.
 
     """
-    if precision is not None:
-        raise UnsupportedError(
-            f"precision={precision!r} is not supported; None keeps the model's dtypes"
-        )
     if dynamic not in (None, True, False):
         raise ArgumentError(f"dynamic must be None, True or False, not {dynamic!r}")
     is_many = (
         isinstance(exclude, Iterable) and not isinstance(exclude, str) and not callable(exclude)
     )
-    options = Options(dynamic, freeze, tuple(exclude) if is_many else (exclude,), fullgraph)
+    excluded = tuple(exclude) if is_many else (exclude,)
+    options = Options(dynamic, freeze, excluded, fullgraph, choose(precision, keep_fp32))
 
     def decorate(target: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(target, torch.nn.Module):

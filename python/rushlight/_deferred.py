@@ -8,6 +8,7 @@ _HOMES = {
     "explain": "_explain",
     "load": "_engine.files",
     "lower": "_engine.lowering",
+    "precision_report": "_precision.report",
     "split": "_split.module",
     "to_batch": "_batch.blueprints",
     "trace": "_trace.trace",

@@ -15,6 +15,8 @@ from rushlight._capture.exclusion import Exclusion
 from rushlight._capture.lessons import Lessons
 from rushlight._capture.recording import Subject
 from rushlight._capture.snapshot import Snapshot
+from rushlight._precision.choice import Precision
+from rushlight._precision.recordings import Policy
 
 
 class Options(NamedTuple):
@@ -22,6 +24,7 @@ class Options(NamedTuple):
     freeze: bool
     exclude: Any
     fullgraph: bool
+    precision: Precision | None
 
 
 class CompiledFunction:
@@ -43,6 +46,7 @@ class CompiledFunction:
             Exclusion(options.exclude, module),
             Lessons(options.dynamic),
             Snapshot() if options.freeze else None,
+            options.precision and Policy(options.precision, module),
         )
         self._cache = Cache(subject, fullgraph=options.fullgraph)
         self._options = options

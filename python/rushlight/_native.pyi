@@ -50,8 +50,14 @@ def describe_size(graph: Graph, dim: int, /) -> tuple[str, int, int | None]:
 def weight_dtypes(graph: Graph, /) -> _Ints:
     """List the dtypes that its named constants have."""
 
+def weight_names(graph: Graph, /) -> list[str]:
+    """List the names of its constants, in regions too."""
+
 def with_weights(graph: Graph, weights: tuple[tuple[int, str, Blob], ...], /) -> Graph:
     """Copy a graph, with a named constant in the place of each of these inputs."""
+
+def settle(graph: Graph, /) -> None:
+    """Settle the blobs of its constants, as `Blob.settle` does."""
 
 def save(
     graph: Graph,
@@ -153,7 +159,7 @@ class Blob:
 class Graph:
     def input(self, kind: _Type, name: str | None, /) -> _Node: ...
     def scalar(self, dtype: int, number: float, /) -> _Node: ...
-    def constant(self, blob: Blob, /) -> _Node: ...
+    def constant(self, blob: Blob, name: str | None = None, /) -> _Node: ...
     def emit(
         self,
         operator: str,
@@ -179,6 +185,13 @@ class Graph:
 
         Also gives each output's ragged bits, and (operator, origin, why) for each node that runs
         once for each example.
+        """
+    def with_precision(
+        self, name: str, inputs: bytes, constants: dict[str, int], /
+    ) -> tuple[Graph, int]:
+        """Copy the graph at a precision, and count the products and lookups that are narrowed.
+
+        Takes the `tensor_use` of each input, and of each named constant that is no parameter.
         """
     def inputs(self) -> tuple[_Node, ...]: ...
     def outputs(self) -> tuple[_Node, ...]: ...

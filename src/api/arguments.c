@@ -49,6 +49,15 @@ status check_threads(size_t threads) {
     return RUSH_OK;
 }
 
+status check_kept(const char *const *keep_fp32, size_t count) {
+    TRY(check_list((const void *)keep_fp32, count, "names to keep in fp32"));
+    for (size_t i = 0; i < count; i++) {
+        if (!keep_fp32[i])
+            return fail(RUSH_INVALID, "keep_fp32: name %zu is NULL", i);
+    }
+    return RUSH_OK;
+}
+
 status read_options(const void *given, void *options, size_t size) {
     enum { OPTIONS_SIZE_MAX = 4096 };
     memset(options, 0, size);

@@ -25,6 +25,7 @@ status check_list(const void *items, size_t count, const char *role);
 
 status check_flags(uint64_t flags, uint64_t known);
 status check_threads(size_t threads);
+status check_kept(const char *const *keep_fp32, size_t count);
 
 /* Fills `options` from a caller's struct of this or any other version, or NULL. */
 status read_options(const void *given, void *options, size_t size);

@@ -3,7 +3,7 @@
 #include "cpu/cpu.h"
 #include "ir/builder.h"
 
-static status compile(const graph *g, rush_program *p) {
+static status compile(const graph *g, const rush_compile_options *o, rush_program *p) {
     if (g->builder->parent)
         return fail(RUSH_INVALID, "a region cannot be compiled without its graph");
     const backend *be = NULL;
@@ -11,7 +11,9 @@ static status compile(const graph *g, rush_program *p) {
     /* A C caller has no other way to give a symbol its value than through an input's shape. */
     TRY(graph_check_symbols_are_given(g));
     TRY(cpu_backend(&be));
-    return program_create(g, be, &p->program);
+    TRY(check_kept(o->keep_fp32, o->keep_fp32_count));
+    const precision_request request = {o->precision, o->keep_fp32, o->keep_fp32_count};
+    return program_create_at(g, be, &request, &p->program);
 }
 
 rush_status rush_compile(const rush_graph *g, const rush_compile_options *options,
@@ -25,7 +27,7 @@ rush_status rush_compile(const rush_graph *g, const rush_compile_options *option
     if (!p)
         return RUSH_NO_MEMORY;
     p->threads = (int)chosen.threads;
-    status code = compile(const_graph_of(g), p);
+    status code = compile(const_graph_of(g), &chosen, p);
     if (code == RUSH_OK)
         *result = p;
     else

@@ -43,13 +43,15 @@ rush_status rush_graph_save(const rush_graph *g, const char *path,
         if (!o.metadata[i].key || !o.metadata[i].value)
             return fail(RUSH_INVALID, "the key or the value of metadata entry %zu is NULL", i);
     }
+    TRY(check_kept(o.keep_fp32, o.keep_fp32_count));
     text plain = {0};
     status code = signature_print_plain(const_graph_of(g),
                                         o.output_name_count > 0 ? o.output_names : NULL, &plain);
     const engine_contents contents = {.graph = const_graph_of(g),
                                       .signature = plain.chars,
                                       .metadata = o.metadata,
-                                      .metadata_count = o.metadata_count};
+                                      .metadata_count = o.metadata_count,
+                                      .precision = {o.precision, o.keep_fp32, o.keep_fp32_count}};
     if (code == RUSH_OK)
         code = engine_save(&contents, &(destination){.path = path});
     text_free(&plain);
@@ -110,6 +112,7 @@ static status read_load_options(const rush_load_options *given, rush_load_option
     TRY(read_options(given, o, sizeof *o));
     TRY(check_threads(o->threads));
     TRY(check_flags(o->flags, RUSH_LOAD_CHECK_ONLY | RUSH_LOAD_DESCRIBE_ONLY));
+    TRY(check_kept(o->keep_fp32, o->keep_fp32_count));
     TRY(check_list(o->hosts, o->host_count, "hosts"));
     for (size_t i = 0; i < o->host_count; i++) {
         if (!o->hosts[i].name || !o->hosts[i].function)
@@ -132,6 +135,7 @@ static status fill(rush_engine *e, const char *path, const void *bytes, size_t s
         return engine_finish(
             e->engine, o.flags & RUSH_LOAD_CHECK_ONLY ? ENGINE_CHECK : ENGINE_DESCRIBE, e->threads);
     TRY(fail_in(path, bind_hosts(e, &o)));
+    e->engine->precision = (precision_request){o.precision, o.keep_fp32, o.keep_fp32_count};
     return engine_finish(e->engine, ENGINE_RUN, e->threads);
 }
 

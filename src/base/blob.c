@@ -14,6 +14,7 @@ typedef struct form {
     struct form *next;
     const blob_packing *packing;
     void *packed;
+    blob *derived; /* in the place of `packed` */
     size_t key_bytes;
     max_align_t key[];
 } form;
@@ -95,6 +96,7 @@ void blob_release(blob *b) {
         form *f = b->forms;
         b->forms = f->next;
         data_free(f->packed);
+        blob_release(f->derived);
         memory_free(f);
     }
     data_free(b->owned);
@@ -257,4 +259,29 @@ status blob_form(blob *b, const blob_packing *packing, const void *key, size_t k
         *packed = (f ? f : b->forms)->packed;
     pthread_mutex_unlock(&b->lock);
     return result;
+}
+
+/* The mark of the forms that are blobs. */
+static const blob_packing derivation = {0};
+
+status blob_keep_derived(blob *b, const void *key, size_t key_bytes, blob *derived) {
+    form *f = memory_new(1, sizeof *f + key_bytes);
+    if (!f)
+        return RUSH_NO_MEMORY;
+    f->packing = &derivation;
+    f->derived = blob_retain(derived);
+    f->key_bytes = key_bytes;
+    memcpy(f->key, key, key_bytes);
+    pthread_mutex_lock(&b->lock);
+    f->next = b->forms;
+    b->forms = f;
+    pthread_mutex_unlock(&b->lock);
+    return RUSH_OK;
+}
+
+blob *blob_find_derived(blob *b, const void *key, size_t key_bytes) {
+    pthread_mutex_lock(&b->lock);
+    const form *f = find_form(b, &derivation, key, key_bytes);
+    pthread_mutex_unlock(&b->lock);
+    return f ? f->derived : NULL;
 }

@@ -74,4 +74,9 @@ typedef struct blob_packing {
 status blob_form(blob *b, const blob_packing *packing, const void *key, size_t key_bytes,
                  size_t bytes, const void **packed);
 
+/* A blob that is computed from another, such as a weight's copy in another dtype, can be left with
+ * it under a key, for as long as it lives. Finding one gives no reference, or NULL. */
+status blob_keep_derived(blob *b, const void *key, size_t key_bytes, blob *derived);
+blob *blob_find_derived(blob *b, const void *key, size_t key_bytes);
+
 #endif

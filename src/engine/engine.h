@@ -32,6 +32,7 @@ typedef struct engine_contents {
     size_t state_count;
     const metadata_entry *metadata; /* the user's */
     size_t metadata_count;
+    precision_request precision; /* that the graph is given first */
 } engine_contents;
 
 /* Equal contents give equal bytes. Packed weights are unpacked one at a time and left as they were,
@@ -50,8 +51,9 @@ typedef struct engine {
     metadata_entry *metadata; /* the user's, in the order of their keys */
     size_t metadata_count;
 
-    program *program; /* NULL unless it was finished for running */
-    tensor *states;   /* by input of the graph: a state's value, row-major; otherwise zeroed */
+    precision_request precision; /* of the program; borrowed, and set only for engine_finish */
+    program *program;            /* NULL unless it was finished for running */
+    tensor *states; /* by input of the graph: a state's value, row-major; otherwise zeroed */
 
     struct engine_private *private;
 } engine;

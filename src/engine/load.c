@@ -204,7 +204,7 @@ static status compile(engine *e) {
     TRY(cpu_backend(&be));
     data_stock stock = {.touch = touch_pages};
     data_stock_open(&stock, e->private->vault.from.size);
-    status code = program_create(e->graph, be, &e->program);
+    status code = program_create_at(e->graph, be, &e->precision, &e->program);
     data_stock_close(&stock);
     return code;
 }
@@ -227,6 +227,7 @@ status engine_finish(engine *e, engine_purpose purpose, int threads) {
     if (threads > 0)
         cpu_swap_default_threads(before);
     vault_close(&e->private->vault);
+    e->precision = (precision_request){0};
     return fail_in(e->private->path, code);
 }
 

@@ -1,4 +1,5 @@
 /* Writing an engine file: the tensors one at a time, and then the header with their checksums. */
+#include "cpu/cpu.h"
 #include "engine/checksum.h"
 #include "engine/engine.h"
 #include "engine/format.h"
@@ -170,12 +171,21 @@ static status write_file(saving *s) {
     return sink_write(&s->out, 0, s->header.chars, s->header.length);
 }
 
+static status copy_graph(saving *s) {
+    const backend *be = NULL;
+    TRY(cpu_backend(&be));
+    const program_target t = program_target_for(be);
+    const engine_contents *c = s->contents;
+    TRY(graph_with_requested_precision(c->graph, &c->precision, &t.target, &s->graph));
+    return s->graph ? RUSH_OK : graph_with_weights(c->graph, NULL, 0, &s->graph);
+}
+
 static status save(saving *s, const destination *to) {
     if (s->contents->graph->builder->parent)
         return fail(RUSH_INVALID, "a region cannot be saved without its graph");
     TRY(graph_verify(s->contents->graph));
     TRY(graph_check_symbols_are_given(s->contents->graph));
-    TRY(graph_with_weights(s->contents->graph, NULL, 0, &s->graph));
+    TRY(copy_graph(s));
     TRY(read_signature(s));
     TRY(list_tensors(s));
     TRY(list_entries(s));

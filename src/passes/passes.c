@@ -33,6 +33,8 @@ status optimize(graph **g, const target *t) {
     TRY(log_graph(*g, "capture"));
     RUN(simplify);
     RUN(merge_common);
+    if (graph_has_halves(*g))
+        RUN(narrow_products);
     RUN(fold_constants);
     RUN(sink_constants);
     RUN(simplify); /* for the views of what has just become constant */

@@ -10,4 +10,8 @@ status optimize(graph **g, const target *t);
 /* Each of these is given to `rewrite`, which also drops dead code and enters regions. */
 pass simplify, merge_common, fold_constants, sink_constants, sink_views, fuse, choose_layouts;
 
+/* This has nothing to do unless some value is f16 or bf16. */
+pass narrow_products;
+bool graph_has_halves(const graph *g);
+
 #endif

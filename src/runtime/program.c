@@ -17,8 +17,7 @@ static status list_late_guards(program *p) {
     return RUSH_OK;
 }
 
-/* Once a weight is packed, its plain bytes need not be kept as well. */
-static status settle_constants(const graph *g) {
+status settle_constants(const graph *g) {
     for (int i = 0; i < g->node_count; i++) {
         value n = g->nodes[i];
         if (n->constant)
@@ -65,6 +64,16 @@ static status create(const graph *g, const backend *be, bool with_passes, progra
 
 status program_create(const graph *g, const backend *be, program **result) {
     return create(g, be, true, result);
+}
+
+status program_create_at(const graph *g, const backend *be, const precision_request *request,
+                         program **result) {
+    program_target t = program_target_for(be);
+    graph *narrow = NULL;
+    TRY(graph_with_requested_precision(g, request, &t.target, &narrow));
+    status outcome = program_create(narrow ? narrow : g, be, result);
+    graph_destroy(narrow);
+    return outcome;
 }
 
 status program_create_unoptimized(const graph *g, const backend *be, program **result) {

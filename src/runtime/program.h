@@ -2,6 +2,7 @@
 #ifndef RUSH_RUNTIME_PROGRAM_H
 #define RUSH_RUNTIME_PROGRAM_H
 
+#include "passes/precision/precision.h"
 #include "runtime/backend.h"
 
 typedef struct program program;
@@ -13,9 +14,15 @@ typedef struct program program;
  * runs of other programs over the same blobs: theirs are settled already, and settling again leaves
  * pinned bytes and forms where they are. A borrowed blob that the passes drop stays borrowed. */
 status program_create(const graph *g, const backend *be, program **result);
+/* The same at a precision. */
+status program_create_at(const graph *g, const backend *be, const precision_request *request,
+                         program **result);
 /* The same without the passes or the settling: the reference against which they are tested. */
 status program_create_unoptimized(const graph *g, const backend *be, program **result);
 void program_destroy(program *p);
+
+/* blob_settle on each constant, in regions too: a packed weight's plain bytes need not be kept. */
+status settle_constants(const graph *g);
 
 /* What the passes are told of a back end, with `evaluate` filled in. */
 typedef struct program_target {

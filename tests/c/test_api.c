@@ -34,7 +34,8 @@ static rush_status compile_product(rush_program **p) {
     TRY(rush_graph_create(&g));
     rush_status code = build_product(g);
     if (code == RUSH_OK)
-        code = rush_compile(g, &(rush_compile_options){sizeof(rush_compile_options), 2}, p);
+        code =
+            rush_compile(g, &(rush_compile_options){sizeof(rush_compile_options), .threads = 2}, p);
     rush_graph_destroy(g);
     return code;
 }

@@ -210,8 +210,9 @@ static void a_graph_built_in_c_is_saved_with_names_and_metadata(void **state) {
     }
     const rush_metadata entries[] = {{"units", "\xc3\x85\n"}, {"author", ""}};
     const char *const names[] = {"first", "second"};
-    assert_ok(rush_graph_save(
-        g, "m.rush", &(rush_save_options){sizeof(rush_save_options), names, 2, entries, 2}));
+    assert_ok(rush_graph_save(g, "m.rush",
+                              &(rush_save_options){sizeof(rush_save_options), names, 2,
+                                                   .metadata = entries, .metadata_count = 2}));
     rush_graph_destroy(g);
 
     rush_engine *e = NULL;
@@ -261,7 +262,8 @@ static void what_could_not_be_loaded_is_not_saved(void **state) {
         assert_fails(save_text(graphs[i].graph_text, "m.rush", NULL), RUSH_INVALID,
                      graphs[i].words);
     for (int i = 0; i < COUNT_OF(lists); i++) {
-        rush_save_options options = {sizeof options, NULL, 0, lists[i].entries, 2};
+        rush_save_options options = {sizeof options, .metadata = lists[i].entries,
+                                     .metadata_count = 2};
         assert_fails(save_text(tiny, "m.rush", &options), RUSH_INVALID, lists[i].words);
     }
     expect_old_file_alone();

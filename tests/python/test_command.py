@@ -110,6 +110,19 @@ def test_run_gives_eagers_outputs(shell, expected, line):
     torch.testing.assert_close(load_file("out"), expected)
 
 
+def test_run_takes_a_precision_and_an_engine_that_has_one(shell, expected):
+    engine = rushlight.lower(rushlight.load("tagger.rush"), precision="int8", keep_fp32=["table"])
+    engine.save("narrow.rush")
+    narrow = engine(**load_file("in.safetensors"))["logits"]
+    assert 1e-4 < (narrow - expected["logits"]).abs().max() < 0.05
+    for line in ("narrow.rush", "tagger.rush --precision int8 --keep-fp32 table"):
+        shell(f"run {line} --input in.safetensors --output out")
+        torch.testing.assert_close(load_file("out")["logits"], narrow)
+    assert "int4" in shell.fails("bench tagger.rush --precision int4", USAGE)
+    assert "tail" in shell.fails("bench tagger.rush --precision int8 --keep-fp32 tail", USAGE)
+    assert "int8 already" in shell.fails("bench narrow.rush --precision bf16", UNSUPPORTED)
+
+
 def test_run_reads_and_writes_pipes(shell, expected):
     given = Path("in.safetensors").read_bytes()
     for streams in ["--input - --output -", "--input /dev/stdin --output /dev/stdout"]:

@@ -239,7 +239,7 @@ def test_lower_names_what_is_left_to_pytorch():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "bf16"}, "precision='bf16' is not supported"),
+        ({"precision": "fp4"}, "precision='fp4' is none of"),
         ({"device": "cuda"}, "device='cuda' is not supported"),
     ],
 )

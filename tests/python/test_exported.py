@@ -1,6 +1,7 @@
 """Lowering a program of `torch.export`, from Python and from the shell."""
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch import nn
@@ -101,6 +102,15 @@ def test_build_writes_an_engine(program_file, tmp_path):
     assert engine.metadata == {"a": "b=c"}
     for x in (torch.randn(1, 3), torch.randn(8, 3)):
         assert_same(engine(x), model(x))
+
+
+def test_build_takes_a_precision(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 4))
+    torch.export.save(torch.export.export(model, (torch.randn(2, 16),)), tmp_path / "m.pt2")
+    assert main(["build", str(tmp_path / "m.pt2"), "--precision", "bf16", "--keep-fp32", "1"]) == 0
+    tensors = safetensors.torch.load_file(tmp_path / "m.rush")
+    assert torch.equal(tensors["0.weight"], model[0].weight.bfloat16())
+    assert torch.equal(tensors["1.weight"], model[1].weight)
 
 
 def test_build_says_what_is_wrong_and_loses_nothing(program_file, tmp_path, capsys):

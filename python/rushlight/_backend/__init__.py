@@ -22,8 +22,9 @@ from rushlight._backend.nodes import operations
 from rushlight._cache import Cache
 from rushlight._compile import compile
 from rushlight._errors import ArgumentError
+from rushlight._precision.choice import choose
 
-_OPTIONS = ("freeze", "precision", "exclude", "fullgraph")
+_OPTIONS = ("freeze", "precision", "keep_fp32", "exclude", "fullgraph")
 
 # Each asks Inductor for more speed at the price of a longer wait. Here there is no such choice.
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -71,6 +72,12 @@ def _check(mode: str, options: Mapping[str, Any]) -> None:
             raise ArgumentError(
                 f"the rushlight backend has no option {name!r}; it takes {', '.join(_OPTIONS)}"
             )
+    precision = choose(options.get("precision"), options.get("keep_fp32", ()))
+    if precision and (precision.globs or precision.classes):
+        raise ArgumentError(
+            "the rushlight backend's keep_fp32 takes only modules themselves, such as "
+            "model.get_submodule(name), since Dynamo's graphs hold only their weights"
+        )
     excluded = compile(torch.clone, **options)._options.exclude  # type: ignore[attr-defined]
     if any(isinstance(entry, type | torch.nn.Module) for entry in excluded):
         raise ArgumentError(

@@ -146,7 +146,9 @@ class Entry:
 
         single = recorded.blueprint
         blueprint, self.notes = batch_blueprint(single, dict(enumerate(s.dims for s in slots)))
-        self.executable = Executable(blueprint)
+        self.executable = Executable(
+            recorded.plan.apply(blueprint)[0] if recorded.plan else blueprint
+        )
         self._even_dims = self._find_even_dims(blueprint)
         self._needs_grad = tuple(each.differentiable for each in blueprint.inputs)
         self._is_tracked = any(self._needs_grad) and any(o.differentiable for o in single.outputs)

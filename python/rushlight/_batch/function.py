@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
@@ -19,6 +19,8 @@ from rushlight._capture.patches import active_recorder
 from rushlight._errors import check_callable
 from rushlight._function import CompiledFunction
 from rushlight._module import Link, link_of, make_twin
+from rushlight._precision.choice import Precision, PrecisionName, choose
+from rushlight._precision.recordings import Policy
 
 ModuleType = TypeVar("ModuleType", bound=torch.nn.Module)
 
@@ -26,6 +28,7 @@ ModuleType = TypeVar("ModuleType", bound=torch.nn.Module)
 class Options(NamedTuple):
     in_dims: Any
     fullgraph: bool
+    precision: Precision | None
 
 
 class BatchedFunction:
@@ -39,7 +42,8 @@ class BatchedFunction:
             function = function.__wrapped__
         owner = getattr(function, "__self__", function)
         module = owner if isinstance(owner, torch.nn.Module) else None
-        self._cache = BatchCache(Subject(function, module), fullgraph=options.fullgraph)
+        policy = options.precision and Policy(options.precision, module)
+        self._cache = BatchCache(Subject(function, module, policy), fullgraph=options.fullgraph)
         self._options = options
         functools.update_wrapper(self, function, updated=())
 
@@ -113,23 +117,45 @@ def batch_cache_of(batched: object) -> BatchCache | None:
 
 
 @overload
-def batch(model: ModuleType, *, in_dims: Any = ..., fullgraph: bool = ...) -> ModuleType: ...
+def batch(
+    model: ModuleType,
+    *,
+    in_dims: Any = ...,
+    precision: PrecisionName | None = ...,
+    keep_fp32: Iterable[object] = ...,
+    fullgraph: bool = ...,
+) -> ModuleType: ...
 
 
 @overload
 def batch(
-    model: Callable[..., Any], *, in_dims: Any = ..., fullgraph: bool = ...
+    model: Callable[..., Any],
+    *,
+    in_dims: Any = ...,
+    precision: PrecisionName | None = ...,
+    keep_fp32: Iterable[object] = ...,
+    fullgraph: bool = ...,
 ) -> Callable[..., Any]: ...
 
 
 @overload
 def batch(
-    model: None = ..., *, in_dims: Any = ..., fullgraph: bool = ...
+    model: None = ...,
+    *,
+    in_dims: Any = ...,
+    precision: PrecisionName | None = ...,
+    keep_fp32: Iterable[object] = ...,
+    fullgraph: bool = ...,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
 
 
 def batch(
-    model: Callable[..., Any] | None = None, *, in_dims: Any = None, fullgraph: bool = False
+    model: Callable[..., Any] | None = None,
+    *,
+    in_dims: Any = None,
+    precision: PrecisionName | None = None,
+    keep_fp32: Iterable[object] = (),
+    fullgraph: bool = False,
 ) -> Any:
     """Make a module, a method or a function for one example run on a batch, with no padding.
 
@@ -141,11 +167,13 @@ def batch(
         model: What to batch. Its `if`, `while` and `for` may depend on the example.
         in_dims: The axes of plain positional tensors that run over the examples, as `torch.vmap`
             takes them.
+        precision: "bf16", "fp16", "int8" or "fp32", or the matching dtype, as in `compile`.
+        keep_fp32: Modules that the precision leaves alone: names, globs, classes or instances.
         fullgraph: Raise an error instead of leaving an operator or the loop to PyTorch.
 
     """
     arguments.check_in_dims(in_dims)
-    options = Options(in_dims, fullgraph)
+    options = Options(in_dims, fullgraph, choose(precision, keep_fp32))
 
     def decorate(target: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(target, torch.nn.Module):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,6 +32,8 @@ from rushlight._engine.convention import Convention
 from rushlight._engine.structure import Container, Structure, Tensor
 from rushlight._errors import Error
 from rushlight._ir.sizes import Int, Size, hint, to_dim
+from rushlight._precision.blueprints import Plan
+from rushlight._precision.recordings import Narrowing, Policy
 from rushlight._trace.effects import Effect
 from rushlight._trace.forks import with_fewest_guards
 from rushlight._trace.objects import unique
@@ -48,6 +50,7 @@ class Subject:
 
     function: Callable[..., Any]
     module: torch.nn.Module | None  # that it is, or whose method it is
+    policy: Policy | None
     has_self: bool = False  # its first argument is the instance
     lessons: Lessons = field(default_factory=lambda: Lessons(dynamic=None))
 
@@ -90,6 +93,7 @@ class Recorded:
     value_guards: list[str]  # the line of each guard node, by its id
     guards_shared_values: bool
     batch_norm: str
+    plan: Plan | None  # for the batched graph
 
     def reads_as(self, other: Recorded, /) -> bool:
         """To serve for the other, it must also notice each change that the other would."""
@@ -162,6 +166,7 @@ class _Attempt:
         self._checks = Checks(call.args, call.kwargs)
         self._tracer = ExampleTracer(subject.lessons, self._checks)
         self._tracer.reach.divert = self._divert
+        self._tracer.tape.narrowing = subject.policy and Narrowing(subject.policy, self._tracer)
         self._environment = Environment(self._tracer, stand_ins())
         self._batched: dict[int, tuple[Source, Met]] = {}  # by the id of the BatchTensor
         self._symbols: list[tuple[Axis, Size]] = []
@@ -314,6 +319,7 @@ class _Attempt:
             tape.guard_origins,
             self._looks_at_only(shared),
             tracer.batch_norm,
+            self._plan(blueprint.inputs[len(batched) :], shared),
         )
         if not (effect or obstacles):
             return recorded
@@ -344,6 +350,13 @@ class _Attempt:
             tuple(tape.hosts),
             Convention(inspect.Signature(), {}, Container(Class.of(list), [*listed])),
         )
+
+    def _plan(self, inputs: Sequence[Input], shared: list[Met]) -> Plan | None:
+        if not (narrowing := self._tracer.tape.narrowing):
+            return None
+        uses = narrowing.uses()
+        pairs = zip(inputs, shared, strict=False)
+        return Plan(narrowing.name, {each.name: uses[met] for each, met in pairs})
 
     def _shared_writes(self, batched: list[Met]) -> list[str]:
         tracer = self._tracer

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from rushlight import _errors
-from rushlight._autograd import Result, Segment
+from rushlight._autograd import Result
 from rushlight._capture.guards import Source
 from rushlight._capture.handover import Handover
 from rushlight._capture.history import History, Past
@@ -169,10 +169,10 @@ class Pauses:
         operands = [found.operand() for found in read]
         segment = None
         if any(output.needs_grad for output in template.outputs):
-            segment = Segment(tape, operands, template.outputs)
+            segment = tape.differentiate(operands, template.outputs)
             program = segment.program
         else:
-            program = tape.native.compile(
+            program = tape.compile(
                 tuple(operand.value.id for operand in operands),
                 tuple(output.value.id for output in template.outputs),
                 True,
@@ -268,7 +268,7 @@ class Pauses:
         """Make real tensors, with their gradients, of stand-ins of the last leg that are kept."""
         tape, read = self._recorder.tape, self._recorder.inputs.read
         outputs = [Result(w._traced.value, w._traced.order, True) for w in wrappers]
-        segment = Segment(tape, [found.operand() for found in read()], outputs)
+        segment = tape.differentiate([found.operand() for found in read()], outputs)
         frame = Frame(self._recorder.reach.checks.registers, tape.hints())
         frame.program, tensors = segment.program, [found.tensor for found in read()]
         host = functools.partial(run_host, tape.hosts, frame, self._journal)

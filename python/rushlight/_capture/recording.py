@@ -30,6 +30,7 @@ from rushlight._capture.snapshot import Snapshot
 from rushlight._capture.tape import Tape
 from rushlight._capture.wrapper import Wrapper
 from rushlight._errors import Error
+from rushlight._precision.recordings import Narrowing, Policy
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Subject:
     exclusion: Exclusion
     lessons: Lessons
     snapshot: Snapshot | None
+    policy: Policy | None
 
 
 class Call(Journal):
@@ -148,6 +150,7 @@ class _Attempt:
         self._recorder = recorder = Recorder(
             self._checks, self._tape, subject.snapshot, subject.exclusion, call.compile_part
         )
+        self._tape.narrowing = subject.policy and Narrowing(subject.policy, recorder)
         self._environment = Environment(recorder)
         recorder.pauses = Pauses(recorder, call, self._environment, hands_over=hands_over)
         self._grad_mode = torch.is_grad_enabled()

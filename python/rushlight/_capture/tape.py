@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import torch
 
 from rushlight import _native
+from rushlight._autograd import Operand, Result, Segment
 from rushlight._capture.hosts import SEED, Host, call_host
 from rushlight._capture.journal import Journal, Passed, outcome_of
 from rushlight._capture.lessons import Lessons
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from rushlight._capture.scopes import Scope
     from rushlight._capture.traced import Storage
     from rushlight._capture.wrapper import Wrapper
+    from rushlight._precision.recordings import Narrowing
 
 
 Answer = TypeVar("Answer")
@@ -57,6 +59,7 @@ class Tape(Graph):
         # Both are set while Python's own control flow is recorded as regions.
         self.counts: Counts | None = None
         self.before_write: Callable[[Storage], None] | None = None
+        self.narrowing: Narrowing | None = None  # if the function has a precision
         self.lessons = lessons
         self.has_symbols = False
         self.storages: weakref.WeakSet[Storage] = weakref.WeakSet()
@@ -141,6 +144,18 @@ class Tape(Graph):
             self.origin = origin
             self.native.set_origin(origin.encode(errors="replace").decode())
 
+    def compile(
+        self, inputs: tuple[int, ...], outputs: tuple[int, ...], keep_effects: bool
+    ) -> _native.Program:
+        """The part of the graph between these values, at the function's precision."""
+        return (self.narrowing or self.native).compile(inputs, outputs, keep_effects)
+
+    def differentiate(self, operands: Sequence[Operand], results: Sequence[Result]) -> Segment:
+        """The same, with its gradients."""
+        if self.narrowing:
+            return self.narrowing.differentiate(operands, results)
+        return Segment(self, operands, results)
+
     def evaluate(self, values: Sequence[Value]) -> list[torch.Tensor]:
         """Compute values of this call. The tensors are the tape's, and are not to be changed.
 
@@ -159,13 +174,15 @@ class Tape(Graph):
     def _compute(self, values: Sequence[Value]) -> list[torch.Tensor]:
         known = self.given | self._computed
         if any(value.id not in known for value in values):
+            if self.narrowing:  # which would round an input, and not see that it is a weight
+                known = dict(self.given)
             live = [s.current for s in self.storages if s.current is not None and s.input is None]
             if self.scopes:  # which may hold what this call would never compute
                 live = [value for value in live if value.id in known]
             loops = [value for value in self._unmeasured if self._is_reached(value)]
             wanted = dict.fromkeys(value.id for value in (*values, *live, *loops))
             missing = tuple(key for key in wanted if key not in known)
-            program, symbols = self.native.compile(tuple(known), missing, False), self.hints()
+            program, symbols = self.compile(tuple(known), missing, False), self.hints()
             threads, host = (
                 torch.get_num_threads(),
                 functools.partial(call_host, self._hosts_to_run()),
@@ -234,6 +251,8 @@ class Tape(Graph):
         self.looked_at.append((value, self.origin))
         shape = [int(size) for size in value.shape]
         value, expected = value.reshape(shape), self.copy_of(tensor)
+        if self.narrowing:  # which rounds a 16-bit value only here and at an output
+            value = value.emit("copy")
         same = value.equals(expected)
         if value.dtype.is_floating_point:
             same = (same & (1 / value).equals(1 / expected)) | (value.is_nan() & expected.is_nan())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -17,13 +17,16 @@ from rushlight._engine.graph import Graph
 from rushlight._engine.module import NativeModule
 from rushlight._engine.runner import check_weights
 from rushlight._errors import ArgumentError, UnsupportedError, warn
+from rushlight._precision.blueprints import Plan, plan_for
+from rushlight._precision.choice import PrecisionName, choose
 
 
 def lower(
     traced: object,
     /,
     *,
-    precision: None = None,
+    precision: PrecisionName | None = None,
+    keep_fp32: Iterable[object] = (),
     device: object = None,
     fullgraph: bool = False,
 ) -> Engine:
@@ -32,15 +35,15 @@ def lower(
     Args:
         traced: A result of `trace`, `split` or `lower`, a native part of a split, a graph from
             `to_batch`, or a `torch.export.ExportedProgram`.
-        precision: None, which keeps the model's dtypes.
+        precision: "bf16", "fp16", "int8" or "fp32", or the matching dtype, for the weights of
+            products and for embedding tables. All else is then computed in fp32, and inputs and
+            outputs keep their dtypes. None keeps the model's dtypes throughout.
+        keep_fp32: Modules that the precision leaves alone: names, globs, classes or instances.
         device: None or "cpu".
         fullgraph: Raise an error instead of leaving an operator to PyTorch.
 
     """
-    if precision is not None:
-        raise UnsupportedError(
-            f"precision={precision!r} is not supported; None keeps the model's dtypes"
-        )
+    chosen = choose(precision, keep_fp32)
     check_device(device)
     blueprint, weights = _contents_of(traced)
     if left := dict.fromkeys(f"{host.name} ({host.why})" for host in blueprint.hosts):
@@ -50,10 +53,12 @@ def lower(
         warn(message)
     if isinstance(traced, NativeModule):
         warn_of_hooks(traced, "the engine")
-    if isinstance(traced, Engine):
-        with traced._runner.turn:
-            return Engine(traced._runner.executable, _copies(weights), traced.metadata)
-    return freeze(blueprint, weights)
+    plan = chosen and plan_for(chosen, traced, blueprint, weights)
+    if not isinstance(traced, Engine):
+        return freeze(blueprint, weights, plan)
+    executable = _compiled(blueprint, plan) if plan else traced._runner.executable
+    with traced._runner.turn:
+        return Engine(executable, _copies(weights), traced.metadata)
 
 
 def _contents_of(traced: object) -> tuple[Blueprint, Mapping[str, torch.Tensor]]:
@@ -85,7 +90,9 @@ def _copies(states: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {name: tensor.detach().clone() for name, tensor in states.items()}
 
 
-def freeze(blueprint: Blueprint, weights: Mapping[str, torch.Tensor]) -> Engine:
+def freeze(
+    blueprint: Blueprint, weights: Mapping[str, torch.Tensor], plan: Plan | None = None
+) -> Engine:
     """The weights are borrowed until they are packed, so that none is ever held twice."""
     live = [i for i in blueprint.inputs if i.role in (Role.WEIGHT, Role.STATE)]
     tensors = [weights[each.name] for each in live]
@@ -100,11 +107,17 @@ def freeze(blueprint: Blueprint, weights: Mapping[str, torch.Tensor]) -> Engine:
         for place, each in enumerate(blueprint.inputs)
         if each.role is Role.WEIGHT
     )
-    executable = Executable(_without_weights(blueprint, constants))
-    executable.program()
-    snapshot.settle()
+    executable = _compiled(_without_weights(blueprint, constants), plan)
     states = _copies({name: weights[name] for name in executable.state_names})
     return Engine(executable, states, {})
+
+
+def _compiled(blueprint: Blueprint, plan: Plan | None) -> Executable:
+    """A weight that has been narrowed is no longer the graph's, and so is never copied."""
+    executable = Executable(plan.apply(blueprint)[0] if plan else blueprint)
+    executable.program()
+    _native.settle(executable.blueprint.graph)
+    return executable
 
 
 def _tie(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -95,8 +95,8 @@ class Graph:
         """Each element's index along one axis, ready to broadcast to the shape."""
         return self.iota(shape[axis]).reshape((shape[axis], *[1] * (len(shape) - 1 - axis)))
 
-    def constant(self, blob: _native.Blob) -> Value:
-        return Value(self, self.native.constant(blob))
+    def constant(self, blob: _native.Blob, name: str | None = None) -> Value:
+        return Value(self, self.native.constant(blob, name))
 
     def copy_of(self, tensor: torch.Tensor) -> Value:
         """A constant with the tensor's present values."""

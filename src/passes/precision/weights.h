@@ -1,0 +1,38 @@
+/* Narrowing one weight: as nodes that each run computes, or at once if it is a constant. */
+#ifndef RUSH_PASSES_PRECISION_WEIGHTS_H
+#define RUSH_PASSES_PRECISION_WEIGHTS_H
+
+#include "ir/target.h"
+
+/* A bit for each axis of a weight. */
+typedef unsigned axis_set;
+
+/* The weight is about elements * scales. Only i8 has scales: f32, with size 1 on the summed axes.
+ */
+typedef struct narrow_weight {
+    value elements, scales;
+} narrow_weight;
+
+static inline bool dtype_is_half(dtype t) {
+    return t == RUSH_F16 || t == RUSH_BF16;
+}
+
+/* Whether each result of this matmul or conv sums enough terms for narrow weights to gain anything.
+ * Those that sum few, such as a rotation of points or the angles of a rotary embedding, are also
+ * those that rounding harms most. */
+bool product_is_worth_narrowing(value product);
+
+/* Likewise for a table, [entries, width]. */
+bool table_is_worth_narrowing(value table);
+
+/* The elements that differ only on the `summed` axes share a scale. */
+narrow_weight emit_narrow_weight(graph *g, value weight, axis_set summed, dtype to);
+
+/* The same as constants of `g`, whose blobs all the graphs over the weight's blob share. */
+narrow_weight convert_constant(graph *g, const target *t, const constant *weight, axis_set summed,
+                               dtype to);
+
+/* False if such constants have an infinity or a NaN. */
+bool narrow_weight_is_finite(graph *g, narrow_weight w);
+
+#endif
