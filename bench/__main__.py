@@ -5,6 +5,7 @@ Examples:
   python -m bench training                  the training steps, and the cost of hooks
   python -m bench engines                   engine files, the C library and the executable
   python -m bench batching                  code for one example, on ragged batches
+  python -m bench precision                 bf16, fp16 and int8
   python -m bench bert --quick --profile    one workload against ONNX Runtime, kernel by kernel
 
 """
@@ -21,7 +22,7 @@ from pathlib import Path
 
 import torch
 
-from bench import batching, cold_start, engines, hooks, machine, race, report, worker
+from bench import batching, cold_start, engines, hooks, machine, precision, race, report, worker
 from bench.peers import PEERS, Peer, Setting
 from bench.ragged import RAGGED, Ragged
 from bench.results import Race, Results
@@ -34,6 +35,7 @@ GROUPS = {
     "inference": list(WORKLOADS),
     "training": [*STEPS, hooks.NAME],
     engines.NAME: [],
+    precision.NAME: [],
     batching.NAME: list(RAGGED),
 }
 QUICK_PEERS = ["ort", "ort_fused", "live", "frozen"]
@@ -87,6 +89,7 @@ def parse_arguments() -> argparse.Namespace:
     if unknown := [name for name in chosen if name not in NAMED]:
         parser.error(f"no workload is named {unknown[0]}; choose from {names}")
     options.engines = engines.NAME in (options.workloads or GROUPS)
+    options.precision = precision.NAME in (options.workloads or GROUPS)
     options.workloads = list(dict.fromkeys(chosen))
     options.rounds = options.rounds or (3 if options.quick else 15)
     return options
@@ -102,6 +105,7 @@ def installed_version(package: str) -> str:
 def measure(options: argparse.Namespace, scratch: Path) -> Results:
     workloads = [NAMED[name] for name in options.workloads]
     used = workloads + (engines.MODELS if options.engines else [])
+    used += [precision.WORKLOAD] if options.precision else []
     worker.preload(["bench.race", "bench.batching", *(workload.module for workload in used)])
     meter = machine.PeakMeter(scratch, options.threads)
     results = Results(
@@ -131,6 +135,12 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
                 race.progress(f"  cold start, {peer}")
                 start = cold_start.measure(workload, peer, store, options.threads)
                 results.cold_starts.append(start)
+    if options.precision:
+        race.progress(f"Precisions: {precision.WORKLOAD.title}")
+        setting = Setting(Store.of(precision.WORKLOAD, options.cache), options.threads, scratch)
+        results.precisions = precision.measure(
+            setting, scratch, options.rounds, options.quick, options.profile
+        )
     if options.engines:
         race.progress("Engines")
         bench = engines.Bench(
@@ -165,7 +175,10 @@ def rushlight_failed(results: Results) -> bool:
         for peer in batching.PEERS[each.name]
         if peer.package == "rushlight"
     ]
-    others = [*results.cold_starts, results.hooks, results.engines]
+    if results.precisions:
+        names = [peer.name for peer in precision.PEERS if peer.package == "rushlight"]
+        ours += [results.precisions.race.peers[name] for name in names]
+    others = [*results.cold_starts, results.hooks, results.engines, results.precisions]
     return any(each and each.failure for each in (*ours, *others))
 
 

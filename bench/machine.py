@@ -18,6 +18,14 @@ def describe() -> str:
     return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
 
 
+def flags() -> set[str]:
+    """The processor's features, as Linux names them."""
+    found = re.search(
+        r"^(?:flags|Features)\s*:(.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE
+    )
+    return set(found[1].split()) if found else set()
+
+
 def build_program(program: Path, *flags: str | Path) -> None:
     """Compiles this folder's C file of the same name."""
     compiler = shlex.split(os.environ.get("CC", "cc"))

@@ -25,6 +25,7 @@ class Runner:
     """A workload as one peer runs it. The constructor loads the model; `compile` is timed."""
 
     part = slice(None)  # of the examples, which it computes
+    tolerance: float | None = None  # of its output, if it is not in fp32
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
@@ -76,11 +77,14 @@ class Rushlight(Eager):
     def __init__(self, setting: Setting, freeze: bool) -> None:
         super().__init__(setting)
         self.freeze = freeze
+        self.options: dict[str, Any] = {}
 
     def compile(self, x: Tensor) -> Callable[[], Any]:
         import rushlight
 
-        self.fast = rushlight.compile(self.model, freeze=self.freeze, fullgraph=True)
+        self.fast = rushlight.compile(
+            self.model, freeze=self.freeze, fullgraph=True, **self.options
+        )
         return partial(self.fast, x)
 
     def check(self, calls: int) -> None:
@@ -110,11 +114,13 @@ class OnnxRuntime(Runner):
 
 
 class OpenVino(Runner):
+    precision = "f32"  # its default is bf16 where the CPU has that
+
     def compile(self, x: Tensor) -> Callable[[], Any]:
         import openvino
 
         options = {
-            "INFERENCE_PRECISION_HINT": "f32",  # its default is bf16 where the CPU has that
+            "INFERENCE_PRECISION_HINT": self.precision,
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": self.setting.threads,
         }

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from statistics import geometric_mean, median, quantiles
 
-from bench import batching, targets
+from bench import batching, precision, targets
 from bench.peers import PEERS
-from bench.results import Engines, FirstAnswers, Measurement, Race, Results
+from bench.results import Engines, FirstAnswers, Measurement, Precisions, Race, Results
 
 RIVALS = {
     "eager": ("eager",),
@@ -29,6 +29,7 @@ def markdown(results: Results, brief: bool) -> str:
             sections += [_first_steps(steps), _gradient_errors(steps)]
     sections += [_hooks(results), *_engines(results.engines or Engines())]
     sections += map(_batching, results.batches)
+    sections += _precisions(results.precisions) if results.precisions else []
     sections += ["" if brief else _verdicts(results)]
     sections += [*_profiles(results), _failures(results)]
     return "\n\n".join(section for section in sections if section) + "\n"
@@ -249,6 +250,29 @@ def _batching(race: Race) -> str:
     return _table(f"{race.title} on a ragged batch", note, rows)
 
 
+def _precisions(results: Precisions) -> Iterator[str]:
+    race = results.race
+    rows = [["peer", "ms", "speed over Rushlight's fp32", "first call, s", "error"]]
+    for peer in (peer for peer in precision.PEERS if peer.name in race.peers):
+        each, ratio = race.peers[peer.name], race.speedup(peer.name, "fp32")
+        if each.failure:
+            rows.append([peer.title, "failed", "", "", ""])
+            continue
+        time, *rest = (cell(race, each) for cell in (_milliseconds, _wait, _error))
+        rows.append([peer.title, time, f"{ratio:.2f}" if ratio else "", *rest])
+    note = (
+        f"This CPU has instructions for {' and '.join(results.native) or 'neither bf16 nor int8'}. "
+        "The error is the largest\ndifference from eager's fp32 output, over its largest magnitude."
+    )
+    yield _table(f"{race.title} by precision", note, rows)
+    rows = [["precision", "BERT-base's file, MB", "MiniLM's least cosine with fp32"]]
+    for name, size in results.file_bytes.items():
+        cosine = results.cosines.get(name)
+        rows.append([name, _figure(size / 1e6), f"{cosine:.6f}" if cosine else ""])
+    note = f"The embeddings are the pretrained model's, of {len(precision.SENTENCES)} sentences."
+    yield _table("Size and accuracy by precision", note, rows)
+
+
 def _verdicts(results: Results) -> str:
     words = {True: "met", False: "MISSED", None: "not measured"}
     lines = [
@@ -261,7 +285,8 @@ def _verdicts(results: Results) -> str:
 
 
 def _profiles(results: Results) -> Iterator[str]:
-    for race in results.races + results.steps + results.batches:
+    narrow = [results.precisions.race] if results.precisions else []
+    for race in results.races + results.steps + results.batches + narrow:
         for peer, each in race.peers.items():
             if each.profile:
                 yield f"## {race.title}, {peer}\n\n```\n{each.profile.rstrip()}\n```"
@@ -287,6 +312,13 @@ def _failures(results: Results) -> str:
     ]
     if results.hooks and results.hooks.failure:
         lines.append(f"- {results.hooks.title}, hooks: {results.hooks.failure}")
+    if narrow := results.precisions:
+        ran = [(peer.title, narrow.race.peers.get(peer.name)) for peer in precision.PEERS]
+        lines += [
+            f"- {narrow.race.title}, {title}: {each.failure}"
+            for title, each in [*ran, ("sizes and cosines", narrow)]
+            if each and each.failure
+        ]
     if results.engines and results.engines.failure:
         lines.append(f"- Engines: {results.engines.failure}")
     return "\n".join(["## Failures", "", *lines]) if lines else ""

@@ -141,6 +141,17 @@ class Engines:
 
 
 @dataclass
+class Precisions:
+    """The dicts are by precision. If `failure` is set, they hold what was measured before it."""
+
+    race: Race
+    native: list[str]  # those that the CPU has instructions for
+    failure: str | None = None
+    file_bytes: dict[str, int] = field(default_factory=dict)
+    cosines: dict[str, float] = field(default_factory=dict)  # the least, of any sentence
+
+
+@dataclass
 class Results:
     machine: str
     threads: int
@@ -151,4 +162,5 @@ class Results:
     steps: list[Race] = field(default_factory=list)
     hooks: HookCost | None = None
     engines: Engines | None = None
+    precisions: Precisions | None = None
     batches: list[Race] = field(default_factory=list)  # of ragged examples

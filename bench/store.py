@@ -99,6 +99,19 @@ class Store:
             program.save(path, external_data=False)
         return time.perf_counter() - start
 
+    def quantised(self, export: Path) -> Path:
+        """An export after ONNX Runtime's dynamic quantisation, which is done unless it is there."""
+        import onnx
+        from onnxruntime.quantization import quantize_dynamic
+
+        name = f"quantised-{export.name}"
+        if not (self.folder / name).exists():
+            with self._writing(name) as path:
+                # Shape inference does not know the types that the fused operators give.
+                options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+                quantize_dynamic(export, path, extra_options=options)
+        return self.folder / name
+
     @contextmanager
     def _writing(self, name: str) -> Iterator[Path]:
         """A path to write that takes `name` once it is whole, so an interruption leaves no stub."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean, median
 
 from bench.peers import PEERS
-from bench.results import Engines, HookCost, Race, Results
+from bench.results import Engines, HookCost, Precisions, Race, Results
 from bench.steps import STEPS
 from bench.workloads import WORKLOADS
 
@@ -31,6 +31,13 @@ BATCHING_RIVALS: dict[str, list[tuple[str, tuple[str, ...], float]]] = {
         ("ONNX Runtime on length-sorted batches of 8", ("sorted", "sorted_fused"), 1.5),
     ],
 }
+# A precision, a rival, the peers of which the fastest counts, and the least speed-up.
+PRECISION_RIVALS: list[tuple[str, str, tuple[str, ...], float]] = [
+    ("bf16", "eager bf16", ("eager_bf16",), 1.5),
+    ("bf16", "OpenVINO's bf16", ("openvino_bf16",), 1),
+    ("int8", "ONNX Runtime's dynamic quantisation", ("ort_int8", "ort_fused_int8"), 1.3),
+]
+LEAST_COSINES = {"bf16": 0.999, "int8": 0.99}
 ENGINE_NOISE = 0.03  # how far two copies of one program can differ, by where their weights lie
 
 
@@ -58,8 +65,32 @@ def judge(results: Results) -> Iterator[Verdict]:
         yield _judge_hooks(results.hooks)
     if results.engines:
         yield from _judge_engines(results.engines)
+    if results.precisions:
+        yield from _judge_precisions(results.precisions)
     for race in results.batches:
         yield from _judge_rivals(race) if race.name in BATCHING_RIVALS else _judge_uneven(race)
+
+
+def _judge_precisions(results: Precisions) -> Iterator[Verdict]:
+    race = results.race
+    for name, title, rivals, least in PRECISION_RIVALS:
+        target = f"{race.title}: frozen {name} is at least {least:g} times as fast as {title}"
+        speedup = race.speedup(name, *rivals)
+        if race.peers[name].failure:
+            yield Verdict(target, False, "it failed")
+        elif speedup is None:
+            yield Verdict(target, None, "")
+        elif name in results.native:
+            yield Verdict(target, speedup >= least, f"{speedup:.2f}")
+        else:
+            yield Verdict(target, None, f"this CPU lacks the instructions; {speedup:.2f} without")
+    for name, least in LEAST_COSINES.items():
+        target = f"MiniLM's embeddings in {name} keep a cosine of {least} with fp32's"
+        cosine = results.cosines.get(name)
+        if cosine is None:
+            yield Verdict(target, False, "it failed")
+        else:
+            yield Verdict(target, cosine >= least, f"{cosine:.6f}")
 
 
 def _judge_rivals(race: Race) -> Iterator[Verdict]:

@@ -22,12 +22,12 @@ WARM_UP_SECONDS = 0.02
 TURN_SECONDS = 0.2
 
 
-def checked_error(actual: Tensor, expected: Tensor) -> float:
+def checked_error(actual: Tensor, expected: Tensor, tolerance: float | None = None) -> float:
     """The largest difference from eager, over eager's largest magnitude. Raises if too large."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         raise ValueError(f"the output is {actual.dtype} {list(actual.shape)}, unlike eager's")
     error = float((actual - expected).abs().max() / expected.abs().max())
-    if not error <= TOLERANCE:
+    if not error <= (tolerance or TOLERANCE):
         raise ValueError(f"the output differs from eager's by {error:.1e} of its largest magnitude")
     return error
 
@@ -106,9 +106,8 @@ class Trial:
     def verify(self) -> float:
         """Check the latest output and who computed it. Returns its relative error."""
         self.runner.check(self.calls)
-        return checked_error(
-            self.runner.output(self.result), self.example.expected[self.runner.part]
-        )
+        expected = self.example.expected[self.runner.part]
+        return checked_error(self.runner.output(self.result), expected, self.runner.tolerance)
 
     def peak_bytes(self) -> int:
         """How far the model, its compile and its calls have raised the peak resident size."""

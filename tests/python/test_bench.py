@@ -18,6 +18,7 @@ from bench.results import (
     Measurement,
     Peak,
     Planning,
+    Precisions,
     Race,
     Results,
 )
@@ -87,6 +88,27 @@ def measured(seconds, megabytes=100):
 def test_a_step_is_held_to_its_fastest_rival_and_to_eagers_memory(name, peers, expected):
     race = Race(name, name, None, 0, {peer: measured(*each) for peer, each in peers.items()})
     run = Results("a CPU", 2, {}, Peak(100, "AVX2"), steps=[race])
+    assert [verdict.met for verdict in targets.judge(run)] == expected
+    assert report.markdown(run, brief=False).count("MISSED") == expected.count(False)
+
+
+@pytest.mark.parametrize(
+    ("native", "changes", "cosine", "expected"),
+    [
+        (["bf16", "int8"], {}, 0.995, [True] * 5),
+        (["int8"], {"bf16": 9, "int8": 1.1}, 0.98, [None, None, False, True, False]),
+        (["bf16"], {"eager_bf16": 2.9, "openvino_bf16": None}, 1, [False, None, None, True, True]),
+        ([], {"int8": None}, None, [None, None, False, True, False]),
+    ],
+)
+def test_a_precision_is_held_to_its_ratios_only_where_the_cpu_has_it(
+    native, changes, cosine, expected
+):
+    times = {"fp32": 4, "bf16": 2, "eager_bf16": 3, "openvino_bf16": 2, "int8": 1}
+    times |= {"ort_int8": 2, "ort_fused_int8": 1.4} | changes
+    race = Race("bert", "BERT", 128, 0, {peer: measured(each) for peer, each in times.items()})
+    narrow = Precisions(race, native, None, {"int8": 10**8}, {"bf16": 0.9999, "int8": cosine})
+    run = Results("a CPU", 2, {}, Peak(100, "AVX2"), precisions=narrow)
     assert [verdict.met for verdict in targets.judge(run)] == expected
     assert report.markdown(run, brief=False).count("MISSED") == expected.count(False)
 
