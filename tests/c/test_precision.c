@@ -171,10 +171,10 @@ static void compiling_saving_and_loading_narrow_alike(void **state) {
 static void a_file_holds_each_weight_once_in_its_narrow_dtype(void **state) {
     (void)state;
     assert_ok(save((rush_save_options){.precision = "bf16"}));
-    expect_tensors("block.0.weight:bf16 table.weight:bf16 ");
+    expect_tensors("table.weight:bf16 block.0.weight:bf16 ");
     assert_ok(save((rush_save_options){.precision = "int8"}));
-    expect_tensors("block.0.weight:i8 block.0.weight.scale:f32 table.weight:i8 "
-                   "table.weight.scale:f32 ");
+    expect_tensors("table.weight.scale:f32 block.0.weight.scale:f32 table.weight:i8 "
+                   "block.0.weight:i8 ");
 }
 
 static void kept_weights_are_named_by_globs_and_by_their_modules(void **state) {

@@ -145,10 +145,14 @@ class Tape(Graph):
             self.native.set_origin(origin.encode(errors="replace").decode())
 
     def compile(
-        self, inputs: tuple[int, ...], outputs: tuple[int, ...], keep_effects: bool
+        self,
+        inputs: tuple[int, ...],
+        outputs: tuple[int, ...],
+        keep_effects: bool,
+        replaced: tuple[int, ...] = (),
     ) -> _native.Program:
         """The part of the graph between these values, at the function's precision."""
-        return (self.narrowing or self.native).compile(inputs, outputs, keep_effects)
+        return (self.narrowing or self.native).compile(inputs, outputs, keep_effects, replaced)
 
     def differentiate(self, operands: Sequence[Operand], results: Sequence[Result]) -> Segment:
         """The same, with its gradients."""

@@ -85,16 +85,20 @@ class Narrowing:
         }
 
     def compile(
-        self, inputs: tuple[int, ...], outputs: tuple[int, ...], keep_effects: bool
+        self,
+        inputs: tuple[int, ...],
+        outputs: tuple[int, ...],
+        keep_effects: bool,
+        replaced: tuple[int, ...] = (),
     ) -> _native.Program:
         """As the tape's own graph does."""
         graph = self._extract(inputs, outputs, keep_effects)
-        ends = (tuple(node[0] for node in nodes) for nodes in (graph.inputs(), graph.outputs()))
-        return graph.compile(*ends, True)
+        given, wanted = (tuple(n[0] for n in ends) for ends in (graph.inputs(), graph.outputs()))
+        return graph.compile(given, wanted, True, replaced)
 
     def differentiate(self, operands: Sequence[Operand], results: Sequence[Result]) -> Segment:
-        ids = (tuple(each.value.id for each in ends) for ends in (operands, results))
-        graph = Graph(self._extract(*ids, True))
+        given, wanted = (tuple(each.value.id for each in ends) for ends in (operands, results))
+        graph = Graph(self._extract(given, wanted, True))
         inputs = zip(operands, graph.native.inputs(), strict=True)
         outputs = zip(results, graph.native.outputs(), strict=True)
         return Segment(
