@@ -226,7 +226,7 @@ static int add_operator(translation *t, opcode op, dtype in, int *inputs, int co
     dtype result = op_has(op, OP_COMPARES) ? RUSH_F32 : in;
     if (in != RUSH_F32)
         return add_kernel(t, scalar_map, op, result, inputs, count);
-    if (op != OP_FLOOR_DIV && op != OP_REM && op != OP_MOD && op != OP_ATAN2)
+    if (op != OP_FLOOR_DIV && op != OP_REM && op != OP_MOD && op != OP_ATAN2 && op != OP_LOG_GAMMA)
         return add_kernel(t, t->planning->kernels->map, op, result, inputs, count);
     for (int i = 0; i < count; i++)
         inputs[i] = add_convert(t, inputs[i], RUSH_F64);

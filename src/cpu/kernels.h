@@ -135,7 +135,7 @@ struct kernel_table {
     tile_fn *move;
     /* Casts between a dtype and its compute dtype, or between two compute dtypes. */
     tile_fn *convert;
-    /* Every float operator but floor_div, rem, mod and atan2. Truth values are 0 and 1. */
+    /* Every float operator but floor_div, rem, mod, atan2 and log_gamma. Truth is 0 or 1. */
     tile_fn *map;
     /* (a * b) op c, where op is add or mul and a's step is 1. The product is rounded. */
     tile_fn *map_product;

@@ -3,6 +3,7 @@
 #define RUSH_CPU_SCALAR_H
 
 #include "cpu/element.h"
+#include "cpu/gamma.h"
 #include "ir/ops.h"
 
 static inline double real_mod(double a, double b) {
@@ -71,6 +72,8 @@ ALWAYS_INLINE double real_apply(opcode op, double a, double b) {
     case OP_MOD: return real_mod(a, b);
     case OP_POW: return pow(a, b);
     case OP_ATAN2: return atan2(a, b);
+    case OP_LOG_GAMMA: return real_log_gamma(a, b);
+    case OP_COPYSIGN: return copysign(a, b);
     case OP_TANH_GRAD: return a * ((1 - b) * (1 + b));
     case OP_MIN: return b < a || isnan(b) ? b : a;
     case OP_MAX: return b > a || isnan(b) ? b : a;

@@ -55,6 +55,7 @@ static double reference(opcode op, dtype t, double a, double b, double c) {
     case OP_MOD: return floored_rest(a, b);
     case OP_POW: return !dtype_is_float(t) && a == 0 && b < 0 ? 0 : pow(a, b);
     case OP_ATAN2: return atan2(a, b);
+    case OP_COPYSIGN: return signbit(b) ? -fabs(a) : fabs(a);
     case OP_TANH_GRAD: return a * fma(-b, b, 1);
     case OP_MIN: return isnan(a) || isnan(b) ? NAN : fmin(a, b);
     case OP_MAX: return isnan(a) || isnan(b) ? NAN : fmax(a, b);
@@ -74,7 +75,8 @@ static double reference(opcode op, dtype t, double a, double b, double c) {
 
 static bool is_elementwise(opcode op, dtype t) {
     const op_info *info = &op_table[op];
-    return info->family == FAMILY_ELEMENTWISE && op != OP_CAST && (info->dtypes >> t & 1U);
+    bool has_own_test = op == OP_CAST || op == OP_LOG_GAMMA;
+    return info->family == FAMILY_ELEMENTWISE && !has_own_test && (info->dtypes >> t & 1U);
 }
 
 /* The operands have one rank. Frees them. */
@@ -250,6 +252,40 @@ static void floor_division_of_floats_is_pythons(void **state) {
             expected.values[i] = quotients[i];
         check_kernel(&(operation){.op = OP_FLOOR_DIV, .operand_count = 2}, x, expected);
         samples_free(x, 2);
+    }
+}
+
+static void log_gamma_has_the_known_values_and_poles(void **state) {
+    (void)state;
+    const double euler = 0.57721566490153286;
+    const double apery = 1.2020569031595943;
+    const double cases[][3] = {{5, 0, log(24)},
+                               {-0.5, 0, log(2 * sqrt(M_PI))},
+                               {-2, 0, INFINITY},
+                               {1, 1, -euler},
+                               {-0.25, 1, 4 + M_PI / 2 - 3 * M_LN2 - euler},
+                               {0x1p40, 1, 40 * M_LN2 - 0x1p-41},
+                               {0, 1, -INFINITY},
+                               {-3, 1, NAN},
+                               {1, 2, M_PI * M_PI / 6},
+                               {-1.5, 2, M_PI * M_PI / 2 + 4 + 4.0 / 9},
+                               {INFINITY, 2, 0},
+                               {1, 3, -2 * apery},
+                               {-0.5, 3, 16 - 14 * apery},
+                               {0.5, 4, pow(M_PI, 4)},
+                               {-1, 4, INFINITY},
+                               {NAN, 2, NAN},
+                               {1, -1, NAN}};
+    for (dtype t = RUSH_F32; t <= RUSH_F64; t++) {
+        for (int i = 0; i < COUNT_OF(cases); i++) {
+            sample x[] = {sample_from(t, SHAPE(1), cases[i]),
+                          sample_from(t, SHAPE(1), cases[i] + 1)};
+            answer expected = answer_new(1);
+            expected.values[0] = cases[i][2];
+            expected.relative = 64 * dtype_epsilon(t);
+            check_kernel(&(operation){.op = OP_LOG_GAMMA, .operand_count = 2}, x, expected);
+            samples_free(x, 2);
+        }
     }
 }
 
@@ -452,6 +488,7 @@ int main(void) {
         cmocka_unit_test(nan_and_infinities_come_out_as_in_doubles),
         cmocka_unit_test(constant_powers_are_right_for_every_dtype),
         cmocka_unit_test(floor_division_of_floats_is_pythons),
+        cmocka_unit_test(log_gamma_has_the_known_values_and_poles),
         cmocka_unit_test(casts_join_every_pair_of_dtypes),
         cmocka_unit_test(wide_integers_keep_every_bit_and_wrap),
         cmocka_unit_test(an_integer_divisor_of_zero_fails_the_run),

@@ -51,7 +51,7 @@ static void elementwise_operators_match_finite_differences(void **state) {
     for (opcode op = 0; op < OP_COUNT; op++) {
         const op_info *info = &op_table[op];
         if (info->family != FAMILY_ELEMENTWISE || gradient_rule_for(op).apply == grad_none ||
-            op == OP_CAST || op == OP_DETACH || op == OP_WHERE)
+            op == OP_CAST || op == OP_DETACH || op == OP_WHERE || op == OP_LOG_GAMMA)
             continue;
         bool half_line = op == OP_SQRT || op == OP_LOG || op == OP_LOG1P || op == OP_POW;
         const char *operands = half_line ? "%positive" : "%x";
@@ -65,6 +65,7 @@ static void elementwise_operators_match_finite_differences(void **state) {
     static const char *const cases[] = {
         "%y = cast(%x; f64)",
         "%y = pow(%x, %two)",
+        "%zero = constant f64[] 0\n%y = log_gamma(%positive, %zero)",
         "%y = pow(%two, %x)",
         "%y = mul(%x, %x)",
         "%y = sub(%column, %row)",

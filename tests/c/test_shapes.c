@@ -242,7 +242,7 @@ static const struct {
     {"attention(%image, %keys, %values, %row, %row; 0, 1)", "what is kept must be bool"},
     {"softmax_grad(%some, %w; 0)", "the gradient must be f32[6, 4]"},
     {"norm_grad(%x, %x, %row, %column; 1, 1, 0)", "centers come with scales"},
-    {"norm_grad(%x, %x, %row, %column, %x; 1, 1, 0)", "the scales must be f32[n, 1]"},
+    {"norm_grad(%x, %x, %row, %column, %x; 1, 1, 0)", "the scales must be f32[n=8, 1]"},
     {"norm_grad(%w, %w, %row; 1, 1, 1e-5)", "the weight must be f32[4]"},
     {"attention_grad(%keys, %keys, %keys, %values; 0, 0, 1)",
      "the gradient must be f32[n=8, 2, 6, 5]"},

@@ -26,6 +26,10 @@ ALWAYS_INLINE vec vec_le(vec a, vec b) {
     return truth(vec_less_equal(a, b));
 }
 
+ALWAYS_INLINE vec vec_copysign(vec x, vec sign) {
+    return vec_flip_sign(vec_abs(x), sign);
+}
+
 ALWAYS_INLINE vec vec_tanh_grad(vec dy, vec y) {
     return dy * ((1.0F - y) * (1.0F + y));
 }
@@ -176,6 +180,7 @@ static bool map(const tile_job *job) {
     case OP_MAX: return map_binary(job, vec_max);
     case OP_DIV: return map_binary(job, vec_div);
     case OP_POW: return map_binary(job, vec_pow);
+    case OP_COPYSIGN: return map_binary(job, vec_copysign);
     case OP_TANH_GRAD: return map_binary(job, vec_tanh_grad);
     case OP_EQ: return map_binary(job, vec_eq);
     case OP_NE: return map_binary(job, vec_ne);

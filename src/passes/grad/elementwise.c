@@ -222,6 +222,19 @@ void grad_atan2(graph *g, const pullback *p) {
         p->dx[1] = emit_mul(g, emit_mul(g, p->dy, emit_neg(g, a)), inverse);
 }
 
+/* The order is a count, and gets no gradient. */
+void grad_log_gamma(graph *g, const pullback *p) {
+    value next = emit_binary(g, OP_LOG_GAMMA, p->x[0], emit_offset(g, p->x[1], 1));
+    p->dx[0] = emit_mul(g, p->dy, next);
+}
+
+/* dx = dy y / x, and zero at zero. */
+void grad_copysign(graph *g, const pullback *p) {
+    value x = p->x[0];
+    p->dx[0] = emit_mul(g, p->dy, emit_drop(g, emit_is_zero(g, x), emit_div(g, p->y, x)));
+    p->dx[1] = emit_zeros(g, p->x[1]->type);
+}
+
 /* A tie is shared equally, and beside NaN neither operand loses. */
 static void share_between_extremes(graph *g, const pullback *p, bool largest) {
     value tied = emit_binary(g, OP_EQ, p->x[0], p->x[1]);

@@ -47,8 +47,8 @@ void emit_gradients(graph *g, const value *outputs, const value *seeds, int outp
 gradient_fn grad_identity, grad_detach, grad_step, grad_neg, grad_relu, grad_abs, grad_sqrt,
     grad_exp, grad_expm1, grad_log, grad_log1p, grad_sin, grad_cos, grad_tanh, grad_erf,
     grad_sigmoid, grad_activation, grad_silu_slope, grad_gelu_slope, grad_gelu_tanh_slope, grad_add,
-    grad_sub, grad_mul, grad_div, grad_rem, grad_mod, grad_pow, grad_atan2, grad_tanh_grad,
-    grad_min, grad_max, grad_where;
+    grad_sub, grad_mul, grad_div, grad_rem, grad_mod, grad_pow, grad_atan2, grad_log_gamma,
+    grad_copysign, grad_tanh_grad, grad_min, grad_max, grad_where;
 
 /* reduce.c */
 gradient_fn grad_sum, grad_prod, grad_extreme, grad_cumsum, grad_cumprod, grad_segment_reduce,

@@ -42,6 +42,8 @@ static const gradient_rule rules[OP_COUNT] = {
     [OP_MOD] = {.apply = grad_mod},
     [OP_POW] = {.apply = grad_pow, .wide = true},
     [OP_ATAN2] = {.apply = grad_atan2, .wide = true},
+    [OP_LOG_GAMMA] = {.apply = grad_log_gamma, .wide = true},
+    [OP_COPYSIGN] = {.apply = grad_copysign},
     [OP_TANH_GRAD] = {.apply = grad_tanh_grad, .wide = true},
     [OP_MIN] = {.apply = grad_min},
     [OP_MAX] = {.apply = grad_max},
