@@ -130,14 +130,14 @@ def test_a_gradient_that_the_graph_lacks_needs_the_loop():
 
 def test_an_operator_that_is_left_to_pytorch_warns_and_counts():
     def f(x):
-        return torch.special.i0(x.sum(0)) + 1
+        return torch.special.i0e(x.sum(0)) + 1
 
     x, batched = ragged([2, 3, 1], 2), rushlight.batch(f)
-    with falls_back("i0 is left to PyTorch"):
+    with falls_back("i0e is left to PyTorch"):
         batched(x)
     rushlight.reset_counters()
     assert_batch(batched(x), loop(f, x))
-    assert rushlight.counters() == {"runs": 1, "aten::i0": 3}
+    assert rushlight.counters() == {"runs": 1, "aten::special_i0e": 3}
     assert "host loops over the examples in C, in f" in rushlight.explain(batched)
     with pytest.raises(rushlight.Error, match="fullgraph=True"):
         rushlight.batch(f, fullgraph=True)(x)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.special import i0e
 
 import rushlight
 from checks import assert_same, check_call, count, falls_back, left_to_pytorch
@@ -31,24 +32,24 @@ def check_calls(function, *inputs):
 
 
 def test_an_operator_is_counted_in_each_call_and_warned_of_once():
-    function = lambda x: torch.lgamma(x.exp()).cos() + torch.lgamma(x)  # noqa: E731
+    function = lambda x: i0e(x.exp()).cos() + i0e(x)  # noqa: E731
     fast = rushlight.compile(function)
-    with falls_back(r"aten::lgamma.*test_fallback.py"):
+    with falls_back(r"aten::special_i0e.*test_fallback.py"):
         for length in (3, 3, 4, 5):
             check_call(fast, function, torch.rand(length))
-    assert left_to_pytorch() == {"aten::lgamma": 8}
+    assert left_to_pytorch() == {"aten::special_i0e": 8}
     assert (count("compiles"), count("runs")) == (2, 4)
 
 
 def test_fullgraph_raises_in_every_call_and_changes_nothing():
     def function(x):
-        return x.add_(1).lgamma()
+        return i0e(x.add_(1))
 
     fast = rushlight.compile(function, fullgraph=True)
     x = torch.ones(3)
     for _ in range(2):
         with pytest.raises(
-            rushlight.Error, match=r"fullgraph=True, but aten::lgamma.*test_fallback"
+            rushlight.Error, match=r"fullgraph=True, but aten::special_i0e.*test_fallback"
         ):
             fast(x)
     assert x.tolist() == [1, 1, 1]
@@ -62,7 +63,7 @@ def test_fullgraph_raises_for_a_whole_call():
 def test_several_results_keep_their_structure_and_layout():
     def function(x):
         q, r = torch.linalg.qr(x + 1)
-        return q @ r, torch.cummax(x.t(), 0), q.is_contiguous()
+        return q @ r, torch.frexp(x.t()), q.is_contiguous()
 
     check_calls(function, torch.randn(4, 4), torch.randn(4, 4), torch.randn(5, 3))
 
@@ -73,7 +74,7 @@ def test_an_operator_that_writes_reaches_views_and_arguments():
         row = y[0]
         double_(y.t())
         double_(x[1])
-        return row.lgamma_() + y
+        return row.nextafter_(x[0]) + y
 
     check_calls(function, torch.rand(2, 3), torch.rand(2, 3))
 
@@ -97,7 +98,10 @@ def test_a_result_may_change_its_size_from_call_to_call(select):
 
 def test_a_result_that_is_no_tensor_is_guarded():
     check_calls(
-        lambda x: x + torch.allclose(x, x.abs()), torch.ones(2), -torch.ones(2), torch.ones(2)
+        lambda x: x + torch.allclose(x.long(), x.long().abs()),
+        torch.ones(2),
+        -torch.ones(2),
+        torch.ones(2),
     )
 
 

@@ -207,7 +207,7 @@ def test_dropout_passes_gradients_through_the_elements_that_it_kept():
 @lines("""
 F.embedding(i, x, sparse=True)
 x.gather(1, spots, sparse_grad=True)
-(x * (spots > 0)).sinc()
+torch.special.entr(x.abs())
 """)
 def test_a_gradient_that_cannot_be_eagers_leaves_the_operator_to_pytorch(expression):
     function = define(expression)

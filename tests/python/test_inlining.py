@@ -62,7 +62,7 @@ def busy(x, shift):
         lambda y: y.sum() < 9, lambda y: (y + y[y < 2].sum() + 1,), (x.abs(),)
     )
     if x.isfinite().all():
-        kept = torch.special.i0(kept)
+        kept = torch.special.i0e(kept)
     return {"kept": kept + shift, "grown": grown, "count": kept.shape[0], "same": x}
 
 

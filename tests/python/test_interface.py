@@ -351,16 +351,16 @@ def test_a_wrong_option_is_named(model, options, message):
 
 def test_explain_names_fallbacks_recompiles_and_source_lines():
     def function(x, scale):
-        return torch.lgamma(x * scale)
+        return torch.special.i0e(x * scale)
 
     fast = rushlight.compile(function)
     assert "before the first call" in rushlight.explain(fast)
-    with falls_back("aten::lgamma"):
+    with falls_back("aten::special_i0e"):
         fast(X, 1), fast(X, 2), fast(X[:1], 2)
     text = rushlight.explain(fast)
     line = function.__code__.co_firstlineno + 1
     assert (
-        f"aten::lgamma runs in PyTorch: no native form, in function (test_interface.py:{line})"
+        f"aten::special_i0e runs in PyTorch: no native form, in function (test_interface.py:{line})"
         in text
     )
     assert "recompiled because args[1] has changed" in text

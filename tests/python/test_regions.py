@@ -278,7 +278,7 @@ def factor(x):
 def look_up(table, index):
     def found():
         row = table.index_select(0, index) // (5 - index)
-        return row[row > 0].sum() + torch.linalg.vector_norm(torch.special.i0(row.float())).long()
+        return row[row > 0].sum() + torch.linalg.vector_norm(torch.special.i0e(row.float())).long()
 
     return torch.cond(index < 5, found, table.sum)
 
@@ -329,7 +329,9 @@ def test_what_a_branch_needs_of_sizes_binds_only_its_runs(function):
 def test_a_host_operator_runs_once_in_each_iteration():
     def function(x):
         return torch.while_loop(
-            lambda y: y.sum() < 50, lambda y: (torch.special.i0(y.sqrt()) + y,), (x,)
+            lambda y: y.sum() < 50,
+            lambda y: (torch.special.modified_bessel_i0(y.sqrt()) + y,),
+            (x,),
         )
 
     calls = torch.ones(3), torch.full((3,), 9.0), torch.full((3,), 20.0)
@@ -339,7 +341,7 @@ def test_a_host_operator_runs_once_in_each_iteration():
     check(rushlight.trace(selected, calls[0], dynamic_shapes=ROWS), selected, *calls)
     rushlight.reset_counters()
     traced(calls[1])
-    assert left_to_pytorch() == {"aten::i0": 2}
+    assert left_to_pytorch() == {"aten::special_modified_bessel_i0": 2}
     with warnings.catch_warnings(action="ignore", category=rushlight.Warning):
         check(rushlight.compile(function), function, *calls)
 

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
+from torch.special import i0e
 
 import rushlight
 from checks import assert_same, check_call, count, left_to_pytorch
@@ -125,7 +126,7 @@ def test_a_copy_of_an_argument_is_no_alias_of_it():
 
 def test_independent_work_gathers_around_what_pytorch_runs():
     def branches(x):
-        return [x.exp().erfinv().abs(), x.cos().sin().neg(), x.sin().sin().relu()]
+        return [i0e(x.exp()).abs(), x.cos().sin().neg(), x.sin().sin().relu()]
 
     check(branches, torch.randn(5), exclude=[aten.sin], expected=[ACC, CPU, ACC])
 
@@ -151,7 +152,7 @@ def test_the_last_fill_wins_wherever_the_split_falls(exclude, size):
     def fills(x):
         y = x.clone()
         y.fill_(2)
-        y.erfinv_()
+        y.nextafter_(x)
         return y.fill_(3)
 
     parts = cut(fills, torch.zeros(4), exclude=exclude, min_block_size=size)
@@ -310,7 +311,7 @@ def test_gradients_pass_through_every_part_and_its_backward_hooks(model):
 
 def _frozen_scale(x):
     with torch.no_grad():
-        scale = x.lgamma() + x.sin()
+        scale = i0e(x) + x.sin()
     return x * scale
 
 
@@ -318,7 +319,7 @@ def _frozen_scale(x):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: (x * 2).lgamma().t().digamma().exp(),
+        lambda x: i0e(i0e(x * 2).t()).exp(),
         lambda x: (x + 1).lgamma_().mul(x),
         lambda x: torch.fft.irfft(torch.fft.rfft(x * 2) * x[:, :3].exp()) * x,
         lambda x: torch.linalg.inv(x @ x.t() + torch.eye(3)).square(),
@@ -328,7 +329,7 @@ def _frozen_scale(x):
 )
 def test_operators_without_a_native_gradient_get_pytorchs(function):
     x = torch.rand(3, 4).add(1).requires_grad_()
-    parts = cut(function, x, exclude=[aten.sinc, aten.sin])
+    parts = cut(function, x, exclude=[aten.sinc, aten.sin, aten.lgamma_])
     ours, theirs = parts(x), function(x)
     assert_same(ours, theirs)
     assert_same(*(torch.autograd.grad(y.square().sum(), x) for y in (ours, theirs)))
@@ -491,15 +492,15 @@ def test_a_hook_that_looks_at_values_needs_real_examples(parts):
 
 def test_a_region_stays_whole_in_a_native_part():
     def branching(x):
-        y = torch.cond(x.sin().sum() > 0, lambda t: t.erfinv(), lambda t: t.neg(), (x.tanh(),))
+        y = torch.cond(x.sin().sum() > 0, lambda t: i0e(-t), lambda t: t.neg(), (x.tanh(),))
         return torch.while_loop(lambda t: t.abs().sum() < 9, lambda t: (t * 2,), (y,))[0]
 
     parts = cut(branching, torch.ones(3), exclude=[aten.sin], min_block_size=20)
     assert sides(parts) == [CPU, ACC]
-    assert "aten::erfinv" in parts.support_preview().partition("Unsupported")[2]
+    assert "aten::special_i0e" in parts.support_preview().partition("Unsupported")[2]
     assert "aten::mul   float32      1" in parts.support_preview()
     for x in (torch.full((3,), 0.5), -torch.ones(3)):
-        y = x.tanh().erfinv() if x.sin().sum() > 0 else -x.tanh()
+        y = i0e(-x.tanh()) if x.sin().sum() > 0 else -x.tanh()
         while y.abs().sum() < 9:
             y = y * 2
         assert_same(parts(x), y)
@@ -567,7 +568,7 @@ def test_a_copy_of_a_split_or_of_its_trace_stands_alone(model, parts, duplicate)
 
 def test_the_preview_counts_operators_by_dtype_and_reason():
     def mixed(x):
-        return x.exp().exp().double().exp().erfinv().sin()
+        return i0e(x.exp().exp().double().exp()).sin()
 
     preview = cut(mixed, torch.randn(3), exclude=[aten.sin]).support_preview()
     assert preview.splitlines() == [
@@ -578,9 +579,9 @@ def test_the_preview_counts_operators_by_dtype_and_reason():
         "  aten::to   float32      1",
         "",
         "Unsupported: 2 calls, left to PyTorch",
-        "  operator      dtypes   calls  reason",
-        "  aten::erfinv  float64      1  no native form",
-        "  aten::sin     float64      1  excluded",
+        "  operator           dtypes   calls  reason",
+        "  aten::sin          float64      1  excluded",
+        "  aten::special_i0e  float64      1  no native form",
     ]
     assert len(ET.fromstring(f"<p>{preview._repr_html_()}</p>").findall(".//tr")) == 7
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(left to PyTorch|does not cove
 
 SEEDS = 25
 MORE_STEPS = [
-    lambda x, y, n: (x.abs() + 1).lgamma(),
+    lambda x, y, n: torch.special.i0e(x),
     lambda x, y, n: x.detach() * 2,
     torch.no_grad()(lambda x, y, n: x.add_(1) + 0),
     lambda x, y, n: x + x[x > 0.0123].sum(),

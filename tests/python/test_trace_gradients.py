@@ -367,15 +367,15 @@ def without_gradient(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (slope_of(torch.special.i0), "aten::i0"),
-        (slope_of(in_branch(torch.special.i0)), "aten::i0"),
-        (slope_of(torch.sinc), "aten::sinc"),
+        (slope_of(torch.special.i0e), "aten::special_i0e"),
+        (slope_of(in_branch(torch.special.i0e)), "aten::special_i0e"),
+        (slope_of(torch.special.entr), "aten::special_entr"),
         (slope_of(in_branch(Reversed.apply)), "Function Reversed"),
         (slope_of(Once.apply, 2), "once-differentiable backward"),
         (across_iterations, "earlier iterations"),
         (slope_of(hooked), "register_hook"),
         (slope_of(with_backward_hook), "backward hook of"),
-        (lambda x: FORCES(x) + func.grad(lambda y: y.lgamma().sum())(x), "aten::lgamma"),
+        (lambda x: FORCES(x) + func.grad(lambda y: y.det())(x[:, :2]).sum(), "aten::_linalg_det"),
         (func.jacfwd(without_gradient), "forward-mode"),
         (lambda x: func.grad(torch.sin)(x) * 2, "scalar tensor"),
         (lambda x: energy(x.requires_grad_()).backward(), r"torch\.autograd\.grad"),
@@ -399,7 +399,7 @@ def test_a_host_operator_off_the_path_is_no_obstacle():
     @torch.enable_grad()
     def function(x):
         x = x.detach().requires_grad_()
-        scale = torch.special.i0(weight)
+        scale = torch.special.i0e(weight)
         return grad(energy(x * scale), (x, scale))
 
     x = sample(2, 3)

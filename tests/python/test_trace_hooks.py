@@ -157,7 +157,8 @@ def test_a_backward_hook_gets_a_warning(function, is_grad_enabled):
 
 @pytest.mark.usefixtures("gradients_on")
 @pytest.mark.parametrize(
-    "function", [_hooked_module, _hooked_tensor, Reversal.apply, torch.special.i0, torch.digamma]
+    "function",
+    [_hooked_module, _hooked_tensor, Reversal.apply, torch.special.i0e, torch.special.entr],
 )
 def test_a_gradient_is_eagers_or_an_error(function):
     def f(x):

@@ -10,10 +10,13 @@ from rushlight._aten import (
     attention,
     backward,
     backward_layers,
+    bags,
     convolution,
     copies,
     counting,
     detection,
+    distances,
+    distributions,
     factories,
     indexing,
     lists,
@@ -21,12 +24,16 @@ from rushlight._aten import (
     matmul,
     norms,
     optimisers,
+    ordering,
     pointwise,
     pooling,
     random,
     recurrent,
     reductions,
+    sampling,
+    special,
     views,
+    volumes,
 )
 from rushlight._aten.table import Row, merge
 
@@ -35,10 +42,13 @@ ROWS: dict[str, Row] = merge(
     attention.rows,
     backward.rows,
     backward_layers.rows,
+    bags.rows,
     convolution.rows,
     copies.rows,
     counting.rows,
     detection.rows,
+    distances.rows,
+    distributions.rows,
     factories.rows,
     indexing.rows,
     lists.rows,
@@ -46,34 +56,41 @@ ROWS: dict[str, Row] = merge(
     matmul.rows,
     norms.rows,
     optimisers.rows,
+    ordering.rows,
     pointwise.rows,
     pooling.rows,
     random.rows,
     recurrent.rows,
     reductions.rows,
+    sampling.rows,
+    special.rows,
     views.rows,
+    volumes.rows,
 )
 
 # Those of PyTorch's Python decompositions whose gradients are known to be the operator's own, at
-# ties and bounds too. Others, such as sinc's at zero, are right only for values.
+# ties and bounds too. Others, such as one that clamps, are right only for values.
 _DIFFERENTIABLE = frozenset(
     """
-    _reshape_alias _unsafe_masked_index _unsafe_masked_index_put_accumulate
-    _upsample_nearest_exact3d _weight_norm_interface addr affine_grid_generator alias_copy
-    as_strided_copy as_strided_scatter binary_cross_entropy_with_logits block_diag bucketize
-    channel_shuffle col2im diag_embed diagonal_copy dist expand_copy hardshrink im2col isin ldexp
-    linalg_cross logaddexp logaddexp2 max_pool3d_with_indices max_unpool2d max_unpool3d nansum
-    narrow_copy new_empty_strided norm permute_copy renorm rot90 round soft_margin_loss softshrink
-    split_with_sizes_copy squeeze_copy t_copy trace transpose_copy unbind_copy unfold_copy
-    unsqueeze_copy upsample_nearest3d upsample_trilinear3d view_copy
+    _reshape_alias _unsafe_masked_index _unsafe_masked_index_put_accumulate addr
+    affine_grid_generator alias_copy as_strided_copy as_strided_scatter block_diag channel_shuffle
+    col2im diag_embed diagonal_copy dist expand_copy im2col isin ldexp linalg_cross logaddexp
+    logaddexp2 max_unpool2d max_unpool3d nansum narrow_copy new_empty_strided norm permute_copy
+    renorm rot90 round split_with_sizes_copy squeeze_copy t_copy trace transpose_copy unbind_copy
+    unfold_copy unsqueeze_copy view_copy
     """.split()  # noqa: SIM905
 )
+
+# PyTorch raises for the gradient of these, though not for that of their functional forms.
+_NO_GRADIENT_IN_PLACE = frozenset(("acosh_", "asinh_", "atanh_"))
 
 
 def gradient_obstacle(
     operator: Any, row: Row | None, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> str | None:
     """Why the row, or without one the Python decomposition, cannot give eager's gradient."""
+    if operator.overloadpacket.__name__ in _NO_GRADIENT_IN_PLACE:
+        return "it has no gradient"
     if row is not None:
         return row.gradient_obstacle(*args, **kwargs) if row.gradient_obstacle else None
     if operator.overloadpacket.__name__ in _DIFFERENTIABLE or decomposition(operator) is None:

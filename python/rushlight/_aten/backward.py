@@ -115,6 +115,12 @@ def _loss_backward(loss: Callable[..., Value]) -> Callable[..., Value]:
 for _name in ("mse_loss", "huber_loss", "smooth_l1_loss", "soft_margin_loss"):
     rows.add(f"{_name}_backward", _loss_backward(getattr(losses, _name)))
 rows.add("binary_cross_entropy_backward", backward_of(losses.binary_cross_entropy))
+rows.add("multi_margin_loss_backward", backward_of(losses.multi_margin_loss))
+
+
+@rows("multilabel_margin_loss_backward", takes_tape=True)
+def multilabel_backward(tape: Tape, dy: Value, x: Value, *settings: Any) -> Value:
+    return gradient_of(lambda s: losses.multilabel_margin_loss(tape, s, *settings[:-1])[0], x, dy)
 
 
 @rows("nll_loss_backward nll_loss2d_backward")

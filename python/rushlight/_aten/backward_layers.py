@@ -13,7 +13,7 @@ from rushlight._aten.attention import fused_attention
 from rushlight._aten.backward import zeros_of
 from rushlight._aten.convolution import convolution
 from rushlight._aten.gradients import backward_of, gradient_of, pullback
-from rushlight._aten.norms import inverse_deviation, parameter
+from rushlight._aten.norms import inverse_deviation, parameter, weight_norm
 from rushlight._aten.recurrent import ONEDNN_LSTM, lstm_layer
 from rushlight._aten.reductions import average
 from rushlight._aten.table import Rows, axis_of, like_image, per_channel, require, same_dtype
@@ -157,6 +157,13 @@ def batch_norm_backward(
         dx = dx - x.widen().emit("channel_affine", mean, tilt * scale * gain, level * gain)
     sums = ((each * count).cast((weight or x).dtype) for each in (tilt, level))
     return _chosen([dx.cast(x.dtype), *sums], wanted)
+
+
+@rows("_weight_norm_interface_backward", takes_tape=True)
+def weight_norm_backward(
+    tape: Tape, dy: Value, direction: Value, gain: Value, _norms: Value, dim: int
+) -> Gradients:
+    return tuple(pullback(lambda v, g: [weight_norm(tape, v, g, dim)[0]], [direction, gain], [dy]))
 
 
 @from_saved(

@@ -1,7 +1,8 @@
-"""Convolutions of one and two dimensions."""
+"""Convolutions of signals, images and volumes."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from rushlight._aten.table import Rows, like_image, pair, per_channel, require, same_dtype
@@ -24,10 +25,14 @@ def convolution(
     groups: int,
     *_switches_of_other_back_ends: bool,
 ) -> Value:
-    require(x.rank in (3, 4), "only convolutions of one or two dimensions are native")
+    require(x.rank in (3, 4, 5))
     require(x.dtype.is_floating_point, "only convolutions of floats are native")
     require(weight.rank == x.rank and product(weight.shape) != 0 and product(x.shape[1:]) != 0)
     same_dtype(x, weight, bias)
+    if x.rank == 5:
+        geometry = (pair(numbers, 3) for numbers in (stride, padding, dilation, output_padding))
+        result = _of_volume(x.widen(), weight.widen(), transposed, groups, *geometry)
+        return _with_bias(result, bias).cast(x.dtype)
     is_signal = x.rank == 3
 
     def both(numbers: Sequence[int], for_height: int) -> list[int]:
@@ -57,7 +62,49 @@ def convolution(
         at=(groups, *steps, *gaps, *before, *after),
     )
     require(product(result.shape[2:]) != 0)
-    if bias is not None:
-        require(bias.shape == (result.shape[1],))
-        result = result + per_channel(bias.widen(), 4)
+    result = _with_bias(result, bias)
     return (result.squeeze(2) if is_signal else result).cast(x.dtype)
+
+
+def _with_bias(result: Value, bias: Value | None) -> Value:
+    if bias is None:
+        return result
+    require(bias.shape == (result.shape[1],))
+    return result + per_channel(bias.widen(), result.rank)
+
+
+def _of_volume(
+    x: Value, weight: Value, transposed: bool, groups: int, *geometry: Sequence[int]
+) -> Value:
+    """A sum over the window's depth, of convolutions that have the planes for their batch."""
+    step, before, gap, extra = (int(numbers[0]) for numbers in geometry)
+    stride, padding, dilation, output_padding = (numbers[1:] for numbers in geometry)
+    require(min(step, gap) > 0 and min(before, extra) >= 0)
+    taps, volume = range(weight.shape[2]), x.transpose(1, 2)
+    reach = gap * (len(taps) - 1) + 1
+
+    def convolve(planes: Value, tap: int) -> Value:
+        images = planes.reshape((planes.shape[0] * planes.shape[1], *planes.shape[2:]))
+        rest = (stride, padding, dilation, transposed, output_padding, groups)
+        result = convolution(images, weight.select(2, tap), None, *rest)
+        return result.reshape((*planes.shape[:2], *result.shape[1:]))
+
+    if transposed:
+        full = (x.shape[2] - 1) * step + reach + extra
+        require(extra < max(step, gap) and full > 2 * before)
+
+        def share(tap: int) -> Value:
+            planes = convolve(volume, tap)
+            zeros = x.like(0).expand((planes.shape[0], full, *planes.shape[2:]))
+            placed = zeros.emit("update", planes, at=(1, tap * gap, step))
+            return placed.slice(1, before, full - 2 * before)
+
+    else:
+        require(x.shape[2] + 2 * before >= reach)
+        depth = (x.shape[2] + 2 * before - reach) // step + 1
+        padded = volume.emit("pad", x.like(0), at=(0, 0, before, before, *[0] * 6))
+
+        def share(tap: int) -> Value:
+            return convolve(padded.slice(1, tap * gap, depth, step), tap)
+
+    return functools.reduce(Value.__add__, map(share, taps)).transpose(1, 2)

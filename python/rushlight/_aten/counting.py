@@ -127,8 +127,8 @@ def isin(x: Value, members: Value, *, assume_unique: bool = False, invert: bool 
         both = concat([flat(members), flat(x)], 0)
         order = both.emit("argsort", at=(known + count, False))
         runs = _starts_run(both.take(order).unsqueeze(1)).cast(torch.int64).emit("cumsum", at=(0,))
-        tally = _tally(runs, known + count + 1, (order < known).cast(torch.int64))
-        is_member = tally.take(runs) > 0
+        hits = tally(runs, known + count + 1, (order < known).cast(torch.int64))
+        is_member = hits.take(runs) > 0
         found = scatter(is_member, 0, order, is_member).slice(0, known, count)
     return (~found if invert else found).reshape(x.shape)
 
@@ -137,7 +137,7 @@ def _total(x: Value) -> Value:
     return x.reduce("sum", [0]).reshape(())
 
 
-def _tally(positions: Value, size: Int, weights: Value | None = None) -> Value:
+def tally(positions: Value, size: Int, weights: Value | None = None) -> Value:
     weights = positions.like(1).expand(positions.shape) if weights is None else weights
     return scatter_add(positions.graph.full((size,), 0, weights.dtype), 0, positions, weights)
 
@@ -156,7 +156,7 @@ def bincount(tape: Tape, x: Value, weights: Value | None = None, least: Int = 0)
     bins = x.cast(torch.int64)
     assert_true(tape, all_of(bins >= 0))
     needed = (bins + 1).reduce("amax", [0]).reshape(())
-    return _tally(bins, tape.bind(needed.map("max", least)), weights)
+    return tally(bins, tape.bind(needed.map("max", least)), weights)
 
 
 @rows("repeat_interleave.Tensor", takes_tape=True)
@@ -169,7 +169,7 @@ def repeated_positions(tape: Tape, repeats: Value, *, output_size: Int | None = 
         is_valid &= _total(counts).equals(output_size)
     assert_true(tape, is_valid)
     total = tape.bind(_total(counts)) if output_size is None else output_size
-    ending_here = _tally(counts.emit("cumsum", at=(0,)), total + 1).slice(0, 0, total)
+    ending_here = tally(counts.emit("cumsum", at=(0,)), total + 1).slice(0, 0, total)
     return ending_here.emit("cumsum", at=(0,)).cast(repeats.dtype)
 
 

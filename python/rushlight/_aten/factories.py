@@ -95,6 +95,20 @@ def empty_strided(
     return Traced.new(tape, _full(tape, shape, dtype, 0.0), order)
 
 
+@factory("empty_permuted")
+def empty_permuted(
+    tape: Tape,
+    shape: Sequence[Int],
+    order: Sequence[int],
+    *,
+    dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Traced:
+    on_cpu(options)
+    require(sorted(order) == list(range(len(shape))))
+    return Traced.new(tape, _full(tape, shape, dtype, 0.0), tuple(order))
+
+
 @factory("scalar_tensor prims::scalar_tensor", takes_reals=True)
 def scalar_tensor(
     tape: Tape, value: Scalar, *, dtype: torch.dtype | None = None, **options: Any
@@ -234,6 +248,21 @@ def assert_true(tape: Tape, x: Value, _message: str = "") -> None:
     holds = x.cast(torch.bool)
     require(tape.is_hypothetical() or tape.evaluate([holds])[0].item())
     tape.guard(holds)
+
+
+def assume(tape: Tape, condition: Value, _need: str) -> None:
+    """What PyTorch checks of an operand's values."""
+    assert_true(tape, all_of(condition))
+
+
+@factory("allclose")
+def all_close(
+    tape: Tape, x: Value, y: Value, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Any:
+    require(x.dtype == y.dtype and x.dtype.is_floating_point and min(rtol, atol) >= 0)
+    error = (x - y).map("abs")
+    is_close = x.equals(y) | ((error < math.inf) & (error <= (y * rtol).map("abs") + atol))
+    return item(tape, all_of(is_close | (x.is_nan() & y.is_nan()) if equal_nan else is_close))
 
 
 rows.add("is_same_size", lambda x, y: x.rank == y.rank and x.shape == y.shape, has_gradient=False)

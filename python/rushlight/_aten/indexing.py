@@ -18,10 +18,10 @@ from rushlight._ir.values import Value, broadcast_shape, concat
 rows = Rows()
 
 # The values of scatter_mode in C.
-_MODES = {"set": 0, "sum": 1, "add": 1, "prod": 2, "multiply": 2, "amin": 3, "amax": 4}
+SCATTER_MODES = {"set": 0, "sum": 1, "add": 1, "prod": 2, "multiply": 2, "amin": 3, "amax": 4}
 
 
-def _positions(index: Value) -> Value:
+def as_positions(index: Value) -> Value:
     require(index.dtype in (torch.int32, torch.int64))
     return index.cast(torch.int64)
 
@@ -30,10 +30,15 @@ def flat(x: Value) -> Value:
     return x.reshape((product(x.shape),))
 
 
+def _with_axis(x: Value) -> Value:
+    """A scalar is indexed as a vector of one element."""
+    return x.reshape(x.shape or (1,))
+
+
 def _scatter(x: Value, index: Value, updates: Value, axis: int, mode: str) -> Value:
     if x.dtype == torch.bool:
         mode = {"sum": "amax", "add": "amax", "prod": "amin", "multiply": "amin"}.get(mode, mode)
-    return x.emit("scatter", index, updates, at=(axis, _MODES[mode]))
+    return x.emit("scatter", index, updates, at=(axis, SCATTER_MODES[mode]))
 
 
 def _if_sparse(*_: object, sparse_grad: bool = False) -> str | None:
@@ -56,7 +61,7 @@ def embedding(
 ) -> Value:
     """The options bear on the gradient alone, which goes through `shared` and not the result."""
     require(weight.rank == 2)
-    index = _positions(index)
+    index = as_positions(index)
     shared = result = weight.emit("take", index, at=(0,))
     if by_frequency:
         ones = weight.graph.full(flat(index).shape, 1, torch.int64)
@@ -70,14 +75,23 @@ def embedding(
 
 @rows("index_select")
 def index_select(x: Value, dim: int, index: Value) -> Value:
-    require(x.rank and index.rank <= 1)
-    return x.emit("take", flat(_positions(index)), at=(axis_of(dim, x.rank),))
+    require(index.rank <= 1)
+    taken = _with_axis(x).take(flat(as_positions(index)), axis_of(dim, x.rank))
+    return taken if x.rank else taken.reshape(())
 
 
 @rows("take")
 def take(x: Value, index: Value) -> Value:
     require(index.dtype == torch.int64)
     return flat(x).emit("take", index.emit("wrap_index", at=(product(x.shape),)), at=(0,))
+
+
+@rows("put", order=like_first)
+def put(x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
+    require(index.dtype == torch.int64 and product(index.shape) == product(source.shape))
+    wrapped = flat(index).emit("wrap_index", at=(product(x.shape),))
+    mode = "sum" if accumulate else "set"
+    return _scatter(flat(x), wrapped, flat(source), 0, mode).reshape(x.shape)
 
 
 def _cropped(x: Value, shape: Shape, keep: int | None = None) -> Value:
@@ -91,9 +105,12 @@ def _cropped(x: Value, shape: Shape, keep: int | None = None) -> Value:
 
 @rows("gather", gradient_obstacle=_if_sparse)
 def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:  # noqa: ARG001
-    require(x.rank)
     axis = axis_of(dim, x.rank)
-    return _cropped(x, index.shape, axis).emit("gather", _positions(index), at=(axis,))
+    if known_equal(product(index.shape), 0):  # whatever its shape
+        return flat(x).slice(0, 0, 0).reshape(index.shape)
+    positions = as_positions(_with_axis(index))
+    corner = _cropped(_with_axis(x), positions.shape, axis)
+    return corner.emit("gather", positions, at=(axis,)).reshape(index.shape)
 
 
 @rows("take_along_dim")
@@ -112,10 +129,14 @@ def take_along_dim(x: Value, index: Value, dim: int | None = None) -> Value:
 def scatter(
     x: Value, dim: int, index: Value, source: Value | Scalar, *, reduce: str = "set"
 ) -> Value:
-    require(x.rank)
-    axis = axis_of(dim, x.rank)
+    axis, index = axis_of(dim, x.rank), _with_axis(index)
+    if x.rank == 0:
+        return scatter(flat(x), 0, index, source, reduce=reduce).reshape(())
+    if known_equal(product(index.shape), 0) and index.rank != x.rank:
+        nothing = flat(source).slice(0, 0, 0) if isinstance(source, Value) else source
+        return scatter(flat(x), 0, flat(index), nothing, reduce=reduce).reshape(x.shape)
     if isinstance(source, Value):
-        updates = _cropped(source, index.shape)
+        updates = _cropped(_with_axis(source), index.shape)
     else:
         updates = fill_value(x.graph, source, x.dtype).expand(index.shape)
 
@@ -125,7 +146,7 @@ def scatter(
             if other != axis and not known_equal(index.shape[other], x.shape[other]):
                 part = into(whole.slice(other, 0, index.shape[other]), other + 1)
                 return whole.emit("update", part, at=(other, 0, 1))
-        return _scatter(whole, _positions(index), updates, axis, reduce)
+        return _scatter(whole, as_positions(index), updates, axis, reduce)
 
     require(index.rank == x.rank)
     return into(x, 0)
@@ -165,32 +186,47 @@ def scatter_reduce(
     return total.map("div" if x.dtype.is_floating_point else "floor_div", counts.map("max", 1))
 
 
-def _scatter_slices(x: Value, axis: int, index: Value, updates: Value, mode: str) -> Value:
-    """Scatter whole slices along an axis, one for each entry of a vector."""
-    require(x.rank and index.rank <= 1)
-    index = flat(_positions(index))
+def _spread(x: Value, axis: int, index: Value) -> Value:
+    """A vector of positions along an axis, as scatter's index for whole slices."""
+    require(index.rank <= 1)
+    index = flat(as_positions(index))
     shape = (*x.shape[:axis], index.shape[0], *x.shape[axis + 1 :])
-    spread = index.reshape((index.shape[0], *[1] * (x.rank - 1 - axis))).expand(shape)
-    return _scatter(x, spread, updates if updates.rank else updates.expand(shape), axis, mode)
+    return index.reshape((index.shape[0], *[1] * (x.rank - 1 - axis))).expand(shape)
+
+
+def _scatter_slices(x: Value, axis: int, index: Value, updates: Value, mode: str) -> Value:
+    spread = _spread(x, axis, index)
+    updates = updates if updates.rank else updates.expand(spread.shape)
+    return _scatter(_with_axis(x), spread, updates, axis, mode).reshape(x.shape)
 
 
 @rows("index_add")
 def index_add(x: Value, dim: int, index: Value, source: Value, *, alpha: float = 1) -> Value:
-    require(source.rank and (x.dtype.is_floating_point or isinstance(alpha, int)))
-    return _scatter_slices(
-        x, axis_of(dim, x.rank), index, source if alpha == 1 else source * alpha, "sum"
-    )
+    require(source.rank == x.rank and (x.dtype.is_floating_point or isinstance(alpha, int)))
+    scaled = _with_axis(source if alpha == 1 else source * alpha)
+    return _scatter_slices(x, axis_of(dim, x.rank), index, scaled, "sum")
 
 
 @rows("index_copy")
 def index_copy(x: Value, dim: int, index: Value, source: Value) -> Value:
-    require(source.rank and index.dtype == torch.int64)
-    return _scatter_slices(x, axis_of(dim, x.rank), index, source, "set")
+    require(index.dtype == torch.int64)
+    return _scatter_slices(x, axis_of(dim, x.rank), index, _with_axis(source), "set")
+
+
+@rows("index_reduce")
+def index_reduce(
+    x: Value, dim: int, index: Value, source: Value, reduce: str, **options: bool
+) -> Value:
+    spread = _spread(x, axis_of(dim, x.rank), index)
+    require(reduce != "sum" and source.rank == x.rank and _with_axis(source).shape == spread.shape)
+    return scatter_reduce(x, dim, spread, source, reduce, **options)
 
 
 @rows("index_fill.int_Scalar index_fill.int_Tensor", order=like_first, takes_reals=True)
 def index_fill(x: Value, dim: int, index: Value, value: Value | Scalar) -> Value:
     axis = axis_of(dim, x.rank)
+    if x.rank == 0:
+        return index_fill(flat(x), 0, index, value).reshape(())
     wrapped = index.emit("wrap_index", at=(x.shape[axis],))
     filling = fill_value(x.graph, value, x.dtype)
 
@@ -212,9 +248,20 @@ def true_positions(tape: Tape, mask: Value) -> Value:
 
 @rows("nonzero", takes_tape=True, order=lambda _result, _operands: (1, 0))
 def nonzero(tape: Tape, x: Value) -> Value:
-    rest = true_positions(tape, x.cast(torch.bool))
+    return _coordinates(x, true_positions(tape, x.cast(torch.bool)))
+
+
+@rows("nonzero_static")
+def nonzero_static(x: Value, *, size: Int, fill_value: int = -1) -> Value:
+    mask = x.cast(torch.bool)
+    is_found = x.graph.positions((size, 1), 0) < flat(mask).cast(torch.int64).reduce("sum", [0])
+    return is_found.where(_coordinates(x, mask.emit("nonzero", at=(size,))), fill_value)
+
+
+def _coordinates(x: Value, rest: Value) -> Value:
+    """A row for each of x's row-major positions."""
     if x.rank == 0:
-        return tape.full((*rest.shape, 0), 0, torch.int64)
+        return x.graph.full((*rest.shape, 0), 0, torch.int64)
     columns = []
     for size in reversed(x.shape[1:]):
         divisor = larger(size, 1)
@@ -252,7 +299,7 @@ def _select(tape: Tape, x: Value, indices: Sequence[Value | None]) -> _Selection
             found = true_positions(tape, index)
         else:
             require(covered)
-            found = _positions(index).emit("wrap_index", at=(size,))
+            found = as_positions(index).emit("wrap_index", at=(size,))
         positions = found if positions is None else positions * size + found
         indexed += range(axis, axis + len(covered))
         axis += len(covered)
@@ -285,6 +332,7 @@ def masked_select(tape: Tape, x: Value, mask: Value) -> Value:
 @rows("masked_scatter")
 def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
     require(mask.dtype == torch.bool)
+    x = x.expand(broadcast_shape([x.shape, mask.shape]))
     chosen = flat(mask.expand(x.shape))
     turn = chosen.where(chosen.cast(torch.int64).emit("cumsum", at=(0,)), 0)
     supply = flat(source).emit("pad", source.like(0), at=(1, 0))  # so that it is never empty

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rushlight._aten import copies, pointwise, reductions
+from rushlight._aten import copies, pointwise, reductions, special
 from rushlight._aten.table import Rows, like_operands, require
 from rushlight._capture.traced import Traced
 from rushlight._ir.values import Value
@@ -115,6 +115,9 @@ _UNARY = """
 """
 for _name in _UNARY.split():
     _add(_name, "default", pointwise.rows[f"{_name}.default"].build)
+
+for _name in ("erfc", "lgamma"):
+    _add(_name, "default", special.rows[f"{_name}.default"].build)
 
 _BINARY: dict[str, Callable[..., Value]] = {
     "add": pointwise.add,

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from rushlight._aten.activations import log_sigmoid
-from rushlight._aten.gradients import differentiated_as
+from rushlight._aten.gradients import differentiated_as, untracked
+from rushlight._aten.indexing import scatter_add
 from rushlight._aten.table import Rows, like_operands, promote, require, same_dtype
 from rushlight._capture.strides import Order
+from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
 from rushlight._ir.sizes import Int, product
-from rushlight._ir.values import Value
+from rushlight._ir.values import Value, concat
 
 rows = Rows()
 
@@ -200,3 +203,59 @@ def smooth_l1_loss(x: Value, target: Value, reduction: int = _MEAN, beta: float 
     return _of_errors(
         x, target, reduction, lambda error: _huber(error, beta) / beta if beta else error.map("abs")
     )
+
+
+def _margin_rows(x: Value, target: Value) -> Value:
+    require(x.dtype in (torch.float32, torch.float64) and target.dtype == torch.int64)
+    require(x.rank <= 2 and product(x.shape[-1:]) != 0)
+    return x.reshape((product(x.shape[:-1]), product(x.shape[-1:])))
+
+
+def _if_margin_weights_vary(x: object, target: torch.Tensor, *settings: Any) -> str | None:
+    return _if_weights_vary(x, target, *settings[2:3])
+
+
+@rows("multi_margin_loss", gradient_obstacle=_if_margin_weights_vary)
+def multi_margin_loss(
+    x: Value,
+    target: Value,
+    p: int = 1,
+    margin: float = 1,
+    weight: Value | None = None,
+    reduction: int = _MEAN,
+) -> Value:
+    scores = _margin_rows(x, target)
+    count, classes = scores.shape
+    require(p in (1, 2) and target.rank <= 1 and (weight is None or weight.shape == (classes,)))
+    labels = target.reshape((count, 1))
+    lead = margin - scores.emit("gather", labels, at=(1,)) + scores
+    lead = ((lead > 0) & x.graph.iota(classes).map("ne", labels)).where(lead, 0)
+    losses = (lead if p == 1 else lead * lead).reduce("sum", [1]) / classes
+    losses = losses if weight is None else losses * weight.take(labels)
+    return _reduced(losses.reshape(target.shape), reduction, count)
+
+
+@rows("multilabel_margin_loss_forward", takes_tape=True)
+def multilabel_margin_loss(
+    tape: Tape, x: Value, target: Value, reduction: int
+) -> tuple[Value, Traced]:
+    """Sorted, each label's hinge takes in the other classes before it, so no pairs are formed."""
+    scores = _margin_rows(x, target).cast(torch.float64)
+    require(target.shape == x.shape or (x.rank <= 1 and target.rank <= 1))
+    (count, classes), labels = scores.shape, target.reshape(scores.shape)
+    is_listed = (labels >= 0).cast(torch.float64).emit("cumprod", at=(1,))
+    zeros = tape.full((count, classes + 1), 0, torch.float64)
+    listings = scatter_add(zeros, 1, labels + 1, is_listed).slice(1, 1, classes)
+    is_other = (listings.equals(0) & ~scores.is_nan()).cast(torch.float64)
+
+    keys, nothing = concat([scores - 1, scores], 1), zeros.slice(1, 1, classes)
+    order = keys.emit("argsort", at=(2 * classes, True))
+    parts = (keys, concat([listings, nothing], 1), concat([nothing, is_other], 1))
+    level, hinges, others = (part.emit("gather", order, at=(1,)) for part in parts)
+    above, total = (
+        each.emit("cumsum", at=(1,)) for each in (others, others.equals(0).where(0, level))
+    )
+    is_active = (hinges > 0) & (above > 0)
+    losses = is_active.where(hinges * (total - above * level), 0).reduce("sum", [1]) / classes
+    result = _reduced(losses.reshape(x.shape[:-1]), reduction, count).cast(x.dtype)
+    return result, untracked(tape, (listings > 0).cast(x.dtype).reshape(target.shape))

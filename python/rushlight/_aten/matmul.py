@@ -1,27 +1,22 @@
-"""Matrix products, and distances between all pairs."""
+"""Matrix products."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from rushlight._aten.activations import settings_like
-from rushlight._aten.gradients import flat_at_zero
 from rushlight._aten.pointwise import mul
-from rushlight._aten.table import Rows, require, same_dtype
-from rushlight._ir.sizes import hint, larger
+from rushlight._aten.table import Rows, axes_of, require, same_dtype
+from rushlight._capture.strides import inverse
+from rushlight._ir.sizes import hint, product
 from rushlight._ir.values import Value
 
 rows = Rows()
 
-# Distances between points of so few coordinates are one elementwise chain.
-_COORDINATES_MAX = 8
-
-# For more points than this, eager finds distances from a matrix product.
-_DIRECT_MAX = 25
+# The most elements that a product of two of three operands may have, unless it is as small as they.
+_PARTIAL_MAX = 1 << 24
 
 
 @rows("matmul")
@@ -57,6 +52,13 @@ def _added_to(multiply: Callable[[Value, Value], Value]) -> Callable[..., Value]
     return build
 
 
+def _summed_over_batch(a: Value, b: Value) -> Value:
+    require(a.rank == b.rank == 3 and (a.shape[0], a.shape[2]) == b.shape[:2])
+    inner = b.shape[0] * b.shape[1]
+    return a.transpose(0, 1).reshape((a.shape[1], inner)).matmul(b.reshape((inner, b.shape[2])))
+
+
+rows.add("addbmm", _added_to(_summed_over_batch), takes_reals=True)
 rows.add("mm", _of_ranks(2, 2))
 rows.add("bmm", _of_ranks(3, 3))
 rows.add("mv", _of_ranks(2, 1))
@@ -83,20 +85,46 @@ def kronecker(a: Value, b: Value) -> Value:
     return mul(outer, inner).reshape([m * n for m, n in zip(left, right, strict=True)])
 
 
-@rows("cdist")
-def distances(a: Value, b: Value, p: float = 2.0, mode: int | None = None) -> Value:
-    same_dtype(a, b)
-    require(a.dtype in (torch.float32, torch.float64) and min(a.rank, b.rank) >= 2)
-    require(p in (1, 2) and mode in (None, 0, 1, 2) and a.shape[-1] == b.shape[-1])
-    width, b = a.shape[-1], b.transpose()
-    if isinstance(width, int) and 0 < width <= _COORDINATES_MAX:
-        steps = [a.slice(-1, at, 1) - b.slice(-2, at, 1) for at in range(width)]
-        total = functools.reduce(Value.__add__, (d * d if p == 2 else d.map("abs") for d in steps))
-    elif p == 1 or mode == 2 or (mode != 1 and larger(a.shape[-2], b.shape[-1]) <= _DIRECT_MAX):
-        require((p == 2 and mode != 2) or hint(width) <= _COORDINATES_MAX, "it is too wide")
-        step = a.unsqueeze(-1) - b.unsqueeze(-3)
-        total = (step * step if p == 2 else step.map("abs")).reduce("sum", [-2]).squeeze(-2)
-    else:
-        squares = (a * a).reduce("sum", [-1]) + (b * b).reduce("sum", [-2])
-        total = (squares - 2 * a.matmul(b)).map("relu")
-    return flat_at_zero(lambda square: square.map("sqrt"), total) if p == 2 else total
+def _contract(a: Value, b: Value, axes: Sequence[int]) -> Value:
+    """The sum of a * b over these axes, which stay with size 1, as one batch of products."""
+    summed = [axis for axis in axes if a.shape[axis] == b.shape[axis]]
+    alone = [axis for axis in axes if axis not in summed]
+    a, b = a.reduce("sum", alone), b.reduce("sum", alone)
+    kept = [axis for axis in range(a.rank) if axis not in summed]
+    batch = [axis for axis in kept if a.shape[axis] == b.shape[axis]]
+    left = [axis for axis in kept if axis not in batch and b.shape[axis] == 1]
+    right = [axis for axis in kept if axis not in batch + left]
+
+    def matrices(x: Value, down: list[int], across: list[int], ones: list[int]) -> Value:
+        shape = [product(x.shape[axis] for axis in group) for group in (batch, down, across)]
+        return x.permute(batch + down + across + ones).reshape(shape)
+
+    result = matrices(a, left, summed, right).matmul(matrices(b, summed, right, left))
+    shape = [*(a.shape[axis] for axis in batch + left), *(b.shape[axis] for axis in right)]
+    return result.reshape(shape + [1] * len(summed)).permute(inverse(batch + left + right + summed))
+
+
+@rows("_trilinear")
+def trilinear(first: Value, second: Value, third: Value, *settings: Any) -> Value:
+    """The sum of a product of three, each with new axes. The pair that gives least goes first."""
+    same_dtype(first, second, third)
+    *added, summed = settings[:4]
+    rank = first.rank + len(added[0])
+    axes = axes_of(summed, rank)
+    operands = [
+        functools.reduce(Value.unsqueeze, sorted(axes_of(new, rank)), x.widen())
+        for x, new in zip((first, second, third), added, strict=True)
+    ]
+
+    def without(last: Value) -> tuple[Value, Value]:
+        a, b = (x for x in operands if x is not last)
+        return _contract(a, b, [axis for axis in axes if last.shape[axis] == 1]), last
+
+    def count(x: Value) -> int:
+        return hint(product(x.shape))
+
+    partial, last = min(map(without, operands), key=lambda both: count(both[0]))
+    require(count(partial) <= max(_PARTIAL_MAX, *map(count, operands)), "it would need much memory")
+    result = _contract(partial, last, axes)
+    shape = [size for axis, size in enumerate(result.shape) if axis not in axes]
+    return result.reshape(shape).cast(first.dtype)

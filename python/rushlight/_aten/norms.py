@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from rushlight._aten.gradients import untracked
-from rushlight._aten.table import Rows, along_last, like_first, like_image, require
+from rushlight._aten.table import Rows, along_last, like_first, like_image, require, same_dtype
 from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
 from rushlight._ir.dtypes import widened
@@ -222,3 +222,13 @@ def batch_norm_frozen(image: Traced, *settings: Any) -> Any:
 def batch_norm_with_update(image: Traced, *settings: Any) -> Any:
     results = batch_norm_and_statistics(image, *settings[:4], True, *settings[4:])
     return *results, image.tape.full((0,), 0, torch.uint8)  # cuDNN's reserve
+
+
+@rows("_weight_norm_interface", takes_tape=True)
+def weight_norm(tape: Tape, direction: Value, gain: Value, dim: int = 0) -> tuple[Value, Traced]:
+    same_dtype(direction, gain)
+    require(dim in (0, direction.rank - 1))
+    wide = direction.widen()
+    norms = (wide * wide).reduce("sum", [a for a in range(wide.rank) if a != dim]).map("sqrt")
+    result = wide * (gain.widen().reshape(norms.shape) / norms)
+    return result.cast(gain.dtype), untracked(tape, norms.reshape(gain.shape))

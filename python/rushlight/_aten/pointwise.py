@@ -54,7 +54,7 @@ def _core(operator: str) -> Callable[..., Value]:
     return lambda x, *others: x.map(operator, *others)
 
 
-def _on_floats(formula: Callable[..., Value]) -> Callable[..., Value]:
+def on_floats(formula: Callable[..., Value]) -> Callable[..., Value]:
     """Integers become floats, and a 16-bit float is rounded once, at the end."""
 
     def build(*operands: Value | Scalar) -> Value:
@@ -129,7 +129,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "rad2deg": lambda x: x * (180 / math.pi),
 }
 for _name, _formula in _FUNCTIONS.items():
-    rows.add(_name, _on_floats(_formula), order=like_operands)
+    rows.add(_name, on_floats(_formula), order=like_operands)
 
 
 def _xlogy(x: Value, y: Value) -> Value:
@@ -139,7 +139,7 @@ def _xlogy(x: Value, y: Value) -> Value:
 
 
 rows.add(
-    "xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other", _on_floats(_xlogy), order=like_operands
+    "xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other", on_floats(_xlogy), order=like_operands
 )
 
 _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {

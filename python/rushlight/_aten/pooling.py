@@ -116,14 +116,6 @@ def adaptive_avg_pool(x: Value, output: Sequence[Int]) -> Value:
     return _on_image(x, lambda image: image.emit("adaptive_pool", at=output))
 
 
-@image_row("adaptive_max_pool2d")
-def adaptive_max_pool(x: Value, output: Sequence[Int]) -> tuple[Value, Value]:
-    sizes = list(zip(x.shape[-2:], output, strict=True))
-    require(all(size % count == 0 for size, count in sizes), "the windows differ in size")
-    window = [size // count for size, count in sizes]
-    return max_pool_with_indices(x, window)
-
-
 def _resize(
     image: Traced,
     output: Sequence[Int],
@@ -146,6 +138,14 @@ def _resize(
             "resize", at=(1, *output, mode, align_corners), reals=(0.0, *reals)
         )
         return row.squeeze(2)
+    if x.rank == 5:  # each plane, and then the depth
+        images, channels, depth = x.shape[:3]
+        planes = x.widen().reshape((images, channels * depth, *x.shape[3:]))
+        planes = planes.emit("resize", at=(*output[1:], mode, align_corners), reals=reals[1:])
+        area = product(output[1:])
+        columns = planes.reshape((images, channels, depth, area))
+        columns = columns.emit("resize", at=(output[0], area, mode, align_corners), reals=reals[:1])
+        return columns.reshape((images, channels, *output)).cast(x.dtype)
     return x.emit("resize", at=(*output, mode, align_corners), reals=reals)
 
 
@@ -155,7 +155,7 @@ def _add_resize(name: str, mode: int, rank: int) -> None:
     def to_size(x: Traced, output: Sequence[Int], *rest: float | None) -> Value:
         align_corners, *scales = rest if takes_alignment else (False, *rest)
         require(len(output) == rank)
-        return _resize(x, output, mode, bool(align_corners), [*scales, None, None][:rank])
+        return _resize(x, output, mode, bool(align_corners), [*scales, *[None] * rank][:rank])
 
     def to_size_or_scale(x: Traced, output: Sequence[Int] | None, *rest: Any) -> Value:
         align_corners, scales = rest[0] if takes_alignment else False, rest[-1]
@@ -178,9 +178,10 @@ def _scaled(tape: Tape, size: Int, scale: float) -> Int:
     return int(int(size) * scale)
 
 
-for _rank in (1, 2):
+for _rank in (1, 2, 3):
     _add_resize(f"upsample_nearest{_rank}d", _NEAREST, _rank)
     _add_resize(f"_upsample_nearest_exact{_rank}d", _NEAREST_EXACT, _rank)
 _add_resize("upsample_linear1d", _LINEAR, 1)
 _add_resize("upsample_bilinear2d", _LINEAR, 2)
 _add_resize("upsample_bicubic2d", _CUBIC, 2)
+_add_resize("upsample_trilinear3d", _LINEAR, 3)

@@ -19,7 +19,7 @@ from rushlight._ir.values import Value
 rows = Rows()
 
 
-def _no_generator(generator: object) -> None:
+def no_generator(generator: object) -> None:
     require(generator is None, "it is given a generator")
 
 
@@ -32,12 +32,14 @@ def _uniform(tape: Tape, shape: Sequence[Int], dtype: torch.dtype | None) -> Val
     return ((draws * steps).map("floor") / steps).cast(dtype)
 
 
-def _normal(tape: Tape, shape: Sequence[Int], dtype: torch.dtype | None) -> Value:
+def draw_normal(tape: Tape, shape: Sequence[Int], dtype: torch.dtype | None) -> Value:
     dtype = dtype or torch.get_default_dtype()
     return tape.random("normal", shape, widened(dtype)).cast(dtype)
 
 
-def _integers(tape: Tape, shape: Sequence[Int], dtype: torch.dtype | None, *bounds: Int) -> Value:
+def draw_integers(
+    tape: Tape, shape: Sequence[Int], dtype: torch.dtype | None, *bounds: Int
+) -> Value:
     low, high = (0, *bounds)[-2:]
     dtype = dtype or torch.int64
     require(dtype in (torch.int32, torch.int64) and torch.iinfo(dtype).min <= low < high)
@@ -47,8 +49,8 @@ def _integers(tape: Tape, shape: Sequence[Int], dtype: torch.dtype | None, *boun
 
 
 add_factories(rows, _uniform, "rand", "rand_like")
-add_factories(rows, _normal, "randn", "randn_like")
-add_factories(rows, _integers, "", "randint_like randint_like.low_dtype")
+add_factories(rows, draw_normal, "randn", "randn_like")
+add_factories(rows, draw_integers, "", "randint_like randint_like.low_dtype")
 
 
 @rows("randint randint.low", takes_tape=True)
@@ -62,7 +64,7 @@ def randint(tape: Tape, *bounds_and_shape: Any, **options: Any) -> Any:
 def uniform(
     tape: Tape, x: Value, low: float = 0, high: float = 1, *, generator: object = None
 ) -> Value:
-    _no_generator(generator)
+    no_generator(generator)
     require(low <= high)
     return overwriting(x, _uniform(tape, x.shape, x.dtype) * (high - low) + low)
 
@@ -71,9 +73,9 @@ def uniform(
 def normal(
     tape: Tape, x: Value, mean: float = 0, std: float = 1, *, generator: object = None
 ) -> Value:
-    _no_generator(generator)
+    no_generator(generator)
     require(std >= 0)
-    return overwriting(x, _normal(tape, x.shape, x.dtype) * std + mean)
+    return overwriting(x, draw_normal(tape, x.shape, x.dtype) * std + mean)
 
 
 def draw_kept(tape: Tape, shape: Sequence[Int], chance: float) -> Value:
@@ -83,7 +85,7 @@ def draw_kept(tape: Tape, shape: Sequence[Int], chance: float) -> Value:
 
 @rows("bernoulli.p bernoulli.float", takes_tape=True, order=like_first)
 def bernoulli(tape: Tape, x: Value, chance: float = 0.5, *, generator: object = None) -> Value:
-    _no_generator(generator)
+    no_generator(generator)
     return overwriting(x, draw_kept(tape, x.shape, chance).cast(x.dtype))
 
 

@@ -104,19 +104,19 @@ def _extreme_and_position(name: str) -> Callable[..., tuple[Value, Value]]:
     return build
 
 
+def shared_among_ties(x: Value, chosen: Value) -> Value:
+    """One of x's values, whose gradient goes evenly to all that equal it. NaN equals NaN here."""
+
+    def mean_of_ties() -> Value:
+        tied = x.equals(chosen) | (x.is_nan() & chosen.is_nan())
+        total = _total("sum")(tied.where(x.widen(), 0))
+        return (total / _total("sum")(tied).cast(total.dtype)).cast(x.dtype)
+
+    return differentiated_as(chosen, mean_of_ties)
+
+
 def _overall_extreme(name: str) -> Callable[[Value], Value]:
-    def build(x: Value) -> Value:
-        extreme = _extreme(f"a{name}")(x)
-
-        def mean_of_ties() -> Value:
-            """Unlike those of amax, these include NaN."""
-            tied = x.equals(extreme) | x.is_nan()
-            total = _total("sum")(tied.where(x.widen(), 0))
-            return (total / _total("sum")(tied).cast(total.dtype)).cast(x.dtype)
-
-        return differentiated_as(extreme, mean_of_ties)
-
-    return build
+    return lambda x: shared_among_ties(x, _extreme(f"a{name}")(x))
 
 
 for _name in ("max", "min"):
@@ -213,7 +213,7 @@ def vector_norm(
 
 @rows("logsumexp")
 def logsumexp(x: Value, dim: Sequence[int], keepdim: bool = False) -> Value:
-    require(dim)
+    require(dim or x.rank == 0)
     dtype, axes = floating(x.dtype), _axes(x, dim)
     x = x.cast(dtype).widen()
     peak = held(x).reduce("amax", axes)

@@ -20,7 +20,7 @@ from rushlight._capture.signals import Decline
 from rushlight._capture.strides import Order
 from rushlight._capture.symbolic import Real
 from rushlight._capture.traced import Traced
-from rushlight._ir.sizes import Size
+from rushlight._ir.sizes import Int, Size, known_less
 from rushlight._ir.values import Graph, Number, Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -146,6 +146,11 @@ def _kind(dtype: torch.dtype) -> int:
 
 def floating(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.is_floating_point else torch.get_default_dtype()
+
+
+def counting_dtype(limit: Int) -> torch.dtype:
+    """Floats that hold every position up to this one. Only float32's arithmetic is vectorised."""
+    return torch.float32 if known_less(limit, 1 << 24) else torch.float64
 
 
 def as_value(graph: Graph, operand: Value | Scalar, dtype: torch.dtype) -> Value:

@@ -265,7 +265,10 @@ def diagonal(x: Traced, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Traced
 @view("unfold")
 def unfold(x: Traced, dim: int, length: int, step: int) -> Traced:
     axis = axis_of(dim, x.rank)
-    require(x.rank and step > 0 and 0 <= length <= x.shape[axis])
+    if x.rank == 0:
+        require(step > 0)
+        return narrow(unsqueeze(x, 0), 0, 0, length)
+    require(step > 0 and 0 <= length <= x.shape[axis])
     count = (x.shape[axis] - length) // step + 1
 
     def move(strides: Shape) -> tuple[Shape, Int]:
