@@ -61,14 +61,16 @@ endfunction()
 
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
   if(RUSH_EMULATE_AVX512)
-    add_kernels(avx512 -mavx2 -mfma -mf16c -O1 -g0 -Wno-psabi -Wno-unused-function
-                -include ${PROJECT_SOURCE_DIR}/tests/c/avx512_model.h)
+    set(avx512_flags ${avx2_flags} -O1 -g0 -Wno-psabi -Wno-unused-function
+                     "SHELL:-include ${PROJECT_SOURCE_DIR}/tests/c/avx512_model.h")
     target_compile_definitions(rush_internal INTERFACE RUSH_EMULATE_AVX512)
-  else()
-    add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
   endif()
+  add_kernels(avx2 ${avx2_flags})
+  add_kernels(avx512 ${avx512_flags})
+  include(cmake/x86_extensions.cmake)
 endif()
 
 # The library with its internal functions, for the project's own programs. It is not installed.

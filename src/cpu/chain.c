@@ -199,12 +199,14 @@ static int add_convert(translation *t, int from, dtype to) {
     return add_kernel(t, t->planning->kernels->convert, OP_CAST, to, &from, 1);
 }
 
+static int readable_cell(translation *t, const term *x) {
+    bool plain = failed(t) || has_plain_step(&t->chain, &t->chain.cells[x->stored]);
+    return plain ? x->stored : add_move(t, x->stored, x->dtype);
+}
+
 static int wide_cell(translation *t, term *x) {
-    if (x->wide == NO_CELL) {
-        bool plain = failed(t) || has_plain_step(&t->chain, &t->chain.cells[x->stored]);
-        int readable = plain ? x->stored : add_move(t, x->stored, x->dtype);
-        x->wide = add_convert(t, readable, compute_dtype(x->dtype));
-    }
+    if (x->wide == NO_CELL)
+        x->wide = add_convert(t, readable_cell(t, x), compute_dtype(x->dtype));
     return x->wide;
 }
 
@@ -248,6 +250,8 @@ static term add_cast(translation *t, term *x, dtype to) {
         return *x;
     if (to == RUSH_BOOL)
         return add_against_zero(t, OP_NE, x);
+    if (x->dtype == RUSH_I8 && compute_dtype(to) == RUSH_F32) /* as quantised weights are */
+        return computed_term(t, to, add_convert(t, readable_cell(t, x), RUSH_F32));
     return computed_term(t, to, add_convert(t, wide_cell(t, x), compute_dtype(to)));
 }
 

@@ -2,6 +2,7 @@
 #include "cpu/conv.h"
 
 #include "cpu/dense.h"
+#include "cpu/narrow.h"
 #include "cpu/wide.h"
 
 #include <string.h>
@@ -87,6 +88,8 @@ static bool is_depthwise(const layout *weights, int64_t groups, bool transposed)
 status prepare_conv(const kernel_table *kernels, value n, arena *lasting, prepared *result) {
     (void)lasting;
     *result = (prepared){0};
+    if (has_narrow_weights(n))
+        return prepare_narrow_conv(kernels, n, result);
     const constant *c = constant_weights(n);
     value conv = node_main(n);
     if (!c || conv->is.op == OP_CONV_WEIGHT_GRAD)
@@ -339,7 +342,11 @@ void plan_conv(planning *p) {
         return;
     }
     const view y = plan_result(p, RUSH_F32, CHANNELS_LAST);
-    if (is_depthwise(weights, shape.groups, transposed))
+    const narrow_tile *narrow =
+        narrow_conv_tile(p->kernels, s->node, s->operands[0].layout.dtype, weights->dtype);
+    if (narrow)
+        plan_narrow_conv(p, narrow, &shape, &y);
+    else if (is_depthwise(weights, shape.groups, transposed))
         plan_depthwise(p, &shape, transposed, &y);
     else if (transposed)
         plan_any_transposed(p, &shape, &y);

@@ -1,7 +1,9 @@
 /* The CPU back end's object: what it prefers, and the choice of an instruction set. */
 #include "cpu/dense.h"
 #include "cpu/kernels.h"
+#include "cpu/narrow.h"
 #include "cpu/schedule.h"
+#include "cpu/x86.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -13,6 +15,7 @@ enum { FUSED_OPERANDS_MAX = 16, FUSED_NODES_MAX = 48 };
 typedef struct cpu {
     backend backend; /* first, so that the two addresses are one; unnamed if unavailable */
     kernel_table kernels;
+    bool is_slower; /* than the set that it extends, so that only tests use it */
 } cpu;
 
 static cpu cpus[ISA_COUNT];
@@ -46,6 +49,10 @@ static bool takes_epilogue(value anchor) {
            (family == FAMILY_MATMUL || family == FAMILY_CONVOLUTION);
 }
 
+static bool multiplies_narrow(const target *self, value n, dtype narrow) {
+    return n->is.op == OP_MATMUL || narrow_conv_tile(self->machine, n, RUSH_F32, narrow);
+}
+
 static const kernel_table *kernels_of(const backend *self) {
     return &((const cpu *)self)->kernels;
 }
@@ -71,15 +78,17 @@ static status create_schedule(const backend *self, int threads, schedule **resul
     return cpu_schedule_create(kernels_of(self), threads, result);
 }
 
-/* An instruction set starts from the kernels of the one before it. */
-static void offer(cpu_isa isa, const char *name, void (*install)(kernel_table *)) {
-    if (isa != ISA_PORTABLE)
-        cpus[isa].kernels = cpus[isa - 1].kernels;
-    install(&cpus[isa].kernels);
+/* An instruction set starts from the kernels of the best one before it. */
+static kernel_table *offer(cpu_isa isa, const char *name) {
+    for (int earlier = 0; earlier < (int)isa; earlier++)
+        if (cpus[earlier].backend.name)
+            cpus[isa].kernels = cpus[earlier].kernels;
     cpus[isa].backend = (backend){
         .name = name,
         .target = {.preferred_order = preferred_order,
                    .takes_epilogue = takes_epilogue,
+                   .multiplies_narrow = multiplies_narrow,
+                   .machine = &cpus[isa].kernels,
                    .fused_operands_max = FUSED_OPERANDS_MAX,
                    .fused_nodes_max = FUSED_NODES_MAX},
         .prepare = prepare,
@@ -92,6 +101,7 @@ static void offer(cpu_isa isa, const char *name, void (*install)(kernel_table *)
         .schedule_workspace = cpu_schedule_workspace,
         .schedule_run = cpu_schedule_run,
     };
+    return &cpus[isa].kernels;
 }
 
 #if defined(__x86_64__)
@@ -108,21 +118,56 @@ static bool has_avx512(void) {
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 #endif
 }
+
+static void detect_x86(void) {
+    if (!has_avx2())
+        return;
+    const x86_extensions has = x86_find_extensions();
+    (void)has;
+    install_kernels_avx2(offer(ISA_AVX2, "cpu/avx2"));
+#if defined(HAS_AVX_VNNI)
+    if (has.avx_vnni)
+        offer(ISA_AVX_VNNI, "cpu/avx_vnni")->i8_tile = &i8_tile_avx_vnni;
+#endif
+    if (!has_avx512())
+        return;
+    install_kernels_avx512(offer(ISA_AVX512, "cpu/avx512"));
+#if defined(HAS_AVX512_VNNI)
+    if (has.avx512_vnni)
+        offer(ISA_AVX512_VNNI, "cpu/avx512_vnni")->i8_tile = &i8_tile_avx512_vnni;
+#endif
+#if defined(HAS_AVX512_BF16)
+    if (has.avx512_bf16)
+        offer(ISA_AVX512_BF16, "cpu/avx512_bf16")->bf16_tile = &bf16_tile_avx512_bf16;
+    cpus[ISA_AVX512_BF16].is_slower = !has.bf16_is_fast;
+#endif
+}
 #endif
 
 static void detect(void) {
-    offer(ISA_PORTABLE, "cpu/portable", install_kernels_portable);
+    install_kernels_portable(offer(ISA_PORTABLE, "cpu/portable"));
 #if defined(__x86_64__)
-    if (has_avx2())
-        offer(ISA_AVX2, "cpu/avx2", install_kernels_avx2);
-    if (has_avx2() && has_avx512())
-        offer(ISA_AVX512, "cpu/avx512", install_kernels_avx512);
+    detect_x86();
+#endif
+}
+
+/* Apart from the rest, since asking for it changes the process, which a cap should prevent. */
+static void detect_amx(void) {
+#if defined(HAS_AMX)
+    if (!cpus[ISA_AVX512].backend.name || !x86_find_extensions().amx || !x86_request_amx())
+        return;
+    kernel_table *kernels = offer(ISA_AMX, "cpu/amx");
+    kernels->bf16_tile = &bf16_tile_amx;
+    kernels->i8_tile = &i8_tile_amx;
 #endif
 }
 
 const backend *cpu_backend_for(cpu_isa isa) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
+    static pthread_once_t once_for_amx = PTHREAD_ONCE_INIT;
     (void)pthread_once(&once, detect);
+    if (isa == ISA_AMX)
+        (void)pthread_once(&once_for_amx, detect_amx);
     return (unsigned)isa < ISA_COUNT && cpus[isa].backend.name ? &cpus[isa].backend : NULL;
 }
 
@@ -133,8 +178,8 @@ static status read_cap(cpu_isa *cap) {
         cpu_isa isa;
     } caps[] = {{"portable", ISA_PORTABLE},
                 {"avx2", ISA_AVX2},
-                {"avx512", ISA_AVX512},
-                {"amx", ISA_AVX512},
+                {"avx512", ISA_AVX512_BF16},
+                {"amx", ISA_AMX},
                 {"neon", ISA_PORTABLE}};
     const char *name = getenv("RUSHLIGHT_ISA");
     if (!name || name[0] == '\0')
@@ -152,7 +197,7 @@ static status read_cap(cpu_isa *cap) {
 status cpu_backend(const backend **result) {
     cpu_isa isa = ISA_COUNT - 1;
     TRY(read_cap(&isa));
-    while (!cpu_backend_for(isa))
+    while (!cpu_backend_for(isa) || cpus[isa].is_slower)
         isa--;
     *result = cpu_backend_for(isa);
     return RUSH_OK;

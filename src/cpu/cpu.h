@@ -4,7 +4,23 @@
 
 #include "runtime/backend.h"
 
-typedef enum cpu_isa { ISA_PORTABLE, ISA_AVX2, ISA_AVX512, ISA_COUNT } cpu_isa;
+/* Of those that a machine has, a later one is better. */
+typedef enum cpu_isa {
+    ISA_PORTABLE,
+    ISA_AVX2,
+    ISA_AVX_VNNI,
+    ISA_AVX512,
+    ISA_AVX512_VNNI,
+    ISA_AVX512_BF16,
+    ISA_AMX,
+    ISA_COUNT
+} cpu_isa;
+
+/* Whether it differs from the set that it extends only in its tiles for narrow weights. */
+static inline bool isa_is_extension(cpu_isa isa) {
+    return isa == ISA_AVX_VNNI || isa == ISA_AVX512_VNNI || isa == ISA_AVX512_BF16 ||
+           isa == ISA_AMX;
+}
 
 /* NULL if this machine or this build lacks the instruction set. */
 const backend *cpu_backend_for(cpu_isa isa);

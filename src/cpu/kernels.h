@@ -130,10 +130,13 @@ enum { RANDOM_BLOCK_WORDS = 256 };
 struct kernel_table {
     int lanes; /* floats in a vector */
     const struct dense_kernels *dense;
+    const struct narrow_kernels *narrow;
+    const struct narrow_tile *f16_tile, *bf16_tile, *i8_tile;
 
     /* Copies tiles of one dtype, with any strides and steps. */
     tile_fn *move;
-    /* Casts between a dtype and its compute dtype, or between two compute dtypes. */
+    /* Casts between a dtype and its compute dtype, between two compute dtypes, or from i8 to f32.
+     */
     tile_fn *convert;
     /* Every float operator but floor_div, rem, mod, atan2 and log_gamma. Truth is 0 or 1. */
     tile_fn *map;

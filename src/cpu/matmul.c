@@ -2,6 +2,7 @@
 #include "cpu/dense.h"
 
 #include "cpu/deep_product.h"
+#include "cpu/narrow.h"
 #include "cpu/streamed_product.h"
 #include "cpu/wide.h"
 
@@ -20,6 +21,8 @@ static weight_layout matrix_layout(const layout *b) {
 status prepare_matmul(const kernel_table *kernels, value n, arena *lasting, prepared *result) {
     (void)lasting;
     *result = (prepared){0};
+    if (has_narrow_weights(n))
+        return prepare_narrow_matmul(kernels, n, result);
     const constant *c = constant_weights(n);
     if (!c)
         return RUSH_OK;
@@ -117,9 +120,30 @@ static view plan_floats(planning *p, const view *b) {
     return plan_dense(p, b, RUSH_F32, order);
 }
 
+static void plan_narrow_matmul(planning *p, const narrow_tile *t) {
+    const step *s = p->step;
+    view a = s->operands[0];
+    if (a.layout.shape[a.layout.rank - 1] > 1 && a.layout.strides[a.layout.rank - 1] != 1)
+        a = plan_dense(p, &a, RUSH_F32, NULL);
+    const view c = plan_result(p, RUSH_F32, NULL);
+    product what = describe(&a, &s->operands[1], &c);
+    what.packed = s->prepared.state != NULL;
+    if (what.packed)
+        what.b = (place){.fixed = s->prepared.state};
+    what.finishing = plan_finishing(p, &c, NULL);
+    plan_narrow_product(p, &what, t, NULL);
+    plan_finish(p, &c);
+}
+
 void plan_matmul(planning *p) {
     const step *s = p->step;
     view a = s->operands[0];
+    const narrow_tile *narrow = narrow_tile_for(
+        p->kernels, a.layout.dtype, s->operands[1].layout.dtype, a.layout.shape[a.layout.rank - 1]);
+    if (narrow) {
+        plan_narrow_matmul(p, narrow);
+        return;
+    }
     if (!computes_in_f32(a.layout.dtype)) {
         const dtype wide = a.layout.dtype == RUSH_F64 ? RUSH_F64 : RUSH_I64;
         a = plan_dense(p, &a, wide, NULL);

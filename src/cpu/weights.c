@@ -150,8 +150,7 @@ static void unpack_reordered(const void *key, const void *packed, void *plain) {
     tensor_copy(&to, &from);
 }
 
-/* Whether the constant's elements are its blob's, each once. */
-static bool fills_blob(const constant *c) {
+bool constant_fills_blob(const constant *c) {
     const layout *l = &c->layout;
     int64_t covered = 1;
     for (int pass = 0; pass < l->rank; pass++)
@@ -159,17 +158,20 @@ static bool fills_blob(const constant *c) {
             if (l->strides[axis] == covered)
                 covered *= l->shape[axis];
     return c->offset == 0 && covered == layout_count(l) &&
-           (size_t)covered * sizeof(float) == blob_size(c->blob);
+           (size_t)covered * dtype_size(l->dtype) == blob_size(c->blob);
 }
 
-const constant *constant_weights(value n) {
+const constant *constant_right_operand(value n) {
     value weights = n->is.operands[1];
-    if (weights->is.op != OP_CONSTANT || weights->type.dtype != RUSH_F32 ||
-        layout_count(&weights->constant->layout) == 0)
+    if (weights->is.op != OP_CONSTANT || layout_count(&weights->constant->layout) == 0)
         return NULL;
     if (n->is.op == OP_FUSED && region_uses(n->is.regions[0], n->is.regions[0]->inputs[1]) != 1)
         return NULL;
     return weights->constant;
+}
+
+const constant *constant_weights(value n) {
+    return n->is.operands[1]->type.dtype == RUSH_F32 ? constant_right_operand(n) : NULL;
 }
 
 status prepare_panels(const dense_kernels *k, const constant *c, const weight_layout *l,
@@ -178,7 +180,7 @@ status prepare_panels(const dense_kernels *k, const constant *c, const weight_la
     static const blob_packing part = {.pack = pack_panels};
     const panels_key key = {.kernels = k, .offset = (int64_t)c->offset, .layout = *l};
     int64_t floats = l->count * packed_floats(k, l->channels * l->taps, l->columns);
-    TRY(blob_form(c->blob, fills_blob(c) ? &whole : &part, &key, sizeof key,
+    TRY(blob_form(c->blob, constant_fills_blob(c) ? &whole : &part, &key, sizeof key,
                   (size_t)floats * sizeof(float), &result->state));
     result->packed_operands = RIGHT_OPERAND;
     return RUSH_OK;
@@ -197,7 +199,7 @@ status prepare_reordered(const constant *c, const layout *l, const uint8_t *orde
     }
     size_t bytes = 0;
     TRY(layout_bytes(&dense, &bytes));
-    TRY(blob_form(c->blob, fills_blob(c) ? &whole : &part, &key, sizeof key, bytes,
+    TRY(blob_form(c->blob, constant_fills_blob(c) ? &whole : &part, &key, sizeof key, bytes,
                   &result->state));
     result->packed_operands = RIGHT_OPERAND;
     return RUSH_OK;

@@ -26,9 +26,13 @@ static inline int64_t packed_floats(const dense_kernels *k, int64_t depth, int64
 void pack_weights(const dense_kernels *k, const weight_layout *l, const float *data, int64_t first,
                   int64_t depth, int64_t columns, float *panels, int64_t width);
 
-/* The right operand of a matmul or a convolution, fused or not, if it is an f32 constant that is
- * not empty and that nothing else in the node reads. Otherwise NULL. */
+/* The right operand of a matmul or a convolution, fused or not, if it is a constant that is not
+ * empty and that nothing else in the node reads. Otherwise NULL. The second wants f32 too. */
+const constant *constant_right_operand(value n);
 const constant *constant_weights(value n);
+
+/* Whether the constant's elements are its blob's, each once. */
+bool constant_fills_blob(const constant *c);
 
 /* Both make the node's prepared state a form of its right operand: the packed matrices of `l`, or
  * a dense copy in `order` of the constant seen as `l`. */

@@ -21,6 +21,11 @@ struct target {
     /* Whether elementwise nodes may join this matmul or convolution as its epilogue. */
     bool (*takes_epilogue)(value anchor);
 
+    /* Whether this matmul or conv, with an f32 first operand, should read its second as `narrow`
+     * and not as f32. May be NULL, which leaves every one as it is. */
+    bool (*multiplies_narrow)(const target *self, value n, dtype narrow);
+    const void *machine; /* the back end's own, for that */
+
     /* The most operands, and the most nodes that compute, in one fused node. */
     int fused_operands_max, fused_nodes_max;
 

@@ -140,6 +140,18 @@ static value simplify_conv(rewriter *r, value n, value *x) {
     return emit_like(r, n, x, 2, attrs);
 }
 
+/* Narrow weights that the back end would multiply no faster are widened, so that constant ones are
+ * widened only once. */
+static value widen_weights(rewriter *r, value n, value *x) {
+    const target *t = r->target;
+    const dtype own = x[1]->type.dtype;
+    if (!is_narrow_pair(x[0]->type.dtype, own) || !t || !t->multiplies_narrow ||
+        t->multiplies_narrow(t, n, own))
+        return NULL;
+    x[1] = rewriter_emit(r, &(operation){OP_CAST, 1, 1, &x[1], (dim[]){RUSH_F32}, {0}, {0}});
+    return emit_like(r, n, x, 2, n->is.attrs);
+}
+
 static value emit_pair(rewriter *r, opcode op, value a, value b) {
     return rewriter_emit(r,
                          &(operation){.op = op, .operand_count = 2, .operands = (value[]){a, b}});
@@ -217,6 +229,9 @@ static value simplify_node(rewriter *r, value n) {
         return spell_channel_affine(r, x);
     if (n->order)
         return NULL;
+    value widened = n->is.op == OP_MATMUL || n->is.op == OP_CONV ? widen_weights(r, n, x) : NULL;
+    if (widened)
+        return widened;
     switch (n->is.op) {
     case OP_CONCAT: return simplify_concat(r, n, x);
     case OP_PAD: return all_zero(n->is.attrs, n->is.attr_count) ? x[0] : NULL;

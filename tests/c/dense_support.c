@@ -110,7 +110,7 @@ static void check_weights(const dense_check *c, const char *chain, const sample 
     graph_output(g, x);
     assert_ok(graph_take_error(g));
 
-    FOR_EACH_BACKEND(be) {
+    FOR_BACKENDS(be, is_narrow_pair(operands[0]->type.dtype, operands[1]->type.dtype)) {
         sample actual;
         assert_ok(run_graph(be, c->threads, g, inputs, &actual));
         assert_close(&actual, expected, dtype_epsilon(actual.tensor.layout.dtype), c->tolerance,

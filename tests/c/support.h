@@ -83,10 +83,17 @@ void sample_set(const sample *s, int64_t index, double x);
 /* Every element, in a block to give to free(). */
 double *sample_doubles(const sample *s);
 
-/* Runs the next statement once for each instruction set that this machine has. */
-#define FOR_EACH_BACKEND(be) \
-    for (const backend *(be) = next_backend(NULL); (be) != NULL; (be) = next_backend(be))
-const backend *next_backend(const backend *previous);
+/* Runs the next statement once for each instruction set that this machine has: with the extensions
+ * that only narrow weights use if `extensions` holds, and in the second form without. */
+#define FOR_BACKENDS(be, extensions)                                       \
+    for (const backend *(be) = next_among(NULL, extensions); (be) != NULL; \
+         (be) = next_among(be, extensions))
+#define FOR_EACH_BACKEND(be) FOR_BACKENDS(be, false)
+const backend *next_among(const backend *previous, bool extensions);
+
+static inline const backend *next_backend(const backend *previous) {
+    return next_among(previous, false);
+}
 
 /* Parses the text form. */
 graph *parse_graph(const char *source);

@@ -4,9 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-const backend *next_backend(const backend *previous) {
+const backend *next_among(const backend *previous, bool extensions) {
     bool passed = previous == NULL;
     for (int isa = 0; isa < ISA_COUNT; isa++) {
+        if (!extensions && isa_is_extension((cpu_isa)isa))
+            continue;
         const backend *be = cpu_backend_for((cpu_isa)isa);
         if (be && passed)
             return be;

@@ -5,6 +5,7 @@
 #include <omp.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -35,19 +36,22 @@ static const backend *capped_at(const char *name) {
 
 static void the_environment_caps_the_instruction_set(void **state) {
     (void)state;
-    const backend *best = NULL;
     FOR_EACH_BACKEND(be) {
-        assert_ptr_equal(capped_at(be->name + sizeof "cpu"), be);
-        best = be;
+        /* AVX-512 comes with its extensions. */
+        const char *name = capped_at(be->name + sizeof "cpu")->name;
+        assert_int_equal(strncmp(name, be->name, strlen(be->name)), 0);
     }
-    assert_ptr_equal(capped_at(""), best);
+    const backend *best = capped_at("");
+    if (cpu_backend_for(ISA_AMX))
+        assert_ptr_equal(best, cpu_backend_for(ISA_AMX));
     assert_ptr_equal(capped_at("amx"), best);
     assert_ptr_equal(capped_at("neon"), cpu_backend_for(ISA_PORTABLE));
     setenv("RUSHLIGHT_ISA", "sse", 1);
     assert_fails(cpu_backend(&best), RUSH_INVALID, "\"sse\"");
     unsetenv("RUSHLIGHT_ISA");
 #if defined(RUSH_EMULATE_AVX512)
-    assert_non_null(cpu_backend_for(ISA_AVX512));
+    for (int isa = ISA_AVX2; isa <= ISA_AMX; isa++)
+        assert_non_null(cpu_backend_for((cpu_isa)isa));
 #endif
 }
 

@@ -10,6 +10,7 @@ void KERNEL(install_fold)(kernel_table *table);
 void KERNEL(install_map)(kernel_table *table);
 void KERNEL(install_moments)(kernel_table *table);
 void KERNEL(install_move)(kernel_table *table);
+void KERNEL(install_narrow)(kernel_table *table);
 void KERNEL(install_normalize)(kernel_table *table);
 void KERNEL(install_normalize_grad)(kernel_table *table);
 void KERNEL(install_overlap)(kernel_table *table);

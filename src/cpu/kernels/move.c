@@ -1,6 +1,7 @@
 /* Copies, transposes and casts of tiles. */
 #include "cpu/element.h"
 #include "cpu/kernels/install.h"
+#include "cpu/kernels/vec_narrow.h"
 
 /* A transpose with a shorter side than this is faster element by element. */
 enum { TRANSPOSE_SIDE_MIN = 4 };
@@ -92,6 +93,14 @@ ALWAYS_INLINE void convert_row(void *restrict out, dtype to, const void *restric
         vec_store((float *)out + i, vec_load_f16((const uint16_t *)in + i));
     for (; to == RUSH_F16 && i + VEC_LANES <= count; i += VEC_LANES)
         vec_store_f16((uint16_t *)out + i, vec_load((const float *)in + i));
+    for (; from == RUSH_BF16 && i + VEC_LANES <= count; i += VEC_LANES)
+        vec_store((float *)out + i, vec_load_bf16((const uint16_t *)in + i));
+    for (; to == RUSH_BF16 && i + VEC_LANES <= count; i += VEC_LANES)
+        vec_store_bf16((uint16_t *)out + i, vec_load((const float *)in + i));
+    for (; from == RUSH_I8 && to == RUSH_F32 && i + VEC_LANES <= count; i += VEC_LANES) {
+        const vec_int whole = vec_signed_byte(vec_load_octets((const int8_t *)in + i), 0);
+        vec_store((float *)out + i, __builtin_convertvector(whole, vec));
+    }
     for (; i < count; i++) {
         if (from == RUSH_F16)
             ((float *)out)[i] = float_from_f16(((const uint16_t *)in)[i]);
@@ -142,7 +151,9 @@ static bool convert(const tile_job *job) {
     switch (job->in[0].dtype) {
     case RUSH_BOOL: return convert_as(job, RUSH_F32, RUSH_BOOL);
     case RUSH_U8: return convert_as(job, RUSH_I64, RUSH_U8);
-    case RUSH_I8: return convert_as(job, RUSH_I64, RUSH_I8);
+    case RUSH_I8:
+        return job->out.dtype == RUSH_F32 ? convert_as(job, RUSH_F32, RUSH_I8)
+                                          : convert_as(job, RUSH_I64, RUSH_I8);
     case RUSH_I16: return convert_as(job, RUSH_I64, RUSH_I16);
     case RUSH_I32: return convert_as(job, RUSH_I64, RUSH_I32);
     case RUSH_I64: return convert_i64(job);

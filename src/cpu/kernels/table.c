@@ -11,6 +11,7 @@ void KERNEL(install_kernels)(kernel_table *table) {
     KERNEL(install_map)(table);
     KERNEL(install_moments)(table);
     KERNEL(install_move)(table);
+    KERNEL(install_narrow)(table);
     KERNEL(install_normalize)(table);
     KERNEL(install_normalize_grad)(table);
     KERNEL(install_overlap)(table);
