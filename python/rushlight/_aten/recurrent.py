@@ -138,11 +138,11 @@ def onednn_layer(
     _layers: int,
     biased: bool,
     *_of_the_whole_module: bool,
-) -> tuple[Value | None, ...]:
-    """The last result is oneDNN's workspace, which the backward row does not need."""
+) -> tuple[Value, ...]:
+    """The last result is oneDNN's workspace. Autograd wants one, though no row reads it."""
     require(mode == ONEDNN_LSTM and not batch_sizes)
     weights = (input_weight, state_weight, input_bias, state_bias)[: 4 if biased else 2]
-    return *lstm_layer(x, hidden, memory, *weights, reverse=reverse), None
+    return *lstm_layer(x, hidden, memory, *weights, reverse=reverse), x.graph.full((0,), 0, torch.uint8)
 
 
 def _one_step(cell: Cell) -> Callable[..., Value | tuple[Value, ...]]:
