@@ -22,7 +22,7 @@ from rushlight._errors import Error, Warning
 from rushlight._native import VERSION as __version__  # noqa: N811
 
 if _typing.TYPE_CHECKING:
-    from rushlight import lazy
+    from rushlight import lazy, testing
     from rushlight._batch.blueprints import to_batch
     from rushlight._batch.function import batch
     from rushlight._engine.lowering import lower
@@ -47,6 +47,7 @@ __all__ = [
     "precision_report",
     "reset_counters",
     "split",
+    "testing",
     "to_batch",
     "trace",
 ]

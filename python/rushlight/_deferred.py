@@ -13,7 +13,7 @@ _HOMES = {
     "to_batch": "_batch.blueprints",
     "trace": "_trace.trace",
 }
-_MODULES = ("lazy",)
+_MODULES = ("lazy", "testing")
 
 
 def defer(package: dict[str, Any]) -> None:
