@@ -79,7 +79,7 @@ test-python: $(VENV)/extra-test extension
 	$(BIN)/python -m pytest $(ARGS)
 
 conformance: $(VENV)/extra-test extension
-	$(BIN)/python -m conformance $(ARGS)
+	$(BIN)/python -m conformance $(or $(ARGS),--page docs/operators.md)
 
 bench: $(VENV)/extra-bench extension libraries
 	$(BIN)/python -m bench --build $(BUILD) $(ARGS)

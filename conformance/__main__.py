@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from conformance import pool
+from conformance import pool, report
 from conformance.cases import DTYPES, ENTRIES, FURTHER_MODES, MODES, Job, exists
 from conformance.checking import Settings, Tally
 from conformance.ways import WAYS
@@ -38,6 +38,7 @@ def parse() -> argparse.Namespace:
     add("--processes", type=int, default=len(os.sched_getaffinity(0)))
     add("--results", type=Path, help="add to this file, and skip what it already holds")
     add("--seconds", type=float, help="start no more work after this long")
+    add("--page", type=Path, help="write the manual's page here, once every job is done")
     add("--left", action="store_true", help="list what each entry leaves to PyTorch")
     add("--verbose", action="store_true", help="show every failure")
     options = parser.parse_args()
@@ -97,6 +98,8 @@ def main() -> int:
                 file.writelines(json.dumps(dataclasses.asdict(tally)) + "\n" for tally in batch)
     if options.left:
         show_left(tallies)
+    if options.page and not remaining:
+        options.page.write_text(report.page(tallies))
     failures = sum(len(tally.failures) for tally in tallies)
     print(
         f"{sum(tally.samples for tally in tallies)} checks, {failures} failed, "

@@ -23,7 +23,7 @@ MODES = ("forward", "backward", "in-place", "in-place-backward", "errors")
 FURTHER_MODES = ("second-order", "strided", "reference")  # run only when asked for
 _ORDERS = {"backward": 1, "in-place-backward": 1, "second-order": 2}
 
-# Samples tried in a dtype that an entry does not support, most of which eager rejects.
+# Samples tried where an entry lacks the dtype or the gradient. Eager rejects most of them.
 _UNSUPPORTED_SAMPLES = 3
 
 ENTRIES: dict[str, Any] = {
@@ -77,12 +77,14 @@ def exists(job: Job) -> bool:
     if job.mode == "second-order" and not entry.supports_gradgrad:
         return False
     if job.mode in _ORDERS:
-        return dtype.is_floating_point and dtype in entry.supported_backward_dtypes("cpu")
+        return bool(dtype.is_floating_point and entry.supports_dtype(dtype, "cpu"))
     return job.mode == "forward" or is_supported(job)
 
 
 def is_supported(job: Job) -> bool:
-    return bool(ENTRIES[job.entry].supports_dtype(DTYPES[job.dtype], "cpu"))
+    entry = ENTRIES[job.entry]
+    dtypes = entry.supported_backward_dtypes if job.mode in _ORDERS else entry.supported_dtypes
+    return DTYPES[job.dtype] in dtypes("cpu")
 
 
 def cases_of(job: Job, seed: int, limit: int | None) -> Iterator[Case]:
@@ -108,20 +110,20 @@ def _samples(job: Job, seed: int) -> list[Any]:
     if job.mode == "errors":
         return [error.sample_input for error in entry.error_inputs_func(entry, "cpu")]
     make = entry.reference_inputs_func if job.mode == "reference" else entry.sample_inputs_func
-    if job.mode in _ORDERS or is_supported(job):
-        return list(make(entry, "cpu", dtype, job.mode in _ORDERS))
+    arguments = entry, "cpu", dtype, job.mode in _ORDERS
+    if is_supported(job):
+        return list(make(*arguments))
     with contextlib.suppress(Exception):  # there may be no way to make the samples
-        return list(itertools.islice(make(entry, "cpu", dtype, False), _UNSUPPORTED_SAMPLES))
+        return list(itertools.islice(make(*arguments), _UNSUPPORTED_SAMPLES))
     return []
 
 
-def _function(job: Job) -> Callable[..., Any]:
+def _function(job: Job) -> Any:
     entry = ENTRIES[job.entry]
     in_place = entry.inplace_variant
     if job.mode == "in-place-backward":
         return lambda x, *args, **kwargs: in_place(x.clone(), *args, **kwargs)
-    operator = in_place if job.mode == "in-place" else entry.op
-    return lambda *args, **kwargs: operator(*args, **kwargs)
+    return in_place if job.mode == "in-place" else entry.op
 
 
 def _call(job: Job, sample: Any) -> Call:

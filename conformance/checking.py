@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import rushlight
 from conformance.cases import Call, Case, Job, cases_of, is_supported, takes_dense_float32
-from conformance.comparison import difference
+from conformance.comparison import Rounding, difference
 from conformance.exemptions import exemptions_for
 from conformance.trees import tensors_in
-from conformance.ways import EAGER, WAYS, Outcome, observe
+from conformance.ways import EAGER, WAYS, Outcome, nudged, observe
 
 
 @dataclass(frozen=True)
@@ -45,17 +44,22 @@ class _Expectation:
         self.case, self.call = case, call
         self.eager = observe(EAGER, case.function, case, call)
         self.exemptions = exemptions_for(case, call, self.eager)
+        self._roundings: dict[int, Rounding] = {}
 
     def difference(self, ours: Outcome) -> str | None:
-        return difference(self._mask(ours), self._mask(self.eager), lambda: self._in_double)
+        return difference(self._mask(ours), self._mask(self.eager), self._rounding)
 
-    @functools.cached_property
-    def _in_double(self) -> Outcome:
-        return self._mask(observe(EAGER, self.case.function, self.case, self.call, in_double=True))
+    def _rounding(self, number: int) -> Rounding:
+        if number not in self._roundings:
+            case, call = self.case, nudged(self.call, number) if number else self.call
+            eager = observe(EAGER, case.function, case, call)
+            exact = observe(EAGER, case.function, case, call, in_double=True)
+            self._roundings[number] = self._mask(eager), self._mask(exact)
+        return self._roundings[number]
 
     def _mask(self, outcome: Outcome) -> Outcome:
         for exemption in self.exemptions:
-            outcome = exemption.mask(outcome, self.call) if not outcome.error else outcome
+            outcome = exemption.mask(outcome, self.case, self.call) if outcome.results else outcome
         return outcome
 
 
@@ -88,7 +92,7 @@ def _check(case: Case, way_name: str, expectations: list[_Expectation]) -> str |
             return f"call {number}, {found}"
     if expected.eager.draws and not ours.error:
         again = observe(way, function, case, expected.call)
-        if found := difference(again, ours, Outcome):
+        if found := difference(again, ours, lambda _: (Outcome(), Outcome())):
             return f"under the same seed again, {found}"
     return None
 

@@ -9,31 +9,36 @@ from typing import Any
 import torch
 from torch.testing._comparison import default_tolerances
 
+from conformance.trees import tensors_in
 from conformance.ways import Outcome
 
 # Where rounding hides the answer, an element may lie this many times as far from the float64 result
-# as eager's worst element does.
+# as eager's worst element does. Eager may be right by luck, so it is also tried on nearby inputs.
 ERROR_MULTIPLE = 4
+NEIGHBOURS = 16
+
+# Eager's outcome, and the same in float64.
+Rounding = tuple[Outcome, Outcome]
 
 _PARTS = ("results", "arguments", "gradients")
 
 
-def difference(ours: Outcome, eager: Outcome, in_double: Callable[[], Outcome]) -> str | None:
-    """The first way in which ours differs, if any."""
+def difference(ours: Outcome, eager: Outcome, rounding: Callable[[int], Rounding]) -> str | None:
+    """The first way in which ours differs. `rounding` is of the call at 0, then of neighbours."""
     if eager.error or ours.error:
         return _error_difference(ours.error, eager.error)
     for trait in ("structure", "aliases", "requires_grad"):
         if getattr(ours, trait) != getattr(eager, trait):
             return f"{trait}: {getattr(ours, trait)}, but eager has {getattr(eager, trait)}"
 
-    def exact(part: str, index: int) -> Any:
-        items = getattr(in_double(), part)
-        return items[index] if index < len(items) else None
+    def pick(part: str, index: int, number: int) -> list[torch.Tensor]:
+        items = (getattr(outcome, part)[index : index + 1] for outcome in rounding(number))
+        return [_comparable(tensor).double() for tensor in tensors_in(list(items))]
 
     for part in _PARTS:
         pairs = zip(getattr(ours, part), getattr(eager, part), strict=True)
         for index, (actual, expected) in enumerate(pairs):
-            if found := _leaf_difference(actual, expected, functools.partial(exact, part, index)):
+            if found := _leaf_difference(actual, expected, functools.partial(pick, part, index)):
                 return f"{part}[{index}]: {found}"
     return None
 
@@ -48,7 +53,9 @@ def _summary(error: Exception | None) -> str:
     return f"{type(error).__name__} ({' '.join(str(error).split())[:160]})" if error else "no error"
 
 
-def _leaf_difference(actual: Any, expected: Any, exact: Callable[[], Any]) -> str | None:
+def _leaf_difference(
+    actual: Any, expected: Any, rounding: Callable[[int], list[torch.Tensor]]
+) -> str | None:
     if not (isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor)):
         is_same = type(actual) is type(expected) and repr(actual) == repr(expected)
         return None if is_same else f"{_brief(actual)}, but eager has {_brief(expected)}"
@@ -64,15 +71,18 @@ def _leaf_difference(actual: Any, expected: Any, exact: Callable[[], Any]) -> st
     if not expected.is_floating_point():
         return _describe(actual, expected, actual != expected)
     wrong = ~torch.isclose(actual, expected, rtol, atol, equal_nan=True)
-    if not wrong.any():
-        return None
-    reference = exact()
-    if not isinstance(reference, torch.Tensor) or _comparable(reference).shape != expected.shape:
-        return _describe(actual, expected, wrong)
-    reference = _comparable(reference).double()
-    eager_error = (expected - reference).nan_to_num(0, 0, 0).abs().max().item()
-    is_near = torch.isclose(actual, reference, rtol, atol + ERROR_MULTIPLE * eager_error)
-    wrong &= ~(is_near & expected.isfinite())
+    reference = None
+    for number in range(1 + NEIGHBOURS):
+        if not wrong.any():
+            break
+        pair = rounding(number)
+        if [tensor.shape for tensor in pair] != [expected.shape] * 2:
+            continue
+        reference = reference if number else pair[1]
+        if reference is not None:
+            error = (pair[0] - pair[1]).nan_to_num(0, 0, 0).abs().max().item()
+            is_near = torch.isclose(actual, reference, rtol, atol + ERROR_MULTIPLE * error)
+            wrong &= ~(is_near & expected.isfinite())
     return _describe(actual, expected, wrong, reference) if wrong.any() else None
 
 

@@ -24,7 +24,7 @@ class Exemption:
     reason: str
     instead: str  # what is still compared
     # Takes out of an outcome what is not specified. Eager's and ours both go through it.
-    mask: Callable[[Outcome, Call], Outcome]
+    mask: Callable[[Outcome, Case, Call], Outcome]
     applies: Callable[[Case, Call, Outcome], bool] = _always
 
 
@@ -32,17 +32,58 @@ def _blank(items: list[Any]) -> list[Any]:
     return [torch.zeros_like(x) if isinstance(x, torch.Tensor) else x for x in items]
 
 
-def _without_results(outcome: Outcome, _call: Call) -> Outcome:
+def _without_results(outcome: Outcome, _case: Case, _call: Call) -> Outcome:
     return dataclasses.replace(outcome, results=_blank(outcome.results))
 
 
-def _without_values(outcome: Outcome, _call: Call) -> Outcome:
+def _without_values(outcome: Outcome, _case: Case, _call: Call) -> Outcome:
     return dataclasses.replace(
         outcome,
         results=_blank(outcome.results),
         arguments=_blank(outcome.arguments),
         gradients=_blank(outcome.gradients),
     )
+
+
+def _lacks_derivative(_case: Case, _call: Call, eager: Outcome) -> bool:
+    return "derivative for" in str(eager.error) and "is not implemented" in str(eager.error)
+
+
+def _without_backward(outcome: Outcome, _case: Case, _call: Call) -> Outcome:
+    return dataclasses.replace(outcome, error=None, gradients=[])
+
+
+# The position of `dim` among the arguments of each entry that orders a tensor along it.
+_ORDERINGS = {
+    "argsort": 1,
+    "kthvalue": 2,
+    "median": 1,
+    "msort": 1,
+    "nanmedian": 1,
+    "sort": 1,
+    "topk": 2,
+}
+
+
+def _has_open_ties(_case: Case, call: Call, _eager: Outcome) -> bool:
+    x = call.args[0].detach()
+    return not call.kwargs.get("stable") and x.unique().numel() < x.numel()
+
+
+def _without_order_of_ties(outcome: Outcome, case: Case, call: Call) -> Outcome:
+    x = call.args[0].detach()
+    dim = (*call.args[_ORDERINGS[case.job.entry] :], call.kwargs.get("dim", -1))[0]
+    results = list(outcome.results)
+    if case.job.entry == "argsort" or len(results) == 2:
+        indices = results[-1] if results[-1].dim() == x.dim() else results[-1].unsqueeze(dim)
+        counts = torch.zeros(x.shape, dtype=torch.int64).scatter(dim, indices, 1, reduce="add")
+        results[-1:] = torch.zeros_like(results[-1]), x.gather(dim, indices), counts.max()
+    groups = x.unique(return_inverse=True)[1].flatten()
+    gradients = [
+        groups.bincount(each.flatten().double()).to(each.dtype) if each is not None else None
+        for each in outcome.gradients
+    ]
+    return dataclasses.replace(outcome, results=results, gradients=gradients)
 
 
 EXEMPTIONS = (
@@ -60,6 +101,23 @@ EXEMPTIONS = (
         "all but the values, which must repeat under the same seed",
         _without_values,
         lambda _case, _call, eager: eager.draws,
+    ),
+    Exemption(
+        "order of ties",
+        " ".join(_ORDERINGS),
+        "Unless a sort is stable, PyTorch does not say which of two equal elements comes first.",
+        "the elements that the indices name, each once; gradients summed over equal elements",
+        _without_order_of_ties,
+        _has_open_ties,
+    ),
+    Exemption(
+        "a derivative that PyTorch lacks",
+        "acosh asinh atanh floor_divide",
+        "Eager's `backward` raises for `floor_divide` and the others' in-place forms. `compile` "
+        "gives the derivative, since finding out would keep the forward pass from being native.",
+        "the forward pass",
+        _without_backward,
+        _lacks_derivative,
     ),
 )
 

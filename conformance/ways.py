@@ -31,11 +31,7 @@ class Way:
 EAGER = Way()
 WAYS = {
     "compile": Way(prepare=rushlight.compile),
-    "lazy": Way(
-        enter=lambda tensor: rushlight.lazy.wrap(tensor),
-        leave=lambda tensor: rushlight.lazy.materialize(tensor),
-        needs_tensors=True,
-    ),
+    "lazy": Way(enter=rushlight.lazy.wrap, leave=rushlight.lazy.materialize, needs_tensors=True),
     "dynamic": Way(prepare=functools.partial(rushlight.compile, dynamic=True)),
 }
 
@@ -82,6 +78,19 @@ def observe(
     return outcome
 
 
+def nudged(call: Call, seed: int) -> Call:
+    """The call with each float moved by a few units in its last place."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def nudge(data: torch.Tensor) -> torch.Tensor:
+        if not data.is_floating_point():
+            return data
+        steps = torch.randint(-4, 5, data.shape, generator=generator, dtype=torch.float64)
+        return (data * (1 + steps * torch.finfo(data.dtype).eps)).to(data.dtype)
+
+    return Call(*_copy(call, nudge, in_double=False))
+
+
 def _plain(way: Way, items: list[Any]) -> list[Any]:
     return [way.leave(x.detach()) if isinstance(x, torch.Tensor) else x for x in items]
 
@@ -123,8 +132,14 @@ def _aliases(results: list[torch.Tensor], arguments: list[torch.Tensor]) -> list
         (i, j)
         for i, result in enumerate(results)
         for j, argument in enumerate(arguments)
-        if result.numel() and torch._C._is_alias_of(result, argument)  # type: ignore[attr-defined]
+        if result.numel() and _share_storage(result, argument)
     ]
+
+
+def _share_storage(a: Any, b: Any) -> bool:
+    if rushlight.lazy.is_lazy(a) and rushlight.lazy.is_lazy(b):
+        return a._view.storage is b._view.storage
+    return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
 
 
 def _gradients(way: Way, result: Any, inputs: list[torch.Tensor], order: int) -> list[Any]:
