@@ -24,6 +24,15 @@ from rushlight._capture.wrapper import Wrapper
 from rushlight._ir.sizes import Size, hint, is_static
 from rushlight._ir.values import Value
 
+# These write running statistics, if the named flag is set, though their schemas do not say so.
+_TRACKING = {
+    "aten::_batch_norm_impl_index": "training",
+    "aten::batch_norm": "training",
+    "aten::batch_norm_update_stats": "",
+    "aten::instance_norm": "use_input_stats",
+    "aten::native_batch_norm": "training",
+}
+
 
 def _all_axes(order: tuple[int, ...], value: Value) -> tuple[int, ...]:
     """The order, with the axis of bytes that a dtype unknown to the graph adds."""
@@ -55,10 +64,14 @@ def packing_of(tensor: torch.Tensor, maker: str) -> Packing:
 def written_arguments(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> list[torch.Tensor]:
+    schema = func._schema
+    given = {**dict(zip((each.name for each in schema.arguments), args, strict=False)), **kwargs}
+    tracks = schema.name in _TRACKING and given.get(_TRACKING[schema.name], True)
     written = [
-        args[index] if index < len(args) else kwargs.get(argument.name)
-        for index, argument in enumerate(func._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
+        given.get(argument.name)
+        for argument in schema.arguments
+        if (argument.alias_info is not None and argument.alias_info.is_write)
+        or (tracks and argument.name.startswith("running_"))
     ]
     return [leaf for leaf in leaves(written) if isinstance(leaf, torch.Tensor)]
 

@@ -39,13 +39,6 @@ def rehearse(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         func(*map_leaves(zeros, args), **map_leaves(zeros, kwargs))
 
 
-def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """Batch norm's schemas do not say that it writes its statistics."""
-    names = (argument.name for argument in func._schema.arguments)
-    statistics = [x for name, x in zip(names, args, strict=False) if name.startswith("running_")]
-    return written_arguments(func, args, kwargs) + tensors_in(statistics)
-
-
 class _Call:
     """PyTorch reads a storage where it lies, and writes to a copy that then replaces it."""
 
@@ -116,7 +109,7 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -
     name = func._schema.name
     operands = [t._view.storage for t in tensors_in((args, kwargs)) if type(t) is LazyTensor]
     compute(operands, f"{name} ({reason})")
-    call = _Call(_written(func, args, kwargs))
+    call = _Call(written_arguments(func, args, kwargs))
     result = func(*map_leaves(call.real, args), **map_leaves(call.real, kwargs))
     call.commit()
     if func not in _MOVES:
