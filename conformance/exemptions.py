@@ -112,9 +112,8 @@ EXEMPTIONS = (
     ),
     Exemption(
         "a derivative that PyTorch lacks",
-        "acosh asinh atanh floor_divide",
-        "Eager's `backward` raises for `floor_divide` and the others' in-place forms. `compile` "
-        "gives the derivative, since finding out would keep the forward pass from being native.",
+        "floor_divide",
+        "Eager's `backward` raises. `compile` gives zeros, as both do for `div` that rounds down.",
         "the forward pass",
         _without_backward,
         _lacks_derivative,

@@ -24,8 +24,9 @@ through `compile` and lazy tensors. [testing.md](testing.md#conformance) says ho
 
 ## How much is native
 
-An entry is *native* if none of its float32 samples left an operator or a call to PyTorch. The shares
-are of the entries that take dense real float32 tensors, outside {set_aside}.
+An entry is *native* if none of its float32 samples left an operator or a call to PyTorch. The
+shares are of the entries that take dense real float32 tensors, outside these families:
+{set_aside}.
 What is not native runs in PyTorch, and is counted by `rushlight.counters()`.
 
 {shares}
@@ -38,9 +39,9 @@ writes to arguments, which results alias them, gradients, and the class of any e
 {checks}
 
 Integers must be equal. A float must be within the default tolerance of `torch.testing.assert_close`
-of eager's. Failing that, it may be no further from the float64 result than that tolerance plus {multiple}
-times eager's own largest error in that tensor, on these inputs or on {neighbours} others a few roundings away.
-NaN and infinity must be where eager has them. These are all the exceptions:
+of eager's. Failing that, it may be no further from the float64 result than that tolerance plus
+{multiple} times eager's own largest error in that tensor, on these inputs or on {neighbours} others
+a few roundings away. NaN and infinity must be where eager has them. These are all the exceptions:
 
 {exemptions}
 

@@ -69,13 +69,13 @@ static int64_t clamp_to_inputs(const geometry *g, double position) {
     return (int64_t)fmin(fmax(position, 0), (double)(g->inputs - 1));
 }
 
-/* PyTorch picks nearest pixels another way for a small image, though not for a signal: always in
- * float, and ignoring the given scale on a side that stays or doubles. */
-static bool is_small_nearest(const geometry *g, const layout *image) {
+/* PyTorch picks nearest pixels another way for any gradient, and for a small image though not for
+ * a signal: always in float, and ignoring the given scale on a side that stays or doubles. */
+static bool is_rough_nearest(const geometry *g, const layout *image, bool transposed) {
     const int64_t *output = g->attrs + POOL_OUTPUT;
     bool signal = output[0] == 1 && image->shape[2] == 1;
-    return g->op == OP_RESIZE && g->attrs[RESIZE_MODE] < RESIZE_LINEAR && !signal &&
-           output[0] + output[1] <= 128;
+    return g->op == OP_RESIZE && g->attrs[RESIZE_MODE] < RESIZE_LINEAR &&
+           (transposed || (!signal && output[0] + output[1] <= 128));
 }
 
 static int64_t nearest_input(const geometry *g, int64_t output) {
@@ -184,7 +184,7 @@ axis_taps plan_taps(planning *p, int side) {
                   .single = image->dtype != RUSH_F64};
     if (transposed)
         g.op = linear_pool_opcode((linear_pool)s->attrs[TRANSPOSE_KIND]);
-    if (is_small_nearest(&g, image)) {
+    if (is_rough_nearest(&g, image, transposed)) {
         g.single = true;
         if (s->attrs[RESIZE_MODE] == RESIZE_NEAREST &&
             (g.outputs == g.inputs || g.outputs == 2 * g.inputs))

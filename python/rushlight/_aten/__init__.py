@@ -36,6 +36,7 @@ from rushlight._aten import (
     volumes,
 )
 from rushlight._aten.table import Row, merge
+from rushlight._aten.vetting import vetted
 
 ROWS: dict[str, Row] = merge(
     activations.rows,
@@ -84,6 +85,11 @@ _DIFFERENTIABLE = frozenset(
 # PyTorch raises for the gradient of these, though not for that of their functional forms.
 _NO_GRADIENT_IN_PLACE = frozenset(("acosh_", "asinh_", "atanh_"))
 
+# These store truth values in a tensor of floats, which keeps a place in eager's autograd.
+_TESTS_IN_PLACE = frozenset(
+    "eq_ ne_ lt_ le_ gt_ ge_ logical_and_ logical_or_ logical_xor_ logical_not_".split()  # noqa: SIM905
+)
+
 
 def gradient_obstacle(
     operator: Any, row: Row | None, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -91,6 +97,8 @@ def gradient_obstacle(
     """Why the row, or without one the Python decomposition, cannot give eager's gradient."""
     if operator.overloadpacket.__name__ in _NO_GRADIENT_IN_PLACE:
         return "it has no gradient"
+    if operator.overloadpacket.__name__ in _TESTS_IN_PLACE:
+        return "no native form of its gradient"
     if row is not None:
         return row.gradient_obstacle(*args, **kwargs) if row.gradient_obstacle else None
     if operator.overloadpacket.__name__ in _DIFFERENTIABLE or decomposition(operator) is None:
@@ -105,4 +113,5 @@ def decomposition(operator: Any) -> Callable[..., Any] | None:
     """
     if operator.namespace != "aten" or torch.Tag.nondeterministic_seeded in operator.tags:
         return None
-    return torch._decomp.decomposition_table.get(operator)
+    parts = torch._decomp.decomposition_table.get(operator)
+    return vetted(operator, parts) if parts else None

@@ -205,6 +205,7 @@ rows.add("avg_pool2d_backward", backward_of(pooling.avg_pool), order=like_image)
 @rows("max_pool2d_with_indices_backward", order=like_image)
 def max_pool_backward(dy: Value, x: Value, *settings: Any) -> Value:
     """Finding the maxima again costs less than keeping their positions, which come last."""
+    require(x.dtype.is_floating_point)
     return gradient_of(lambda image: pooling.max_pool_with_indices(image, *settings[:-1])[0], x, dy)
 
 

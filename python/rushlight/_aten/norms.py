@@ -145,14 +145,13 @@ def group_norm_and_statistics(
     return result, *(each.reshape((images, groups)).cast(dtype) for each in statistics)
 
 
-def _normalised(
-    x: Value, mean: Value, variance: Value, weight: Traced | None, bias: Traced | None, eps: float
-) -> Value:
+def _scale_and_shift(
+    x: Value, variance: Value, weight: Traced | None, bias: Traced | None, eps: float
+) -> tuple[Value, Value]:
     scale = inverse_deviation(variance, eps)
     if weight is not None:
         scale = scale * parameter(x, weight.value, x.shape[1:2], 1)
-    shift = parameter(x, None if bias is None else bias.value, x.shape[1:2], 0)
-    return x.widen().emit("channel_affine", mean, scale, shift).cast(x.dtype)
+    return scale, parameter(x, None if bias is None else bias.value, x.shape[1:2], 0)
 
 
 def _track(x: Value, running: Traced | None, seen: Value, momentum: float) -> None:
@@ -180,14 +179,16 @@ def _batch_norm(
         mean, variance = (
             parameter(x, t.value, channels, 0).detach() for t in (running_mean, running_variance)
         )
-        return _normalised(x, mean, variance, weight, bias, eps), mean, variance
+        affine = _scale_and_shift(x, variance, weight, bias, eps)
+        return x.widen().emit("channel_affine", mean, *affine).cast(x.dtype), mean, variance
 
     count = product(x.shape[:1] + x.shape[2:])
     require(count != 0)
     wide = x.widen()  # once, so that its two gradients are added before they are rounded
     moments = wide.emit("channel_moments")
     mean, variance = moments.select(0, 0), moments.select(0, 1)
-    result = _normalised(wide, mean, variance, weight, bias, eps).cast(x.dtype)
+    affine = _scale_and_shift(x, variance, weight, bias, eps)
+    result = wide.emit("channel_affine", mean, *affine).cast(x.dtype)
     _track(x, running_mean, mean, momentum)
     _track(x, running_variance, variance * count / (count - 1), momentum)
     return result, mean, variance

@@ -160,7 +160,6 @@ _BINARY = {
     "minimum min.other prims::minimum": "min",
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": "mod",
     "fmod.Tensor fmod.Scalar": "rem",
-    "floor_divide floor_divide.Scalar floor_divide.Tensor": "floor_div",
     **{
         f"bitwise_{name}.Tensor bitwise_{name}.Scalar bitwise_{name}.Scalar_Tensor "
         f"__{name}__.Tensor __{name}__.Scalar": name
@@ -240,12 +239,16 @@ def rsub(x: Value, y: Value | Scalar, alpha: Scalar = 1) -> Value:
     return sub(y, x, alpha)
 
 
-def _scale(operator: str, x: Value, y: Value | Scalar, dtype: torch.dtype) -> Value:
+def _scaling_operands(x: Value, y: Value | Scalar, dtype: torch.dtype) -> list[Value]:
     """A 16-bit float is multiplied or divided by a lone number at float32's precision."""
     is_lone = not isinstance(y, Value) or known_equal(product(y.shape), 1)
     if is_lone and widened(dtype) != dtype and isinstance(x, Value):
-        return x.cast(dtype).widen().map(operator, as_value(x.graph, y, widened(dtype))).cast(dtype)
-    return _core(operator)(*promote(x, y, dtype=dtype))
+        return [x.cast(dtype).widen(), as_value(x.graph, y, widened(dtype))]
+    return promote(x, y, dtype=dtype)
+
+
+def _scale(operator: str, x: Value, y: Value | Scalar, dtype: torch.dtype) -> Value:
+    return _core(operator)(*_scaling_operands(x, y, dtype)).cast(dtype)
 
 
 @arithmetic("mul.Tensor mul.Scalar")
@@ -260,12 +263,17 @@ def div(x: Value, y: Value | Scalar, *, rounding_mode: str | None = None) -> Val
     if rounding_mode is None:
         return _scale("div", x, y, floating(dtype))
     require(rounding_mode in ("floor", "trunc"))
-    a, b = promote(x, y)
+    a, b = _scaling_operands(x, y, dtype)
     if rounding_mode == "floor":
-        return a.map("floor_div", b)
+        return a.map("floor_div", b).cast(dtype)
     if not dtype.is_floating_point:
         return a / b
-    return differentiated_as((a / b).map("trunc"), lambda: a.map("floor_div", b))
+    return differentiated_as((a / b).map("trunc"), lambda: a.map("floor_div", b)).cast(dtype)
+
+
+@arithmetic("floor_divide floor_divide.Scalar floor_divide.Tensor")
+def floor_divide(x: Value, y: Value | Scalar) -> Value:
+    return div(x, y, rounding_mode="floor")
 
 
 _POWERS: dict[float, Callable[[Value], Value]] = {

@@ -21,6 +21,7 @@ class Operator(NamedTuple):
     # The row is that of the functional form, whose result goes to the first operand, or to `out`.
     in_place: bool
     has_out: bool
+    out_may_be_operand: bool
     is_composite: bool
     is_mutable: bool
     casts_inside: bool  # under autocast, its parts may be cast, though it is not itself
@@ -59,6 +60,7 @@ def look_up(func: Any) -> Operator:
         row,
         in_place,
         has_out,
+        has_out and torch.Tag.pointwise in getattr(func.overloadpacket, overload, func).tags,
         composite,
         schema.is_mutable,
         casts_inside,

@@ -27,6 +27,7 @@ class Outcome:
         self._tape = tape
         self._row = row = operator.row
         self._saves_result = operator.saves_result
+        self._out_may_be_operand = operator.out_may_be_operand
         self._tensors = tensors
         self._operands = operands
         self._reads_gradient = any(operand.needs_grad for operand in operands)
@@ -102,7 +103,8 @@ class Outcome:
         is_differentiated = records_gradients() and (self._reads_gradient or target.needs_grad)
         if is_differentiated or (value.shape, value.dtype) != (target.shape, target.dtype):
             raise Decline("no native form for this `out`")
-        if any(other.storage is target.storage and other is not target for other in self._operands):
+        sharers = [other for other in self._operands if other.storage is target.storage]
+        if any(other is not target or not self._out_may_be_operand for other in sharers):
             raise Decline("`out` shares memory with an operand")
         target.overwrite(value.detach() if value.dtype.is_floating_point else value)
         target.count_write()
