@@ -26,12 +26,22 @@ void plan_phase(planning *p, task_fn *run, const void *params, size_t params_byt
         p->error = RUSH_NO_MEMORY;
         return;
     }
-    s->phases[s->phase_count++] = (phase){run, kept, s->task_count, tasks, s->step_count - 1};
+    s->phases[s->phase_count++] = (phase){.run = run,
+                                          .params = kept,
+                                          .first = s->task_count,
+                                          .tasks = tasks,
+                                          .after = s->task_count,
+                                          .step = s->step_count - 1};
     s->task_count += tasks;
 
     s->team_size = (int)larger_of(s->team_size, smaller_of(tasks, s->threads));
     if (local_bytes > s->local_bytes)
         s->local_bytes = (local_bytes + MEMORY_ALIGNMENT - 1) / MEMORY_ALIGNMENT * MEMORY_ALIGNMENT;
+}
+
+void plan_opening(planning *p, opening_fn *opening) {
+    if (p->error == RUSH_OK)
+        p->schedule->phases[p->schedule->phase_count - 1].opening = opening;
 }
 
 void *plan_table(planning *p, size_t count, size_t size) {
@@ -46,6 +56,7 @@ void *plan_table(planning *p, size_t count, size_t size) {
 view plan_scratch(planning *p, dtype t, int rank, const int64_t *shape, const uint8_t *order) {
     view scratch = {.layout = layout_dense(t, rank, shape, order)};
     size_t bytes = 0;
+    p->has_scratch = true;
     if (p->error == RUSH_OK)
         p->error = layout_bytes(&scratch.layout, &bytes);
     if (p->error == RUSH_OK)

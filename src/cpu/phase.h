@@ -16,8 +16,10 @@ typedef struct worker {
     struct team *team;
     const struct phase *phase; /* what it is running, for worker_fail */
     int64_t task;
-    bool is_odd;  /* as the run is */
-    bool follows; /* it has just run the task before this one, and `local` is as that left it */
+    int thread;
+    bool ends_share; /* the task is the last of some thread's share */
+    bool is_odd;     /* as the run is */
+    bool follows;    /* it has just run the task before this one, and `local` is as that left it */
 } worker;
 
 static inline void *view_data(const worker *w, const view *v) {
@@ -32,18 +34,28 @@ void worker_fail(const worker *w, status code, const char *format, ...) PRINTF_L
  * thread ran a task. A phase of one task costs no synchronisation. */
 typedef void task_fn(const void *params, int64_t task, const worker *w);
 
+/* The weights that a task reads first. They are only fetched, so they need not exist yet. */
+typedef struct lookahead opening_fn(const void *params, int64_t task, const worker *w);
+
+/* That of this thread's first task in the next phase that has one, if it is near; or nothing. */
+struct lookahead next_opening(const worker *w);
+
 /* Planning one step. It remembers its first error, after which the calls below do nothing. */
 typedef struct planning {
     schedule *schedule;
     const step *step;
     const kernel_table *kernels;
     int threads;
+    bool has_scratch;
     status error;
 } planning;
 
 /* Appends a phase, with a copy of `params`. No tasks, no phase. */
 void plan_phase(planning *p, task_fn *run, const void *params, size_t params_bytes, int64_t tasks,
                 size_t local_bytes);
+
+/* Gives the latest phase an opening, for earlier phases to fetch as they end. */
+void plan_opening(planning *p, opening_fn *opening);
 
 /* Zeroed memory that lives as long as the schedule, for tables that a phase reads. May be NULL. */
 void *plan_table(planning *p, size_t count, size_t size);

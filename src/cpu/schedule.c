@@ -88,6 +88,44 @@ static status begin_step(schedule *s, step_record record, const step *what, plan
     return RUSH_OK;
 }
 
+static bool wave_clashes(const wave *w, const view *views, int count, bool writes) {
+    for (int i = 0; i < count; i++)
+        for (int k = 0; k < w->count; k++)
+            if (w->buffers[k] == views[i].buffer && (writes || w->is_written[k]))
+                return true;
+    return false;
+}
+
+static void wave_add(wave *w, const view *views, int count, bool writes) {
+    for (int i = 0; i < count; i++) {
+        w->buffers[w->count] = views[i].buffer;
+        w->is_written[w->count++] = writes;
+    }
+}
+
+/* Products that need nothing of each other, such as the projections of queries, keys and values,
+ * become one pool of tasks. Unlike joining their weights, this copies nothing, and suits live ones.
+ * The step has just been planned as one phase. */
+static void join_wave(schedule *s, const step *what) {
+    wave *w = &s->wave;
+    phase *latest = &s->phases[s->phase_count - 1];
+    const int operands = what->node->is.operand_count;
+    const int views = operands + 1 + what->byproduct_count;
+    if (latest->tasks == 1 || views > WAVE_BUFFERS_MAX)
+        return;
+    if (w->count > 0 && w->end == s->phase_count - 1 && w->count + views <= WAVE_BUFFERS_MAX &&
+        !wave_clashes(w, what->operands, operands, false) &&
+        !wave_clashes(w, &what->result, 1, true) &&
+        !wave_clashes(w, what->byproducts, what->byproduct_count, true))
+        latest->after = latest[-1].after;
+    else
+        w->count = 0;
+    wave_add(w, what->operands, operands, false);
+    wave_add(w, &what->result, 1, true);
+    wave_add(w, what->byproducts, what->byproduct_count, true);
+    w->end = s->phase_count;
+}
+
 status cpu_schedule_step(schedule *s, const step *what) {
     opcode op = node_main(what->node)->is.op;
     planner_fn *plan = planner_of(op);
@@ -97,7 +135,10 @@ status cpu_schedule_step(schedule *s, const step *what) {
     step_record record = {what->graph, what->node, op == OP_GUARD ? what->attrs[0] : -1};
     planning p;
     TRY(begin_step(s, record, what, &p));
+    const size_t phases = s->phase_count;
     plan(&p);
+    if ((op == OP_MATMUL || op == OP_CONV) && s->phase_count == phases + 1 && !p.has_scratch)
+        join_wave(s, what);
     return p.error;
 }
 

@@ -6,8 +6,10 @@
 
 typedef struct phase {
     task_fn *run;
+    opening_fn *opening; /* or NULL */
     const void *params;
     int64_t first, tasks; /* tasks are numbered through the whole schedule */
+    int64_t after;        /* how many must have ended before it begins: `first`, or fewer */
     size_t step;
 } phase;
 
@@ -17,6 +19,17 @@ typedef struct step_record {
     value node;
     int64_t guard_id;
 } step_record;
+
+enum { WAVE_BUFFERS_MAX = 32 };
+
+/* The latest steps, if they are products that run with no wait between them: the buffers that they
+ * use, and the count of phases once the last was planned. */
+typedef struct wave {
+    int buffers[WAVE_BUFFERS_MAX];
+    bool is_written[WAVE_BUFFERS_MAX];
+    int count;
+    size_t end;
+} wave;
 
 struct schedule {
     const kernel_table *kernels;
@@ -29,6 +42,7 @@ struct schedule {
     int64_t task_count;
     step_record *steps;
     size_t step_count, step_capacity;
+    wave wave;
     arena tables;
 };
 

@@ -1,9 +1,10 @@
 /* Runs a schedule on a team of threads. This is the only file that uses OpenMP.
  *
  * A run is one parallel region with no barrier in it. A phase may begin once the count of finished
- * tasks reaches its first task's number, so nobody waits for a thread that holds no task: one that
+ * tasks reaches its `after`, so nobody waits for a thread that holds no task: one that
  * is late, descheduled or never started just finds its share done by the others. */
 #include "base/text.h"
+#include "cpu/dense_kernels.h"
 #include "cpu/schedule.h"
 #include "cpu/undo.h"
 
@@ -19,7 +20,9 @@ enum {
     /* Processors fetch cache lines in pairs, so counters that differ in their writers lie apart. */
     LINE_PAIR = 128,
     /* Some tens of microseconds, after which the awaited thread may well need this core. */
-    SPINS_BEFORE_YIELD = 1024
+    SPINS_BEFORE_YIELD = 1024,
+    /* What is fetched for a phase further off than this would not stay in cache. */
+    OPENING_PHASES_MAX = 3
 };
 
 /* The number after the last task claimed from one thread's share. It only rises through a run, so
@@ -98,8 +101,18 @@ static worker worker_of(team *t, int thread) {
                     .local = (char *)t->run->workspace + local,
                     .undo_log = (char *)t->run->workspace + undo_log_at(s),
                     .kernels = s->kernels,
+                    .thread = thread,
                     .is_odd = t->run->is_odd,
                     .team = t};
+}
+
+lookahead next_opening(const worker *w) {
+    const schedule *s = w->team->schedule;
+    const phase *end = s->phases + s->phase_count;
+    for (const phase *ph = w->phase + 1; ph < end && ph <= w->phase + OPENING_PHASES_MAX; ph++)
+        if (ph->opening)
+            return ph->opening(ph->params, share_start(ph->tasks, s->team_size, w->thread), w);
+    return (lookahead){0};
 }
 
 /* Keeps the earliest task's failure, so that the message does not depend on timing. */
@@ -107,10 +120,11 @@ void worker_fail(const worker *w, status code, const char *format, ...) {
     team *t = w->team;
     while (atomic_flag_test_and_set(&t->failure_lock))
         sched_yield();
-    if (t->failure.code == RUSH_OK || w->task < t->failure.task) {
+    const int64_t task = w->phase->first + w->task;
+    if (t->failure.code == RUSH_OK || task < t->failure.task) {
         t->failure.code = code;
         t->failure.phase = w->phase;
-        t->failure.task = w->task;
+        t->failure.task = task;
         va_list arguments;
         va_start(arguments, format);
         (void)vsnprintf(t->failure.message, sizeof t->failure.message, format, arguments);
@@ -154,7 +168,8 @@ static void record_time(const team *t, const phase *ph, double *mark) {
     *mark = now;
 }
 
-static void run_task(worker *w, const phase *ph, int64_t task) {
+static void run_task(worker *w, const phase *ph, int64_t task, int64_t share_end) {
+    w->ends_share = task + 1 == share_end;
     w->follows = w->phase == ph && w->task == task - 1;
     w->phase = ph;
     w->task = task;
@@ -171,7 +186,7 @@ static void run_alone(team *t) {
     double mark = t->run->seconds ? seconds_now() : 0;
     for (size_t i = 0; i < s->phase_count && !has_failed(t); i++) {
         for (int64_t task = 0; task < s->phases[i].tasks; task++)
-            run_task(&w, &s->phases[i], task);
+            run_task(&w, &s->phases[i], task, s->phases[i].tasks);
         if (t->run->seconds)
             record_time(t, &s->phases[i], &mark);
     }
@@ -212,7 +227,7 @@ static int64_t run_share(worker *w, const phase *ph, int owner) {
         int64_t claimed = seen > first ? seen : first;
         if (atomic_compare_exchange_weak_explicit(&c->next, &seen, claimed + 1,
                                                   memory_order_relaxed, memory_order_relaxed)) {
-            run_task(w, ph, claimed - ph->first);
+            run_task(w, ph, claimed - ph->first, end - ph->first);
             seen = claimed + 1;
             count++;
         }
@@ -242,13 +257,13 @@ static void run_member(team *t, int thread) {
             if (unreported > 0)
                 atomic_fetch_add_explicit(&t->finished, unreported, memory_order_release);
             unreported = 0;
-            if (!await_tasks(t, ph->first))
+            if (!await_tasks(t, t->run->seconds ? ph->first : ph->after))
                 return;
             join_phase(&w, ph, thread);
         } else if (thread == 0) {
             if (!await_tasks(t, ph->first - unreported))
                 return;
-            run_task(&w, ph, 0);
+            run_task(&w, ph, 0, 1);
             unreported++;
         }
         if (timing && await_tasks(t, ph->first + ph->tasks - unreported))
