@@ -1,6 +1,7 @@
 /* Chooses a product's route and block sizes from its shape, the caches and the count of threads. */
 #include "cpu/blocking.h"
 
+#include "cpu/processor.h"
 #include "cpu/zero_rows.h"
 
 #include <math.h>
@@ -9,8 +10,8 @@
 #define BLOCK_CYCLES 100e3
 
 enum {
-    /* The most floats in a block of the result, which is read again while it is in cache. */
-    RESULT_FLOATS = 32 * 1024,
+    /* A block of the result is read again while it is in cache, but is never cut below this. */
+    RESULT_FLOATS_MIN = 32 * 1024,
     /* The fewest rows of tiles that repay a block's reading of the right operand. */
     BLOCK_STRIPS_MIN = 4,
     /* The rows of a large operand that are read side by side for each tile of the left one. */
@@ -20,7 +21,10 @@ enum {
     /* The fewest columns whose products cost much more than a look at the left operand. */
     SKIPPING_COLUMNS_MIN = 128,
     /* The columns of a piece, where a loop takes the pieces back and forth. */
-    SWING_COLUMNS = 32
+    SWING_COLUMNS = 32,
+    /* Cutting the rows once more costs about as much as so many rows, in reading the right operand
+     * again. */
+    CUT_ROWS = 4
 };
 
 static route choose_route(const dense_kernels *k, const product *p) {
@@ -73,12 +77,36 @@ static void choose_pieces(const dense_kernels *k, const product *p, blocking *s)
     s->looks_ahead = large && !s->swings && (p->rows > k->tile_rows || !p->packed);
 }
 
+/* How long the busiest thread works, in rows times units of columns. */
+static double longest_share(const product *p, const blocking *s, int64_t threads) {
+    const int64_t strips = piece_count(p->rows, s->row_unit);
+    const int64_t units = piece_count(p->columns, s->column_unit);
+    const int64_t blocks = piece_count(batch_count(p) * s->row_blocks * s->column_blocks, threads);
+    /* Longer and shorter blocks alternate, so a run of them is within one unit of the mean. */
+    const int64_t along_rows = s->rows_outermost && s->column_blocks > 1 ? 1 : blocks;
+    const double rows = (double)piece_count(along_rows * strips, s->row_blocks) *
+                        (double)s->row_unit / (double)along_rows;
+    return (rows + CUT_ROWS) * (double)piece_count(blocks * units, s->column_blocks);
+}
+
+/* Cuts the rows further if that shortens the longest share by a twentieth. */
+static void balance_rows(const product *p, blocking *s, int64_t threads) {
+    const int64_t most = smaller_of(piece_count(p->rows, s->row_unit), s->row_blocks + threads);
+    double shortest = longest_share(p, s, threads);
+    for (blocking trial = *s; ++trial.row_blocks <= most;) {
+        const double share = longest_share(p, &trial, threads);
+        if (share < 0.95 * shortest) {
+            shortest = share;
+            s->row_blocks = trial.row_blocks;
+        }
+    }
+}
+
 /* Cuts the blocks further, towards `wanted` in all. Columns come first, since each cut across the
  * rows has the whole right operand read, and perhaps packed, once more. */
-static void divide_blocks(const dense_kernels *k, const product *p, blocking *s, int64_t wanted,
-                          int64_t threads) {
+static void divide_blocks(const product *p, blocking *s, int64_t wanted, int64_t threads) {
     const int64_t batch = batch_count(p);
-    const int64_t strips = piece_count(p->rows, k->tile_rows);
+    const int64_t strips = piece_count(p->rows, s->row_unit);
     const int64_t units = piece_count(p->columns, s->column_unit);
     const int64_t evenly = is_balanced(batch, threads) ? 1 : threads;
     if (s->rows_outermost)
@@ -89,18 +117,23 @@ static void divide_blocks(const dense_kernels *k, const product *p, blocking *s,
     if (s->row_blocks % evenly != 0)
         s->column_blocks = round_up(s->column_blocks, evenly);
     s->column_blocks = smaller_of(units, s->column_blocks);
-    while (s->row_blocks < strips &&
-           !is_balanced(batch * s->row_blocks * s->column_blocks, threads))
-        s->row_blocks++;
+    balance_rows(p, s, threads);
+}
+
+/* What the left operand's part and two pieces leave of three quarters of the second-level cache. */
+static int64_t result_floats(const blocking *s, int64_t block_rows) {
+    const int64_t cache = this_processor()->second_cache_floats;
+    const int64_t operands = s->piece_depth * (block_rows + 2 * s->near_columns);
+    return larger_of(RESULT_FLOATS_MIN, smaller_of(cache / 4, cache / 4 * 3 - operands));
 }
 
 static void choose_blocks(const planning *plan, const product *p, blocking *s) {
     const dense_kernels *k = plan->kernels->dense;
     const int64_t units = piece_count(p->columns, s->column_unit);
-    s->row_blocks = piece_count(p->rows, k->block_rows);
+    s->row_blocks = piece_count(p->rows, round_up(k->block_rows, s->row_unit));
     const int64_t block_rows = piece_count(p->rows, s->row_blocks);
-    s->column_blocks =
-        piece_count(units, larger_of(1, RESULT_FLOATS / (block_rows * s->column_unit)));
+    s->column_blocks = piece_count(
+        units, larger_of(1, result_floats(s, block_rows) / (block_rows * s->column_unit)));
 
     /* Threads that divide the rows all read the right operand, but need not pass the left one and
      * the result between their caches, which costs about twice as much for each element. Nor do
@@ -118,7 +151,7 @@ static void choose_blocks(const planning *plan, const product *p, blocking *s) {
      * streamed from memory should be cut as seldom as can be. */
     const double small = fmin(tile_cycles * (double)tiles / BLOCK_CYCLES, 16.0 * (double)threads);
     if (wanted > 1)
-        divide_blocks(k, p, s,
+        divide_blocks(p, s,
                       s->route == ROUTE_IN_PLACE || s->swings ? threads
                                                               : larger_of(wanted, (int64_t)small),
                       threads);
@@ -135,8 +168,10 @@ static bool may_skip_zeros(const product *p) {
 }
 
 blocking choose_blocking(const planning *plan, const product *p) {
-    blocking s = {.route = choose_route(plan->kernels->dense, p), .skips_zeros = may_skip_zeros(p)};
-    choose_pieces(plan->kernels->dense, p, &s);
+    const dense_kernels *k = plan->kernels->dense;
+    blocking s = {
+        .route = choose_route(k, p), .skips_zeros = may_skip_zeros(p), .row_unit = k->tile_rows};
+    choose_pieces(k, p, &s);
     choose_blocks(plan, p, &s);
     return s;
 }

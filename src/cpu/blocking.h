@@ -22,7 +22,7 @@ typedef struct blocking {
     bool swings;          /* whether odd iterations of a loop take a block's pieces from the last */
     bool skips_zeros;     /* whether blocks look for zeros along the left operand's adjacent axis */
 
-    int64_t column_unit; /* at whose multiples blocks are cut */
+    int64_t row_unit, column_unit; /* at whose multiples blocks are cut */
     int64_t row_blocks, column_blocks;
     bool rows_outermost;   /* whether consecutive blocks share their rows */
     int64_t blocks, tasks; /* over the whole batch */

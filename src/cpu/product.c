@@ -139,13 +139,12 @@ static block find_block(const product_plan *s, const worker *w, int64_t index) {
     if (cut->blocks == 1)
         return b;
 
-    const int64_t tile_rows = w->kernels->dense->tile_rows;
     const int64_t each = cut->row_blocks * cut->column_blocks;
     const int64_t within = index % each;
     int64_t i = cut->rows_outermost ? within / cut->column_blocks : within % cut->row_blocks;
     int64_t j = cut->rows_outermost ? within % cut->column_blocks : within / cut->row_blocks;
-    b.row = cut_at(p->rows, tile_rows, cut->row_blocks, i);
-    b.rows = cut_at(p->rows, tile_rows, cut->row_blocks, i + 1) - b.row;
+    b.row = cut_at(p->rows, cut->row_unit, cut->row_blocks, i);
+    b.rows = cut_at(p->rows, cut->row_unit, cut->row_blocks, i + 1) - b.row;
     b.column = cut_at(p->columns, cut->column_unit, cut->column_blocks, j);
     b.columns = cut_at(p->columns, cut->column_unit, cut->column_blocks, j + 1) - b.column;
 
@@ -167,28 +166,35 @@ static piece piece_at(const product_plan *s, const block *b, int64_t first, int6
                    .columns = smaller_of(s->cut.piece_columns, b->column + b->columns - column)};
 }
 
-/* What the tiles of a piece do for the one after it: in its block, or else in the next block, which
- * this thread most likely runs even if it is another task's. */
+static lookahead product_opening(const void *params, int64_t number, const worker *w) {
+    const product_plan *s = params;
+    const block b = find_block(s, w, share_start(s->cut.blocks, s->cut.tasks, number));
+    const piece first = piece_at(s, &b, 0, b.column);
+    return piece_memory(&s->of, s->cut.width, &first);
+}
+
+/* What the tiles of a piece do for the one after it: in its block; or in the next block, which this
+ * thread most likely runs even if it is another task's; or, after its share, in the next layer. */
 static lookahead look_past(const product_plan *s, const worker *w, const block *b, const piece *now,
                            const progress *task) {
     const dense_kernels *k = w->kernels->dense;
-    piece next;
+    piece next = {0};
     if (now->column + now->columns < b->column + b->columns) {
         next = piece_at(s, b, now->first, now->column + now->columns);
     } else if (now->first + now->depth < s->of.depth) {
         next = piece_at(s, b, now->first + now->depth, b->column);
-    } else if (b->index + 1 < s->cut.blocks) {
+    } else if (!w->ends_share ||
+               b->index + 1 < share_start(s->cut.blocks, s->cut.tasks, w->task + 1)) {
         const block following = find_block(s, w, b->index + 1);
         next = piece_at(s, &following, 0, following.column);
-    } else {
-        return (lookahead){0};
     }
-    lookahead ahead = piece_memory(&s->of, s->cut.width, &next);
+    lookahead ahead = next.matrix ? piece_memory(&s->of, s->cut.width, &next) : next_opening(w);
     if (s->cut.packs_ahead && next.columns == k->wide_columns) {
         ahead.panels = task->next_panels;
         ahead.panel_stride = next.depth * s->cut.width;
     }
-    pace_lookahead(&ahead, tile_count(k, b->rows, now->columns), now->depth);
+    const int64_t strips = piece_count(b->rows, s->cut.row_unit);
+    pace_lookahead(&ahead, strips * piece_count(now->columns, k->tile_columns), now->depth);
     return ahead;
 }
 
@@ -433,17 +439,20 @@ void plan_product(planning *p, const product *what) {
         s.left_at = s.next_panels_at + bytes;
     }
     s.live_at = s.left_at;
+    const int64_t block_rows =
+        piece_count(piece_count(what->rows, s.cut.row_unit), s.cut.row_blocks) * s.cut.row_unit;
     if (what->transposed) {
-        const int64_t strips = piece_count(piece_count(what->rows, k->tile_rows), s.cut.row_blocks);
         s.left_stride = spread_stride(s.cut.piece_depth);
-        s.live_at += aligned_bytes(strips * k->tile_rows * s.left_stride, sizeof(float));
+        s.live_at += aligned_bytes(block_rows * s.left_stride, sizeof(float));
     }
     const bool lists = what->gathered || s.cut.skips_zeros;
     const size_t list_bytes =
-        lists ? aligned_bytes(larger_of(k->block_rows, s.cut.piece_depth), sizeof(int64_t)) : 0;
+        lists ? aligned_bytes(larger_of(block_rows, s.cut.piece_depth), sizeof(int64_t)) : 0;
     s.rows_at = s.live_at + list_bytes;
     s.depths_at = s.rows_at + list_bytes;
     s.rest_at = s.depths_at + list_bytes;
     plan_phase(p, product_task, &s, sizeof s, s.cut.tasks,
                s.rest_at + finishing_local_bytes(&what->finishing));
+    if (s.cut.looks_ahead)
+        plan_opening(p, product_opening);
 }
