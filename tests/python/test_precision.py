@@ -532,6 +532,22 @@ def test_fp32_computes_a_16_bit_model_in_fp32(own_way, dtype):
     assert (model(x) == expected.to(dtype)).float().mean() < 0.9
 
 
+def test_a_16_bit_cache_is_not_widened_for_a_write():
+    layer = nn.Linear(16, 16, dtype=torch.bfloat16)
+
+    def remember(cache, x, position):
+        cache.index_copy_(0, position, layer(x))
+        cache[0] = 1
+
+    cache, x = torch.zeros(50, 16, dtype=torch.bfloat16), torch.randn(1, 16).bfloat16()
+    fast, expected = rushlight.compile(remember, precision="int8", fullgraph=True), cache.clone()
+    for position in torch.tensor([[3], [7]]):
+        fast(cache, x, position)
+        remember(expected, x, position)
+    assert error(cache, expected) < ERROR_MAX["int8"]
+    assert "f32[50, 16]" not in program_text(fast)
+
+
 def test_fp32_carries_a_16_bit_loops_state_in_fp32():
     def total(x):
         result = x.new_zeros(())

@@ -319,6 +319,16 @@ static bool moves_alike(scope *s, value n) {
     return true;
 }
 
+/* Whether it writes into a 16-bit tensor of the caller's, such as a cache, which would otherwise be
+ * widened and rounded again whole. */
+static bool patches_half(scope *s, value n) {
+    if (n->is.op != OP_UPDATE && (n->is.op != OP_SCATTER || n->is.attrs[1] != SCATTER_SET))
+        return false;
+    value whole = n->is.operands[0];
+    return dtype_is_half(n->type.dtype) && s->entries[whole->id].use != USE_NEUTRAL &&
+           made(s, whole)->type.dtype == n->type.dtype;
+}
+
 static value translate_cast(scope *s, value n) {
     value x = n->is.operands[0];
     if (passes_on(n))
@@ -389,6 +399,8 @@ static value translate(scope *s, value n) {
     }
     if (n->is.op == OP_DETACH && s->entries[n->id].is_stored)
         return made(s, n->is.operands[0]);
+    if (patches_half(s, n))
+        return copy_on(s, n, declared);
     value result = try_narrowing(s, n);
     return result ? result : copy_on(s, n, moves_alike(s, n) ? made : wide);
 }
