@@ -1,12 +1,16 @@
 """What the tests of precisions share: every way into the compiler, and rounding done by hand."""
 
 import copy
+import io
 
+import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
 import rushlight
 from engines import through_file
+from rushlight._compile import cache_of
 
 NARROW = ["bf16", "fp16", "int8"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.int8}
@@ -60,6 +64,10 @@ WAYS = {
 }
 OWN_WAYS = ["live", "frozen", "loaded", "batched"]  # which need no Dynamo
 
+each_precision = pytest.mark.parametrize("precision", NARROW)
+each_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+each_own_way = pytest.mark.parametrize("way", [WAYS[name] for name in OWN_WAYS], ids=OWN_WAYS)
+
 
 def error(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
@@ -106,3 +114,63 @@ class Language(nn.Module):
         for layer in self.layers:
             x = x + layer(x).relu()
         return self.head(self.norm(x))
+
+
+def program_text(fast):
+    return "\n".join(leg.program.to_text() for leg in cache_of(fast).entries[0].recording.legs)
+
+
+def weight_dtypes(text):
+    """Those of the second operands of a printed graph's products."""
+    types, found = {}, []
+    for line in text.splitlines():
+        label, _, rest = line.strip().partition(" = ")
+        if rest.startswith(("matmul(", "conv(")):
+            found.append(types[rest.partition(", ")[2].partition(")")[0].partition(";")[0]])
+        declared = rest.partition(" ")[2] if rest.startswith(("input", "constant")) else rest
+        types[label] = declared.rpartition(" : ")[2].partition("[")[0]
+    return found
+
+
+def stored(engine):
+    file = io.BytesIO()
+    engine.save(file)
+    return safetensors.torch.load(file.getvalue())
+
+
+class Beside(nn.Module):
+    """Each layer's rounding shows in columns of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(32, 8), nn.Identity()) for _ in range(2)
+        )
+        self.head = Head(32, 8)
+
+    def forward(self, x):
+        return torch.cat([*(block(x) for block in self.blocks), self.head(x)], -1)
+
+
+class Head(nn.Linear):
+    pass
+
+
+def assert_rounds(fast, model, precision, *names):
+    """Exactly these layers are narrowed, and as the manual says."""
+    expected = with_rounded(model, precision, *names)
+    for _ in range(2):
+        x = exact_rows(5, 32)
+        assert error(fast(x), expected(x)) < 2e-6
+        assert not names or error(fast(x), model(x)) > 2e-5
+
+
+class Spelt(nn.Module):
+    """A weight that reaches its product in some other way than a linear layer's."""
+
+    def __init__(self, shape, product):
+        super().__init__()
+        self.weight, self.product = nn.Parameter(torch.randn(shape)), product
+
+    def forward(self, x):
+        return self.product(x, self.weight)

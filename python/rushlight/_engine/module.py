@@ -108,7 +108,9 @@ class NativeModule(Described, torch.nn.Module):
         blueprint = self._runner.executable.blueprint
         live = zip(blueprint.inputs, blueprint.graph.inputs(), strict=True)
         codes = {node[1] for each, node in live if each.role is not Role.ARGUMENT}
-        codes.update(_native.weight_dtypes(blueprint.graph))
+        held = {c for c in _native.weight_dtypes(blueprint.graph) if DTYPES[c].is_floating_point}
+        shown = {node[1] for node in (*blueprint.graph.inputs(), *blueprint.graph.outputs())}
+        codes |= (held & shown) or held  # at a precision, weights have dtypes that no caller sees
         for dtype in [DTYPES[code] for code in sorted(codes)] or [torch.bool]:
             _check_conversion(fn, dtype)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
