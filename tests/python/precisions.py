@@ -121,11 +121,11 @@ def program_text(fast):
 
 
 def weight_dtypes(text):
-    """Those of the second operands of a printed graph's products."""
+    """Those of the second operands of a printed graph's matmuls. A conv's depends on the CPU."""
     types, found = {}, []
     for line in text.splitlines():
         label, _, rest = line.strip().partition(" = ")
-        if rest.startswith(("matmul(", "conv(")):
+        if rest.startswith("matmul("):
             found.append(types[rest.partition(", ")[2].partition(")")[0].partition(";")[0]])
         declared = rest.partition(" ")[2] if rest.startswith(("input", "constant")) else rest
         types[label] = declared.rpartition(" : ")[2].partition("[")[0]
