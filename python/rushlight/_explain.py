@@ -14,6 +14,7 @@ from rushlight._cache import Cache
 from rushlight._capture.origins import within
 from rushlight._compile import cache_of
 from rushlight._entry import Entry
+from rushlight._precision.recordings import Policy
 from rushlight._timing import ProfileRow
 
 _PROFILE_ROWS = 40
@@ -69,6 +70,10 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
+def _in(policy: Policy | None) -> str:
+    return f" in {policy.precision.name}" if policy else ""
+
+
 def _summary(cache: Cache) -> Iterator[str]:
     subject = cache.subject
     name = getattr(subject.function, "__qualname__", type(subject.function).__name__)
@@ -78,7 +83,7 @@ def _summary(cache: Cache) -> Iterator[str]:
     weights = "live" if subject.snapshot is None else "frozen"
     eager = _count(cache.eager_calls.total(), "call")
     yield (
-        f"{name} on {_native.backend_name()}, {weights} weights: "
+        f"{name} on {_native.backend_name()}, {weights} weights{_in(subject.policy)}: "
         f"{_count(cache.compiles, 'graph')} compiled, {eager} left to PyTorch"
     )
     causes = dict(cache.causes)
@@ -123,8 +128,9 @@ def _batch_account(cache: BatchCache, *, profile: bool) -> Iterator[str]:
         yield f"{name}: nothing is captured before the first call on a batch"
         return
     yield (
-        f"{name}, batched, on {_native.backend_name()}: {_count(cache.captures, 'graph')} "
-        f"captured, {_count(cache.eager_calls.total(), 'call')} left to PyTorch"
+        f"{name}, batched, on {_native.backend_name()}{_in(cache.subject.policy)}: "
+        f"{_count(cache.captures, 'graph')} captured, "
+        f"{_count(cache.eager_calls.total(), 'call')} left to PyTorch"
     )
     for entry in sorted(cache.entries, key=lambda entry: entry.number):
         yield ""

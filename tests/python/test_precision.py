@@ -53,6 +53,15 @@ def test_a_dtype_names_a_precision(precision):
     assert error(by_name, model(x)) < ERROR_MAX[precision]
 
 
+def test_explain_names_the_precision():
+    model, x = Beside(), torch.randn(3, 32)
+    fast, batched = (way(model, precision="int8") for way in (rushlight.compile, rushlight.batch))
+    fast(x)
+    batched(rushlight.BatchTensor([x, x]))
+    assert "live weights in int8: 1 graph" in rushlight.explain(fast)
+    assert " in int8: 1 graph" in rushlight.explain(batched)
+
+
 @each_way
 @pytest.mark.usefixtures("_fresh_dynamo")
 def test_layer_norm_of_large_values_does_not_overflow_in_fp16(way):

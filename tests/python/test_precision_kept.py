@@ -3,12 +3,15 @@
 import copy
 import math
 import pickle
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import rushlight
+from checks import count
 from precisions import (
     ERROR_MAX,
     WAYS,
@@ -56,6 +59,41 @@ def test_a_function_keeps_the_classes_that_it_reaches(way):
     model = Beside()
     fast = way(lambda x: model(x), exact_rows(5, 32), precision="int8", keep_fp32=[Head])  # noqa: PLW0108
     assert_rounds(fast, model, "int8", "blocks.0.0", "blocks.1.0")
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("way", ["module", "weights", "batched", "backend"])
+@pytest.mark.usefixtures("_fresh_dynamo")
+def test_layers_that_could_share_a_graph_are_each_kept_or_not(way, first):
+    layers = [nn.Sequential(nn.Linear(32, 8)) for _ in range(2)]
+    options = {"precision": "int8", "keep_fp32": [layers[0]], "fullgraph": True}
+    by_module = rushlight.compile(lambda layer, x: layer(x), **options)
+    by_weights = rushlight.compile(nn.functional.linear, **options)
+    batched = rushlight.batch(lambda layer, x: layer(x), **options)
+    run = {
+        "module": by_module,
+        "weights": lambda layer, x: by_weights(x, *layer.parameters()),
+        "batched": lambda layer, x: batched(layer, rushlight.BatchTensor([x, x])).unbind()[0],
+        "backend": lambda layer, x: torch.compile(
+            layer.forward, backend="rushlight", options=options
+        )(x),
+    }[way]
+    for index in (first, 1 - first) * 2:
+        assert_rounds(partial(run, layers[index]), layers[index], "int8", *["0"][:index])
+    assert count("compiles") == 2
+
+
+def test_a_module_is_kept_across_hooks_that_compute_its_weight():
+    model = Beside()
+    prune.l1_unstructured(model.head, "weight", 0.5)
+    fast = rushlight.compile(model, precision="int8", keep_fp32=[model.head], fullgraph=True)
+    x = torch.randn(5, 32)
+    fast(x)
+    compiles = count("compiles")
+    for _ in range(2):
+        actual, expected = fast(x), model(x)
+        assert error(actual[:, 16:], expected[:, 16:]) < 1e-6 < error(actual, expected)
+    assert count("compiles") == compiles
 
 
 @pytest.mark.parametrize("name", ["table", "head"])

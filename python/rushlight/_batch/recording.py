@@ -382,6 +382,8 @@ class _Attempt:
         gradients = sizes is None or tracer.may_depend_on_flags()
         own = [met for _, met in self._batched.values()]
         tracer.inputs.guard(gradients=gradients, shapes=sizes is not None, excepted=own)
+        if tracer.tape.narrowing:
+            tracer.tape.narrowing.guard()
         if sizes is not None:
             checks.add_conditions(sizes)
         tracer.reach.finish()

@@ -179,6 +179,8 @@ class Pauses:
                 _replaced_inputs(template, read),
             )
         inputs.guard(gradients=recorder.may_depend_on_flags(), shapes=True)
+        if tape.narrowing:
+            tape.narrowing.guard()
         reach.checks.add_conditions(program, recorder.numbers.behind)
         touched = read + [
             f for f in inputs.by_id.values() if (f.written or f.is_looked_up) and not f.node

@@ -94,7 +94,7 @@ def matching(globs: Iterable[str], names: Iterable[str]) -> set[str]:
 def _advice(glob: str, known: list[str]) -> str:
     import difflib
 
-    owners = [name.rpartition(".")[0] for name in known]
+    owners = [name.rpartition(".")[0] for name in known if "." in name]
     close = difflib.get_close_matches(glob, sorted({*known, *owners}), n=1)
     return f"; did you mean {close[0]!r}?" if close else ""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from rushlight import _native
 from rushlight._autograd import Operand, Result, Segment
@@ -83,6 +83,28 @@ class Narrowing:
             for found in recorder.inputs.by_id.values()
             if found.native
         }
+
+    def guard(self) -> None:
+        """Guard which of the objects that this leg has met are parts of the kept instances.
+
+        Other guards let any module or parameter of the same form take one's place.
+        """
+        instances = self._policy.precision.instances
+        if not instances:
+            return
+        parts = {
+            id(part): part for each in instances for part in (*each.modules(), *each.parameters())
+        }
+
+        def is_kept(value: object) -> bool:
+            return id(value) in parts
+
+        reach = self._recorder.reach
+        for source in dict.fromkeys(reach.sources.values()):
+            if source.load.leg == reach.checks.leg and isinstance(source.value, Module | Parameter):
+                answer = reach.checks.call(source, is_kept)
+                answer.load.once()
+                reach.checks.test("is", answer, answer.value).once()
 
     def compile(
         self,
