@@ -476,11 +476,14 @@ static void a_bodys_arrays_have_no_values_and_do_not_outlive_it(void **state) {
     assert_refused(c, rush_add(x, escaped), RUSH_INVALID, "operand 1 has been released");
 }
 
-/* Each context takes one way in: a pending call, a compiled one, or one that runs for its sizes. */
+typedef struct trial {
+    rush_context *context;
+    int way; /* a pending call, a compiled one, or one that runs for its sizes */
+} trial;
+
 static status transform_and_call(void *context) {
-    int way = *(int *)context;
-    rush_context *c = NULL;
-    TRY(rush_context_create(NULL, &c));
+    int way = ((trial *)context)->way;
+    rush_context *c = ((trial *)context)->context;
     rush_array zero = rush_scalar(c, RUSH_F64, 0);
     rush_array x = array_from(c, RUSH_F64, SHAPE(3), VALUES(1, 2, 3));
     rush_array offsets = offsets_of(c, 2, VALUES(0, 3));
@@ -501,14 +504,15 @@ static status transform_and_call(void *context) {
     double total = rush_array_item(rush_sum(y, RUSH_ALL_AXES));
     status code = rush_context_take_error(c);
     assert_true(code == RUSH_OK ? total == VALUES(10, 14, 1)[way] : isnan(total));
-    rush_context_destroy(c);
+    rush_context_release(c, 0, NULL, 0);
     return code;
 }
 
-static void any_allocation_may_fail(void **state) {
-    (void)state;
-    for (int way = 0; way < 3; way++)
-        fail_each_allocation(transform_and_call, &way);
+static void a_context_outlives_any_failed_allocation(void **state) {
+    for (trial t = {*state, 0}; t.way < 3; t.way++) {
+        assert_ok(transform_and_call(&t));
+        fail_each_allocation(transform_and_call, &t);
+    }
 }
 
 int main(void) {
@@ -529,7 +533,7 @@ int main(void) {
         SCRATCH_TEST(a_traced_function_is_saved_with_named_weights_and_dynamic_sizes),
         array_test(wrong_functions_and_calls_are_refused),
         array_test(a_bodys_arrays_have_no_values_and_do_not_outlive_it),
-        cmocka_unit_test(any_allocation_may_fail),
+        array_test(a_context_outlives_any_failed_allocation),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -117,7 +117,7 @@ rush_array rush_full(rush_context *c, rush_dtype t, int32_t rank, const rush_siz
     recording r;
     if (!recording_begin(&r, "full", c, &filling, 1))
         return recording_failure(&r);
-    dim wanted[RANK_MAX];
+    dim wanted[RANK_MAX] = {0};
     rank = import_shape(&r, rank, shape, wanted);
     return recording_end(&r, emit_expand(r.graph, r.operands[0], rank, wanted));
 }
@@ -253,7 +253,7 @@ rush_array rush_reshape(rush_array x, int32_t rank, const rush_size *shape) {
     recording r;
     if (!recording_begin(&r, "reshape", NULL, &x, 1))
         return recording_failure(&r);
-    dim wanted[RANK_MAX];
+    dim wanted[RANK_MAX] = {0};
     rank = import_shape(&r, rank, shape, wanted);
     infer_size(r.graph, r.operands[0], rank, wanted);
     return recording_end(&r, emit_reshape(r.graph, r.operands[0], rank, wanted));

@@ -280,7 +280,7 @@ status trace_batch(const function *f, trace *t, const value *inputs, value_list 
     TRY(trace_open(&example, t->context, t->is_frozen));
     status code = batch_example(f, &example, inputs, &batched);
     plan.callee = batched;
-    if (code == RUSH_OK)
+    if (batched)
         code = copy_in(&example, &plan, inputs, outputs);
     graph_destroy(batched);
     trace_close(&example);
