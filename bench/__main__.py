@@ -5,6 +5,7 @@ Examples:
   python -m bench training                  the training steps, and the cost of hooks
   python -m bench engines                   engine files, the C library and the executable
   python -m bench batching                  code for one example, on ragged batches
+  python -m bench lazy                      whole training steps on lazy tensors
   python -m bench precision                 bf16, fp16 and int8
   python -m bench bert --quick --profile    one workload against ONNX Runtime, kernel by kernel
 
@@ -22,21 +23,34 @@ from pathlib import Path
 
 import torch
 
-from bench import batching, cold_start, engines, hooks, machine, precision, race, report, worker
+from bench import (
+    batching,
+    cold_start,
+    engines,
+    hooks,
+    machine,
+    precision,
+    race,
+    report,
+    updates,
+    worker,
+)
 from bench.peers import PEERS, Peer, Setting
 from bench.ragged import RAGGED, Ragged
 from bench.results import Race, Results
 from bench.steps import STEPS
 from bench.store import Store
+from bench.updates import UPDATES, Update
 from bench.workloads import WORKLOADS
 
-NAMED = {**WORKLOADS, **STEPS, hooks.NAME: WORKLOADS[hooks.WORKLOAD], **RAGGED}
+NAMED = {**WORKLOADS, **STEPS, hooks.NAME: WORKLOADS[hooks.WORKLOAD], **RAGGED, **UPDATES}
 GROUPS = {
     "inference": list(WORKLOADS),
     "training": [*STEPS, hooks.NAME],
     engines.NAME: [],
     precision.NAME: [],
     batching.NAME: list(RAGGED),
+    updates.NAME: list(UPDATES),
 }
 QUICK_PEERS = ["ort", "ort_fused", "live", "frozen"]
 QUICK_TRAINING_PEERS = ["eager", "live"]
@@ -120,6 +134,9 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
             results.batches.append(race_ragged(workload, options, scratch))
             continue
         store = Store.of(workload, options.cache)
+        if isinstance(workload, Update):
+            race_update(workload, Setting(store, options.threads, scratch), options.rounds, results)
+            continue
         if name == hooks.NAME:
             results.hooks = race.run_hooks(workload, store, options.threads, options.rounds)
             continue
@@ -156,6 +173,13 @@ def race_ragged(workload: Ragged, options: argparse.Namespace, scratch: Path) ->
     return race.run(workload, batching.PEERS[workload.name], setting, rounds, options.profile)
 
 
+def race_update(workload: Update, setting: Setting, rounds: int, results: Results) -> None:
+    peers = list(updates.PEERS.values())
+    results.updates.append(race.run(workload, peers, setting, rounds, profile=False))
+    if workload.name == updates.SOAKED:
+        results.soak = race.run_soak(workload, setting)
+
+
 def choose_peers(options: argparse.Namespace, training: bool) -> list[Peer]:
     quick = QUICK_TRAINING_PEERS if training else QUICK_PEERS
     chosen = options.peers or (quick if options.quick else PEERS)
@@ -175,10 +199,12 @@ def rushlight_failed(results: Results) -> bool:
         for peer in batching.PEERS[each.name]
         if peer.package == "rushlight"
     ]
+    ours += [each.peers["lazy"] for each in results.updates]
     if results.precisions:
         names = [peer.name for peer in precision.PEERS if peer.package == "rushlight"]
         ours += [results.precisions.race.peers[name] for name in names]
     others = [*results.cold_starts, results.hooks, results.engines, results.precisions]
+    others += [results.soak]
     return any(each and each.failure for each in (*ours, *others))
 
 

@@ -63,13 +63,13 @@ class Inductor(Eager):
         return partial(torch.compile(self.model, fullgraph=True), x)
 
 
-def check_native(compiles: int, calls: int) -> None:
+def check_native(compiles: int, calls: int, **others: int) -> None:
     """Raise if Rushlight has compiled again, or has left any of `calls` to PyTorch."""
     import rushlight
 
     counters = {key: count for key, count in rushlight.counters().items() if count}
     rest = dict(counters)
-    if rest.pop("runs", 0) < calls or rest != {"compiles": compiles}:
+    if rest.pop("runs", 0) < calls or rest != {"compiles": compiles, **others}:
         raise RuntimeError(f"{calls} calls were not all native, after one compile: {counters}")
 
 

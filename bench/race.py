@@ -6,13 +6,14 @@ from contextlib import ExitStack, contextmanager
 from operator import methodcaller
 from statistics import median
 
-from bench import hooks
+from bench import hooks, updates
 from bench.peers import Peer, Setting
 from bench.ragged import Ragged
-from bench.results import HookCost, Measurement, Race
+from bench.results import HookCost, Measurement, Race, Soak
 from bench.steps import Step
 from bench.store import Store
 from bench.trial import SteadyTrial, StepTrial, Trial
+from bench.updates import Update, UpdateTrial
 from bench.worker import Worker, WorkerError
 from bench.workloads import Workload
 
@@ -51,10 +52,20 @@ def run_hooks(workload: Workload, store: Store, threads: int, rounds: int) -> Ho
     return cost
 
 
+def run_soak(workload: Update, setting: Setting) -> Soak:
+    soak = Soak(workload.title, updates.SOAK_STEPS)
+    trial = UpdateTrial(updates.PEERS["lazy"], setting, workload)
+    with Worker(trial, setting.threads) as worker, _noting_failure(soak):
+        soak.grown_bytes = worker.call(UpdateTrial.soak)
+    return soak
+
+
 def _trial(workload: Workload, peer: Peer, setting: Setting) -> Trial | None:
     """None if the peer has no part in this workload."""
     if isinstance(workload, Ragged):
         return SteadyTrial(peer, setting)
+    if isinstance(workload, Update):
+        return UpdateTrial(peer, setting, workload) if peer.name in workload.peers else None
     if isinstance(workload, Step):
         trains = peer.name in (*workload.rivals, "live")
         return StepTrial(peer, setting, workload.tolerance) if trains else None
@@ -62,7 +73,7 @@ def _trial(workload: Workload, peer: Peer, setting: Setting) -> Trial | None:
 
 
 @contextmanager
-def _noting_failure(measurement: Measurement | HookCost) -> Iterator[None]:
+def _noting_failure(measurement: Measurement | HookCost | Soak) -> Iterator[None]:
     try:
         yield
     except WorkerError as error:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from statistics import geometric_mean, median, quantiles
 
-from bench import batching, precision, targets
-from bench.peers import PEERS
+from bench import batching, precision, targets, updates
+from bench.peers import PEERS, Peer
 from bench.results import Engines, FirstAnswers, Measurement, Precisions, Race, Results
 
 RIVALS = {
@@ -29,6 +29,7 @@ def markdown(results: Results, brief: bool) -> str:
             sections += [_first_steps(steps), _gradient_errors(steps)]
     sections += [_hooks(results), *_engines(results.engines or Engines())]
     sections += map(_batching, results.batches)
+    sections += map(_update, results.updates)
     sections += _precisions(results.precisions) if results.precisions else []
     sections += ["" if brief else _verdicts(results)]
     sections += [*_profiles(results), _failures(results)]
@@ -235,9 +236,17 @@ def _first_answers(first: FirstAnswers) -> str:
 
 
 def _batching(race: Race) -> str:
+    return _beside(f"{race.title} on a ragged batch", race, batching.PEERS[race.name], "live")
+
+
+def _update(race: Race) -> str:
+    return _beside(race.title, race, [updates.PEERS[name] for name in race.peers], "lazy")
+
+
+def _beside(title: str, race: Race, peers: list[Peer], ours: str) -> str:
     rows = [["peer", "ms", "ratio", "peak MiB", "first call, s", "error"]]
-    for peer in batching.PEERS[race.name]:
-        each, ratio = race.peers[peer.name], race.speedup("live", peer.name)
+    for peer in peers:
+        each, ratio = race.peers[peer.name], race.speedup(ours, peer.name)
         if each.failure:
             rows.append([peer.title, "failed", "", "", "", ""])
             continue
@@ -247,7 +256,7 @@ def _batching(race: Race) -> str:
         "The median of the rounds with half of their interquartile range, and the median of each\n"
         "round's time over Rushlight's. Memory is the peak of the calls after the first."
     )
-    return _table(f"{race.title} on a ragged batch", note, rows)
+    return _table(title, note, rows)
 
 
 def _precisions(results: Precisions) -> Iterator[str]:
@@ -304,6 +313,12 @@ def _failures(results: Results) -> str:
         for race in results.batches
         for peer in batching.PEERS[race.name]
         if race.peers[peer.name].failure
+    ]
+    lines += [
+        f"- {race.title}, {updates.PEERS[peer].title}: {each.failure}"
+        for race in results.updates
+        for peer, each in race.peers.items()
+        if each.failure
     ]
     lines += [
         f"- {start.title}, cold start, {start.peer}: {start.failure}"

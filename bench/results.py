@@ -92,6 +92,16 @@ class HookCost:
 
 
 @dataclass
+class Soak:
+    """The rise in resident memory over a long run of lazy steps."""
+
+    title: str
+    steps: int
+    failure: str | None = None
+    grown_bytes: int = 0
+
+
+@dataclass
 class Library:
     stripped_bytes: int
     needs: list[str]  # the shared libraries that it links
@@ -164,3 +174,5 @@ class Results:
     engines: Engines | None = None
     precisions: Precisions | None = None
     batches: list[Race] = field(default_factory=list)  # of ragged examples
+    updates: list[Race] = field(default_factory=list)  # of steps on lazy tensors
+    soak: Soak | None = None

@@ -50,10 +50,10 @@ class Classifier(nn.Module):
 
     labels: Tensor
 
-    def __init__(self, model: nn.Module, classes: int) -> None:
+    def __init__(self, model: nn.Module, classes: int, batch: int = BATCH) -> None:
         super().__init__()
         self.model = model
-        self.register_buffer("labels", torch.randint(classes, (BATCH,)))
+        self.register_buffer("labels", torch.randint(classes, (batch,)))
 
     def forward(self, x: Tensor) -> Tensor:
         output = self.model(x)

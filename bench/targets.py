@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from statistics import geometric_mean, median
 
 from bench.peers import PEERS
-from bench.results import Engines, HookCost, Precisions, Race, Results
+from bench.results import Engines, HookCost, Precisions, Race, Results, Soak
 from bench.steps import STEPS
+from bench.updates import UPDATES
 from bench.workloads import WORKLOADS
 
 ORT = ("ort", "ort_fused")  # the faster of the two counts
@@ -38,6 +39,7 @@ PRECISION_RIVALS: list[tuple[str, str, tuple[str, ...], float]] = [
     ("int8", "ONNX Runtime's dynamic quantisation", ("ort_int8", "ort_fused_int8"), 1.3),
 ]
 LEAST_COSINES = {"bf16": 0.999, "int8": 0.99}
+FLAT_BYTES = 1 << 20  # over 10,000 steps, which a leak of one small object in each would pass
 ENGINE_NOISE = 0.03  # how far two copies of one program can differ, by where their weights lie
 
 
@@ -69,6 +71,25 @@ def judge(results: Results) -> Iterator[Verdict]:
         yield from _judge_precisions(results.precisions)
     for race in results.batches:
         yield from _judge_rivals(race) if race.name in BATCHING_RIVALS else _judge_uneven(race)
+    yield from map(_judge_update, results.updates)
+    if results.soak:
+        yield _judge_soak(results.soak)
+
+
+def _judge_update(race: Race) -> Verdict:
+    most = 1 / UPDATES[race.name].speedup
+    target = f"{race.title}: a lazy step takes at most {most:.2f} times eager's time"
+    speedup = race.speedup("lazy", "eager")
+    if speedup is None:
+        return Verdict(target, False, "it failed")
+    return Verdict(target, 1 / speedup <= most, f"{1 / speedup:.2f}")
+
+
+def _judge_soak(soak: Soak) -> Verdict:
+    target = f"{soak.title}: memory rises by under 1 MiB in {soak.steps:,} lazy steps"
+    if soak.failure:
+        return Verdict(target, False, soak.failure)
+    return Verdict(target, soak.grown_bytes < FLAT_BYTES, f"{soak.grown_bytes // 1024:+} KiB")
 
 
 def _judge_precisions(results: Precisions) -> Iterator[Verdict]:
