@@ -24,6 +24,7 @@ from rushlight._engine.routes import Route, form_of
 from rushlight._engine.weights import Tables
 from rushlight._errors import ArgumentError, UnsupportedError
 from rushlight._ir.dtypes import CODES
+from rushlight._lazy.tensor import LazyTensor, materialized
 from rushlight._trace.inlining import inline
 from rushlight._trace.tracer import Tracer
 
@@ -83,9 +84,17 @@ class Runner(Caller):
         if arguments and arrays.is_array(arguments[0]):
             outputs = self._execute(self._read_arrays(arguments), may_differentiate=False)
             return _build_arrays(blueprint.convention, outputs, arguments)
-        tensors = [_readable(t, i.name) for t, i in zip(arguments, blueprint.inputs, strict=False)]
+        tensors = [self._readable(argument, place) for place, argument in enumerate(arguments)]
         outputs = self._execute(tensors, may_differentiate=modes.records_gradients())
         return blueprint.convention.build(outputs, arguments)
+
+    def _readable(self, argument: object, place: int) -> Tensor:
+        name = self.executable.blueprint.inputs[place].name
+        if type(argument) is not LazyTensor:
+            return _readable(argument, name)
+        if place in self.executable.writes:
+            raise ArgumentError(f"argument '{name}' is written to, so it cannot be lazy")
+        return _readable(materialized(argument, "a call of a traced module or an engine"), name)
 
     def _execute(self, arguments: list[Any], *, may_differentiate: bool) -> list[Tensor]:
         executable = self.executable
