@@ -102,7 +102,7 @@ PyObject *lazy_module_graph(PyObject *Py_UNUSED(module), PyObject *views) {
         code = read_view((view_object *)PyList_GetItem(views, i), &values[i]);
     graph *g = NULL;
     if (code == RUSH_OK)
-        code = lazy_graph(queue, values, (int)count, true, &g, NULL);
+        code = lazy_graph(queue, values, (int)count, &g);
     for (Py_ssize_t i = 0; i < count; i++)
         lazy_release(values[i]);
     PyMem_Free((void *)values);

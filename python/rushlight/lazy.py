@@ -8,6 +8,7 @@ from rushlight import _native
 from rushlight._errors import ArgumentError as _ArgumentError
 from rushlight._lazy import dispatch as _dispatch
 from rushlight._lazy import modules as _modules
+from rushlight._lazy import optimisers as _optimisers
 from rushlight._lazy import syncing as _syncing
 from rushlight._lazy import tensor as _tensor
 from rushlight._lazy.syncing import report
@@ -17,6 +18,7 @@ __all__ = ["is_lazy", "materialize", "report", "sync", "to_dot", "to_text", "wra
 _Module = _typing.TypeVar("_Module", bound=_torch.nn.Module)
 
 _dispatch.connect()
+_optimisers.connect()
 
 
 @_typing.overload

@@ -106,10 +106,8 @@ status lazy_evaluate(lazy_queue *q, lazy *const *wanted, int count, int threads,
  * the same point each time, so that the same programs serve again. */
 bool lazy_is_overdue(lazy_queue *q);
 
-/* What is pending for these values, as a graph with one output for each. With `for_reading`,
- * scalars and offsets are shown as numbers. `leaves`, unless it is NULL, gets the borrowed value of
- * each input, in a list for memory_free. */
-status lazy_graph(lazy_queue *q, lazy *const *wanted, int count, bool for_reading, graph **result,
-                  lazy ***leaves);
+/* What is pending for these values, as a graph with one output for each. It is for people to
+ * read, so it is simplified, and scalars and offsets are numbers in it. */
+status lazy_graph(lazy_queue *q, lazy *const *wanted, int count, graph **result);
 
 #endif

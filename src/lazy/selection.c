@@ -2,6 +2,7 @@
 #include "ir/inline.h"
 #include "lazy/private.h"
 #include "passes/grad/emit.h"
+#include "passes/passes.h"
 
 static status append(lazy ***list, size_t *count, size_t *capacity, lazy *x) {
     if (!memory_reserve((void *)list, capacity, *count + 1, sizeof(lazy *)))
@@ -135,10 +136,11 @@ static value operand_of(joining *j, const pending *p, int index) {
         return emit_zeros(j->graph, wanted);
     if (x->slot >= 0)
         return j->results[x->slot];
+    if (j->for_reading && type_shows_size(wanted))
+        return emit_zeros(j->graph, (type){wanted.dtype, 2, x->tensor.layout.shape});
     value *input = &j->inputs[~x->slot];
     if (!*input)
-        *input = type_shows_size(wanted) && !j->for_reading ? add_size(j, callee, wanted)
-                                                            : add_data(j, x);
+        *input = type_shows_size(wanted) ? add_size(j, callee, wanted) : add_data(j, x);
     return *input;
 }
 
@@ -200,18 +202,20 @@ status selection_compile(const selection *s, const backend *be, program **result
     return code;
 }
 
-status lazy_graph(lazy_queue *q, lazy *const *wanted, int count, bool for_reading, graph **result,
-                  lazy ***leaves) {
+status lazy_graph(lazy_queue *q, lazy *const *wanted, int count, graph **result) {
     selection s = {0};
     status code = select_needed(q, wanted, count, &s);
     for (int i = 0; code == RUSH_OK && i < count; i++)
         code = note_use(&s, wanted[i], q->marks);
+    graph *g = NULL;
     if (code == RUSH_OK)
-        code = selection_graph(&s, wanted, (size_t)count, for_reading, result);
-    if (code == RUSH_OK && leaves) {
-        *leaves = s.inputs;
-        s.inputs = NULL;
-    }
+        code = selection_graph(&s, wanted, (size_t)count, true, &g);
     selection_free(&s);
+    if (code == RUSH_OK)
+        code = rewrite(&g, &q->backend->target, simplify);
+    if (code == RUSH_OK)
+        *result = g;
+    else
+        graph_destroy(g);
     return code;
 }

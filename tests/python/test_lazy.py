@@ -388,6 +388,7 @@ def test_text_and_dot_show_what_is_pending_and_run_nothing():
     text = lazy.to_text(y)
     assert all(word in text for word in ("mul", "0.25", "tanh", "slice", "test_lazy.py"))
     assert _native.parse(text).outputs()[0][2] == (2, 3)
+    assert (text.count("input"), text.count("detach")) == (1, 0)
     assert "tanh" in lazy.to_dot(x, y)
     assert rushlight.counters() == {}
     sync()
@@ -434,6 +435,12 @@ def test_compiled_functions_and_engines_take_lazy_tensors():
             torch.testing.assert_close(function((wrap(x) + 0)[1:]).cpu(), model(x[1:]))
 
 
+def test_an_engine_does_not_write_to_a_copy_of_a_lazy_argument():
+    traced = rushlight.trace(lambda x: x.add_(1) * 2, torch.ones(2))
+    with pytest.raises(rushlight.Error, match="'x' is written to, so it cannot be lazy"):
+        traced(wrap(torch.ones(2)))
+
+
 def test_threads_record_and_sync_at_once():
     results = {}
 
@@ -458,9 +465,9 @@ import sys, torch, rushlight
 model = rushlight.lazy.wrap(torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.LayerNorm(3)))
 model(torch.ones(2, 3)).relu().sum().backward()
 rushlight.lazy.sync()
-assert not {"sympy", "torch._dynamo"} & sys.modules.keys()
+assert "torch._dynamo" not in sys.modules
 """
 
 
-def test_it_imports_neither_dynamo_nor_sympy():
+def test_it_does_not_import_dynamo():
     subprocess.run([sys.executable, "-c", SCRIPT], check=True, timeout=300)

@@ -115,7 +115,8 @@ def train(model, optimiser, data, labels, steps, after_step):
     [
         (lambda ps: torch.optim.Adam(ps, 1e-2), 100),
         (lambda ps: torch.optim.AdamW(ps, 1e-2, amsgrad=True), 8),
-        (lambda ps: torch.optim.AdamW(ps, 1e-2, foreach=True), 8),
+        (lambda ps: torch.optim.AdamW(ps, 1e-2, foreach=False), 8),
+        (lambda ps: torch.optim.Adam(ps, torch.tensor(1e-2)), 8),
         (lambda ps: torch.optim.SGD(ps, 0.1, 0.9, weight_decay=0.01, nesterov=True), 8),
         (lambda ps: torch.optim.RMSprop(ps, 1e-2, centered=True), 8),
     ],
@@ -135,6 +136,20 @@ def test_an_optimiser_with_a_schedule_follows_eager_and_stops_compiling(make, st
     assert count("syncs") == steps
     train(theirs, make(theirs.parameters()), data, labels, steps, lambda _loss: None)
     same_state(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_an_optimiser_uses_its_list_operators_and_keeps_its_options():
+    parameters = [wrap(torch.ones(2, requires_grad=True)) for _ in range(8)]
+    optimiser = torch.optim.SGD([{"params": parameters}, {"params": [torch.ones(1)]}], 0.25)
+    with pytest.raises(ZeroDivisionError):
+        optimiser.step(lambda: 1 / 0)
+    for parameter in parameters:
+        parameter.grad = parameter.detach().clone()
+    optimiser.step()
+    sync()
+    assert "1 operator, for sync()" in lazy.report()
+    assert [group["foreach"] for group in optimiser.state_dict()["param_groups"]] == [None, None]
+    same(parameters[-1], torch.full((2,), 0.75))
 
 
 def test_a_moving_slice_of_a_parameter_compiles_once_in_both_directions():
@@ -179,6 +194,8 @@ def test_a_lazy_module_is_copied_cast_and_loaded(tmp_path):
     loaded = torch.load(tmp_path / "model.pt", weights_only=False)
     assert type(loaded[0].weight) is nn.Parameter
     same_state(ours, loaded)
+    x = torch.randn(2, 8, dtype=torch.float64)
+    same(ours(x), theirs(x))
 
 
 def encoder():

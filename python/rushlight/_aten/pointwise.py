@@ -395,7 +395,8 @@ def lerp(start: Value, end: Value, weight: Value | Scalar) -> Value:
     )
     require(not isinstance(weight, Value) or weight.rank == 0 or weight.dtype == start.dtype)
     a, b, w = promote(start, end, weight, dtype=widened(start.dtype))
-    return (w.map("abs") < 0.5).where(a + w * (b - a), b - (b - a) * (1 - w)).cast(start.dtype)
+    is_near_start = w.map("abs") < 0.5
+    return (is_near_start.where(a, b) + is_near_start.where(w, w - 1) * (b - a)).cast(start.dtype)
 
 
 @pointwise("addcmul", takes_reals=True)

@@ -211,7 +211,7 @@ class _Attempt(Translator):
         if not is_variable or type(leaf) not in (int, float):
             return leaf
         new_input = functools.partial(self.tape.new_input, _From.NUMBER, len(self.numbers))
-        self.numbers.append(OpenNumber(leaf, new_input))
+        self.numbers.append(OpenNumber(leaf, functools.cache(new_input)))
         return self.numbers[-1] if self._leaves_numbers_open else self.numbers[-1].pin()
 
     def _has_aliases(self, results: list[torch.Tensor]) -> bool:

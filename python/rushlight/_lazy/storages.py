@@ -36,7 +36,8 @@ class Place(NamedTuple):
         return CODES[self.dtype], self.shape, self.strides, self.offset
 
     def wrapper_arguments(self, kind: type) -> tuple[Any, ...]:
-        return kind, self.shape, self.strides, self.offset, None, self.dtype, torch.strided, _CPU
+        offset = self.offset or None  # which PyTorch parses faster than 0
+        return kind, self.shape, self.strides, offset, None, self.dtype, torch.strided, _CPU
 
     def mark(self, tensor: torch.Tensor) -> None:
         if self.is_conj or self.is_neg:

@@ -96,7 +96,7 @@ static status print_pending(rush_context *c, const rush_array *arrays, size_t co
     lazy **values = NULL;
     graph *g = NULL;
     TRY(context_find_values(c, "print", arrays, count, &values));
-    status code = lazy_graph(c->queue, values, (int)count, true, &g, NULL);
+    status code = lazy_graph(c->queue, values, (int)count, &g);
     if (code == RUSH_OK)
         code = rush_graph_print((const rush_graph *)g, flags, result);
     graph_destroy(g);
