@@ -130,6 +130,21 @@ static PyObject *graph_object_emit(graph_object *self, PyObject *args) {
     return result;
 }
 
+static PyObject *graph_object_require(graph_object *self, PyObject *args) {
+    PyObject *ids;
+    const char *need;
+    if (!PyArg_ParseTuple(args, "Os", &ids, &need))
+        return NULL;
+    graph *g = self->graph;
+    operation what = {.op = OP_GUARD, .attrs = (dim[]){0}, .attr_count = 1};
+    what.operands = values_from_tuple(g, ids, &what.operand_count);
+    if (!what.operands)
+        return NULL;
+    graph_set_name(g, graph_emit(g, &what), need);
+    memory_free((void *)what.operands);
+    return succeeded(g) ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *graph_object_host(graph_object *self, PyObject *args) {
     long long id;
     const char *name;
@@ -413,6 +428,7 @@ static PyMethodDef methods[] = {
     {"scalar", (PyCFunction)graph_object_scalar, METH_VARARGS, NULL},
     {"constant", (PyCFunction)graph_object_constant, METH_VARARGS, NULL},
     {"emit", (PyCFunction)graph_object_emit, METH_VARARGS, NULL},
+    {"require", (PyCFunction)graph_object_require, METH_VARARGS, NULL},
     {"host", (PyCFunction)graph_object_host, METH_VARARGS, NULL},
     {"set_outputs", (PyCFunction)graph_object_set_outputs, METH_O, NULL},
     {"set_origin", (PyCFunction)graph_object_set_origin, METH_VARARGS, NULL},

@@ -170,6 +170,9 @@ class Graph:
         /,
         *regions: Graph,
     ) -> _Node: ...
+    def require(self, condition: tuple[int], need: str, /) -> None:
+        """Add a guard whose failure is an error, which says that `need` is required."""
+
     def host(
         self, host: int, name: str, operands: _Ints, results: tuple[_Type, ...], /
     ) -> _Node: ...

@@ -63,7 +63,7 @@ def test_fullgraph_raises_for_a_whole_call():
 def test_several_results_keep_their_structure_and_layout():
     def function(x):
         q, r = torch.linalg.qr(x + 1)
-        return q @ r, torch.frexp(x.t()), q.is_contiguous()
+        return q @ r, torch.linalg.lu_factor_ex(x.t()), q.is_contiguous()
 
     check_calls(function, torch.randn(4, 4), torch.randn(4, 4), torch.randn(5, 3))
 
@@ -74,7 +74,7 @@ def test_an_operator_that_writes_reaches_views_and_arguments():
         row = y[0]
         double_(y.t())
         double_(x[1])
-        return row.nextafter_(x[0]) + y
+        return row.igamma_(x[0]) + y
 
     check_calls(function, torch.rand(2, 3), torch.rand(2, 3))
 

@@ -152,7 +152,7 @@ def test_the_last_fill_wins_wherever_the_split_falls(exclude, size):
     def fills(x):
         y = x.clone()
         y.fill_(2)
-        y.nextafter_(x)
+        y.igamma_(x)
         return y.fill_(3)
 
     parts = cut(fills, torch.zeros(4), exclude=exclude, min_block_size=size)

@@ -7,6 +7,7 @@ import torch
 
 from rushlight._aten import (
     activations,
+    alignments,
     attention,
     backward,
     backward_layers,
@@ -18,6 +19,8 @@ from rushlight._aten import (
     distances,
     distributions,
     factories,
+    floats,
+    histograms,
     indexing,
     lists,
     losses,
@@ -31,6 +34,7 @@ from rushlight._aten import (
     recurrent,
     reductions,
     sampling,
+    segments,
     special,
     views,
     volumes,
@@ -40,6 +44,7 @@ from rushlight._aten.vetting import vetted
 
 ROWS: dict[str, Row] = merge(
     activations.rows,
+    alignments.rows,
     attention.rows,
     backward.rows,
     backward_layers.rows,
@@ -51,6 +56,8 @@ ROWS: dict[str, Row] = merge(
     distances.rows,
     distributions.rows,
     factories.rows,
+    floats.rows,
+    histograms.rows,
     indexing.rows,
     lists.rows,
     losses.rows,
@@ -64,6 +71,7 @@ ROWS: dict[str, Row] = merge(
     recurrent.rows,
     reductions.rows,
     sampling.rows,
+    segments.rows,
     special.rows,
     views.rows,
     volumes.rows,
@@ -74,7 +82,7 @@ ROWS: dict[str, Row] = merge(
 _DIFFERENTIABLE = frozenset(
     """
     _reshape_alias _unsafe_masked_index _unsafe_masked_index_put_accumulate addr
-    affine_grid_generator alias_copy as_strided_copy as_strided_scatter block_diag channel_shuffle
+    affine_grid_generator alias_copy as_strided_copy block_diag channel_shuffle
     col2im diag_embed diagonal_copy dist expand_copy im2col isin ldexp linalg_cross logaddexp
     logaddexp2 max_unpool2d max_unpool3d nansum narrow_copy new_empty_strided norm permute_copy
     renorm rot90 round split_with_sizes_copy squeeze_copy t_copy trace transpose_copy unbind_copy

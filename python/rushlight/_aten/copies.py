@@ -304,3 +304,20 @@ def _scatter_view(take_view: Callable[..., Traced]) -> Callable[..., Traced]:
 rows.add("slice_scatter", _scatter_view(views.slice_of), takes_tensors=True)
 rows.add("select_scatter", _scatter_view(views.select), takes_tensors=True)
 rows.add("diagonal_scatter", _scatter_view(views.diagonal), takes_tensors=True)
+
+
+def _if_base_varies(x: torch.Tensor, *_: object) -> str | None:
+    return "eager's gradient of its base is not the true one" if x.requires_grad else None
+
+
+@rows("as_strided_scatter", takes_tensors=True, gradient_obstacle=_if_base_varies)
+def as_strided_scatter(
+    x: Traced, part: Traced, shape: Sequence[Int], steps: Sequence[Int], offset: Int | None = None
+) -> Traced:
+    """Eager's result lies as x does, in a copy of the whole storage."""
+    require(x.is_dense(strides.row_major(x.rank)) and x.storage.start() == x.offset == 0)
+    reach: Int = 0
+    for step, size in sorted(zip(steps, shape, strict=True)):
+        require(size <= 1 or step > reach, "the elements that it writes may overlap")
+        reach += (size - 1) * step
+    return _scatter_view(views.as_strided)(x, part, shape, steps, offset)

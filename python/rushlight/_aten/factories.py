@@ -11,6 +11,7 @@ import torch
 
 from rushlight._aten.copies import order_for
 from rushlight._aten.table import Rows, Scalar, fill_value, on_cpu, promote, require, scalar_dtype
+from rushlight._aten.views import as_strided
 from rushlight._capture import strides as layouts
 from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
@@ -91,8 +92,12 @@ def empty_strided(
 ) -> Traced:
     on_cpu(options)
     order = layouts.order_of(tuple(shape), tuple(strides))
-    require(layouts.is_dense(tuple(shape), tuple(strides), order, layouts.exactly_equal))
-    return Traced.new(tape, _full(tape, shape, dtype, 0.0), order)
+    if layouts.is_dense(tuple(shape), tuple(strides), order, layouts.exactly_equal):
+        return Traced.new(tape, _full(tape, shape, dtype, 0.0), order)
+    require(all(size >= 0 for size in shape))
+    reach = sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    memory = _full(tape, (reach + 1 if product(shape) != 0 else 0,), dtype, 0.0)
+    return as_strided(Traced.new(tape, memory), shape, strides, 0)
 
 
 @factory("empty_permuted")
@@ -250,9 +255,12 @@ def assert_true(tape: Tape, x: Value, _message: str = "") -> None:
     tape.guard(holds)
 
 
-def assume(tape: Tape, condition: Value, _need: str) -> None:
+def assume(tape: Tape, condition: Value, need: str) -> None:
     """What PyTorch checks of an operand's values."""
-    assert_true(tape, all_of(condition))
+    if tape.has_values:
+        assert_true(tape, all_of(condition))
+    else:
+        tape.native.require((condition.id,), need)
 
 
 @factory("allclose")

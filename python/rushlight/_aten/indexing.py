@@ -132,7 +132,10 @@ def scatter(
     axis, index = axis_of(dim, x.rank), _with_axis(index)
     if x.rank == 0:
         return scatter(flat(x), 0, index, source, reduce=reduce).reshape(())
-    if known_equal(product(index.shape), 0) and index.rank != x.rank:
+    if known_equal(product(index.shape), 0) and (
+        index.rank != x.rank or index.dtype != torch.int64
+    ):
+        index = index.cast(torch.int64)  # eager minds neither its shape nor its dtype
         nothing = flat(source).slice(0, 0, 0) if isinstance(source, Value) else source
         return scatter(flat(x), 0, flat(index), nothing, reduce=reduce).reshape(x.shape)
     if isinstance(source, Value):

@@ -1,15 +1,13 @@
-"""Statistics that rest on order: medians, modes, running extremes, searches and histograms."""
+"""Statistics that rest on order: medians, modes, running extremes and searches."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from rushlight._aten.counting import tally
-from rushlight._aten.factories import assume, linspace
 from rushlight._aten.gradients import differentiated_as
 from rushlight._aten.indexing import flat, scatter_add
 from rushlight._aten.reductions import shared_among_ties
@@ -21,9 +19,7 @@ from rushlight._aten.table import (
     counting_dtype,
     promote,
     require,
-    same_dtype,
 )
-from rushlight._capture.tape import Tape
 from rushlight._ir.sizes import Int, product
 from rushlight._ir.values import Value, concat
 
@@ -182,81 +178,3 @@ def search_sorted(
 def bucketize(x: Value | Scalar, boundaries: Value, **options: Any) -> Value:
     require(boundaries.rank == 1)
     return search_sorted(boundaries, x, **options)
-
-
-def _range_of(
-    tape: Tape, x: Value, given: Sequence[float] | None, empty: Sequence[float], margin: float
-) -> tuple[Value, Value]:
-    """The given range or else the data's, with a margin if its ends are equal."""
-    if given is None and product(x.shape) != 0:
-        low, high = (x.reduce(extreme, [0]).reshape(()) for extreme in ("amin", "amax"))
-        assume(tape, (low > -math.inf) & (high < math.inf), "the data of a histogram are finite")
-    else:
-        first, last = given or empty
-        require(-math.inf < first <= last < math.inf)
-        low, high = x.like(first), x.like(last)
-    spread = low.equals(high).cast(x.dtype) * margin
-    return low - spread, high + spread
-
-
-def _count_in(
-    x: Value, bins: Value, count: Int, low: Value, high: Value, weights: Value | None
-) -> Value:
-    """One bin more takes what lies outside the range. The last holds its own upper edge."""
-    places = ((x >= low) & (x <= high)).where(bins.map("min", count - 1), count).cast(torch.int64)
-    return tally(places, count + 1, weights).slice(0, 0, count).cast(x.dtype)
-
-
-def _even_bins(x: Value, count: int, low: Value, high: Value) -> Value:
-    return ((x - low) * count / (high - low)).cast(counting_dtype(count)).map("trunc")
-
-
-def _histogram_row(names: str) -> Callable[..., Any]:
-    return rows(names, takes_tape=True, gradient_obstacle=lambda *_, **__: "it has no gradient")
-
-
-@_histogram_row("histc")
-def counts_in_bins(
-    tape: Tape, x: Value, count: int = 100, low: float = 0, high: float = 0
-) -> Value:
-    require(x.dtype in (torch.float32, torch.float64) and count > 0)
-    x = flat(x)
-    ends = _range_of(tape, x, None if low == high else (low, high), (low, high), 1)
-    return _count_in(x, _even_bins(x, count, *ends), count, *ends, None)
-
-
-def _histogram(
-    x: Value, edges: Value, bins: Value, weight: Value | None = None, *, density: bool = False
-) -> tuple[Value, Value]:
-    same_dtype(x, edges, weight)
-    require(x.dtype in (torch.float32, torch.float64))
-    require(weight is None or weight.shape == x.shape)
-    count = edges.shape[0] - 1
-    ends = edges.select(0, 0), edges.select(0, count)
-    heights = _count_in(flat(x), bins, count, *ends, weight and flat(weight))
-    if density:
-        widths = edges.slice(0, 1, count) - edges.slice(0, 0, count)
-        heights = heights / heights.reduce("sum", [0]) / widths
-    return heights, edges
-
-
-@_histogram_row("histogram.bins_tensor")
-def histogram(_tape: Tape, x: Value, edges: Value, **options: Any) -> tuple[Value, Value]:
-    require(edges.rank == 1 and edges.shape[0] > 1)
-    return _histogram(x, edges, bisect(edges, flat(x), right=True) - 1, **options)
-
-
-@_histogram_row("histogram.bin_ct")
-def even_histogram(tape: Tape, x: Value, count: int = 100, **options: Any) -> tuple[Value, Value]:
-    require(count > 0)
-    data = flat(x)
-    low, high = _range_of(tape, data, options.pop("range", None), (0, 1), 0.5)
-    edges = linspace(
-        tape, low.cast(torch.float64), high.cast(torch.float64), count + 1, dtype=x.dtype
-    )
-    # Rounding may put an element one bin from where the edges do.
-    guess = _even_bins(data.is_nan().where(low, data), count, low, high).clamp(0, count - 1)
-    index = guess.cast(torch.int64)
-    guess = (data < edges.take(index)).where(guess - 1, guess)
-    bins = (data >= edges.slice(0, 1, count).take(index)).where(guess + 1, guess)
-    return _histogram(x, edges, bins, **options)

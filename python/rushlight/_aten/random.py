@@ -37,13 +37,21 @@ def draw_normal(tape: Tape, shape: Sequence[Int], dtype: torch.dtype | None) -> 
     return tape.random("normal", shape, widened(dtype)).cast(dtype)
 
 
+def _whole_range(dtype: torch.dtype) -> tuple[int, int]:
+    """The dtype holds every integer between these."""
+    if dtype.is_floating_point:
+        most = int(2 / torch.finfo(dtype).eps)
+        return -most, most
+    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
 def draw_integers(
     tape: Tape, shape: Sequence[Int], dtype: torch.dtype | None, *bounds: Int
 ) -> Value:
     low, high = (0, *bounds)[-2:]
     dtype = dtype or torch.int64
-    require(dtype in (torch.int32, torch.int64) and torch.iinfo(dtype).min <= low < high)
-    require(high - low <= 1 << 31 and high - 1 <= torch.iinfo(dtype).max)
+    least, most = _whole_range(dtype)
+    require(least <= low < high and high - 1 <= most and high - low <= 1 << 31)
     draws = tape.random("uniform", shape, torch.float64) * (high - low)
     return (draws.cast(torch.int64) + low).cast(dtype)
 

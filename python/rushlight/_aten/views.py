@@ -6,7 +6,10 @@ import functools
 from collections.abc import Sequence
 from itertools import pairwise
 
+import torch
+
 from rushlight._aten.table import Rows, axes_of, axis_of, require
+from rushlight._capture.signals import Refusal
 from rushlight._capture.strides import dense_strides, exactly_equal
 from rushlight._capture.traced import Traced
 from rushlight._ir import sizes
@@ -238,6 +241,16 @@ def tensor_split(x: Traced, count: Int, dim: int = 0) -> list[Traced]:
     return [slice_of(x, dim, start, end) for start, end in pairwise(ends)]
 
 
+@view("tensor_split.tensor_indices_or_sections")
+def tensor_split_by(x: Traced, given: Traced, dim: int = 0) -> list[Traced]:
+    """A count of sections, or the positions between them. Either is guarded."""
+    require(given.dtype == torch.int64 and given.rank <= 1)
+    numbers = x.tape.expect(given.value).tolist()
+    if isinstance(numbers, int):
+        return tensor_split(x, numbers, dim)
+    return [slice_of(x, dim, start, end) for start, end in pairwise([0, *numbers, None])]
+
+
 @view("unsafe_split.Tensor")
 def unsafe_split(x: Traced, length: Int, dim: int = 0) -> list[Traced]:
     return split(x.unversioned(), length, dim)
@@ -295,4 +308,8 @@ def as_strided(
             known_equal(size, 1) or known_equal(stride, dense) for size, stride, dense in wanted
         ):
             return x.restride(shape, strides)
-    return x.as_strided(tuple(shape), tuple(strides), x.offset if offset is None else offset)
+    if offset is None:
+        return x.as_strided(tuple(shape), tuple(strides), x.offset)
+    if (start := x.storage.start()) is None:
+        raise Refusal("it calls as_strided on an input whose offset is not known")
+    return x.as_strided(tuple(shape), tuple(strides), offset - start)

@@ -54,6 +54,10 @@ def _outline(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg()
 
 
+def _storage_offset(tensor: torch.Tensor) -> int:
+    return int(torch._C.TensorBase.storage_offset(tensor))  # past the recorder's patch
+
+
 def _form(tensor: torch.Tensor) -> tuple[object, ...]:
     return type(tensor), tensor.dtype, tensor.shape, tensor.stride()
 
@@ -79,6 +83,7 @@ class Input:
         self.shape, self.strides = layout
         self.checks: list[Check] = []
         self.flag_check: Check | None = None
+        self.offset_matters = False
         storage = Storage(tape, None, layouts.order_of(self.shape, self.strides))
         storage.input = self
         self.traced = Traced(storage, self.tensor.dtype, self.shape, self.strides)
@@ -133,6 +138,13 @@ class Input:
         self.node = tape.input(self.tensor.dtype, self.shape, self.source.path)
         tape.given[self.node.id] = self.tensor
         return self.node
+
+    def storage_offset(self) -> int | None:
+        """None if it cannot be guarded, which is done once, along with the shape."""
+        if self.checks or self.source.is_given or self.traced.tape.is_closed:
+            return None
+        self.offset_matters = True
+        return _storage_offset(self.tensor)
 
     def prepare_write(self) -> None:
         self.thaw()
@@ -347,6 +359,8 @@ class Inputs:
                 found.checks += self._guard_outline(found.source, outline)
             else:
                 live.append((found, self._guard_memory(found)))
+            if found.offset_matters:
+                found.checks += self._guard_outline(found.source, _storage_offset)
         for found in met:
             if gradients and found.snapshot is None and found.flag_check is None:
                 self._guard_flag(found)

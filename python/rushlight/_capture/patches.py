@@ -129,6 +129,9 @@ def _reader(name: str) -> Callable[..., Any]:
         recorder = _recorder_for(tensor)
         if recorder is None:
             return original(tensor, *args, **kwargs)
+        if name == "__index__" and tensor.is_floating_point():
+            # PyTorch's parser of arguments tries this, and no value bears on the error.
+            raise TypeError("only integer tensors of a single element can be converted to an index")
         if recorder.tape.is_closed and (numbers := _symbolic(name, tensor)) is not None:
             return numbers
         return recorder.intercept(read, recorder, tensor, args, kwargs)

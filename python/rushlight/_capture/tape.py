@@ -46,6 +46,8 @@ LIKELY_COUNT = 2
 class Tape(Graph):
     """Each leg has a graph of its own, over one table of sizes."""
 
+    has_values = True  # which `evaluate` can compute while the graph is recorded
+
     def __init__(self, lessons: Lessons, journal: Journal, *, is_closed: bool = False) -> None:
         super().__init__()
         self.is_closed = is_closed  # for a trace: one graph, that needs nothing of this call

@@ -231,6 +231,10 @@ class Storage:
             self.current = self.input.read()
         return self.current
 
+    def start(self) -> int | None:
+        """Where offset 0 is in eager's storage, which may be larger. None if that is not known."""
+        return 0 if self.input is None else self.input.storage_offset()
+
     def doubt(self, other: Storage, *, decidable: bool) -> None:
         """Note that this copy of another storage may be a view of it in eager."""
         for a, b in ((self, other), (other, self)):
@@ -494,9 +498,9 @@ class Traced:
         return self._view(self._pick(shape, steps, start), strides, self.offset + shift)
 
     def as_strided(self, shape: Shape, strides: Shape, offset: Int) -> Traced:
-        storage = self.storage
-        if storage.input is not None:
-            raise Refusal("it calls as_strided on an input")
+        storage, found = self.storage, self.storage.input
+        if found and (self.tape.is_closed or not found.traced.is_dense(storage.order)):
+            raise Refusal("it calls as_strided on an input whose memory the graph may not match")
         if storage.is_partial:
             raise Decline("it calls as_strided on an operand")
         if self.has_variable:
@@ -504,7 +508,9 @@ class Traced:
         reach = offset + sum(
             (size - 1) * stride for size, stride in zip(shape, strides, strict=True)
         )
-        if product(shape) != 0 and reach >= product(storage.value.shape):
+        if offset < 0 or (product(shape) != 0 and reach >= product(storage.value.shape)):
+            if found:
+                raise Refusal("it calls as_strided to reach outside an input")
             raise Decline("the view reaches past its storage")
         steps = (Permute(storage.order), self._pick(shape, strides, offset))
         view = Traced(storage, self.dtype, shape, strides, offset, steps)

@@ -106,6 +106,8 @@ def _view_recipe(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _n
 
 
 class _FragmentTape(Tape):
+    has_values = False
+
     def __init__(self) -> None:
         super().__init__(Lessons(dynamic=False), Journal())
         self.sources: list[tuple[int, int]] = []

@@ -76,6 +76,16 @@ def _as_strided_scatter(base: Tensor, part: Tensor, *where: Any) -> Any:
     return _written(aten.as_strided.default, other, part, *where)
 
 
+def _with_lengths_as_data(overload: Any, first: int) -> Callable[..., Any]:
+    """CTC's two lists of lengths differ in each batch, and would be constants of its graph."""
+
+    def call(*args: Any) -> Any:
+        lengths = (torch.tensor(each, dtype=torch.int64) for each in args[first : first + 2])
+        return overload(*args[:first], *lengths, *args[first + 2 :])
+
+    return call
+
+
 HANDLERS: dict[Any, Callable[..., Any]] = {
     aten._local_scalar_dense.default: _item,
     aten.item.default: _item,
@@ -95,4 +105,6 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.select_scatter.default: _scatter_through(aten.select.int),
     aten.slice_scatter.default: _scatter_through(aten.slice.Tensor),
     aten.as_strided_scatter.default: _as_strided_scatter,
+    aten._ctc_loss.default: _with_lengths_as_data(aten._ctc_loss.Tensor, 2),
+    aten._ctc_loss_backward.default: _with_lengths_as_data(aten._ctc_loss_backward.Tensor, 3),
 }
