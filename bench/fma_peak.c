@@ -23,8 +23,9 @@ enum { STEPS = 8 * 1000 * 1000, REPEATS = 12 };
 
 typedef float vector __attribute__((vector_size(LANES * sizeof(float))));
 
-/* Volatile, so that the compiler can neither work out the sums nor drop them. */
-static volatile float seed = 0.5f;
+/* Volatile, so that the compiler can neither work out the sums nor drop them. The seed is too small
+ * to change a sum. Each sum is its own addend, since Arm's instruction writes over that operand. */
+static volatile float seed = 0x1p-30f;
 static volatile float sink;
 
 static float multiply_and_add(void) {
@@ -36,7 +37,7 @@ static float multiply_and_add(void) {
     for (int step = 0; step < STEPS; step++) {
 #pragma GCC unroll 24
         for (int chain = 0; chain < CHAINS; chain++) {
-            sums[chain] = sums[chain] * factor + factor;
+            sums[chain] += sums[chain] * factor;
         }
     }
     float total = 0;
