@@ -9,6 +9,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#if defined(HAS_NEON_DOTPROD) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 /* More streams than this outrun the prefetchers; longer chains gain nothing more. */
 enum { FUSED_OPERANDS_MAX = 16, FUSED_NODES_MAX = 48 };
 
@@ -142,12 +146,23 @@ static void detect_x86(void) {
     cpus[ISA_AVX512_BF16].is_slower = !has.bf16_is_fast;
 #endif
 }
+#elif defined(__aarch64__)
+/* Every AArch64 processor that runs applications has NEON. */
+static void detect_arm(void) {
+    install_kernels_neon(offer(ISA_NEON, "cpu/neon"));
+#if defined(HAS_NEON_DOTPROD) && defined(HWCAP_ASIMDDP)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+        offer(ISA_NEON_DOTPROD, "cpu/neon_dotprod")->i8_tile = &i8_tile_neon_dotprod;
+#endif
+}
 #endif
 
 static void detect(void) {
     install_kernels_portable(offer(ISA_PORTABLE, "cpu/portable"));
 #if defined(__x86_64__)
     detect_x86();
+#elif defined(__aarch64__)
+    detect_arm();
 #endif
 }
 
@@ -180,7 +195,7 @@ static status read_cap(cpu_isa *cap) {
                 {"avx2", ISA_AVX2},
                 {"avx512", ISA_AVX512_BF16},
                 {"amx", ISA_AMX},
-                {"neon", ISA_PORTABLE}};
+                {"neon", ISA_NEON_DOTPROD}};
     const char *name = getenv("RUSHLIGHT_ISA");
     if (!name || name[0] == '\0')
         return RUSH_OK;

@@ -7,6 +7,8 @@
 /* Of those that a machine has, a later one is better. */
 typedef enum cpu_isa {
     ISA_PORTABLE,
+    ISA_NEON,
+    ISA_NEON_DOTPROD,
     ISA_AVX2,
     ISA_AVX_VNNI,
     ISA_AVX512,
@@ -18,8 +20,8 @@ typedef enum cpu_isa {
 
 /* Whether it differs from the set that it extends only in its tiles for narrow weights. */
 static inline bool isa_is_extension(cpu_isa isa) {
-    return isa == ISA_AVX_VNNI || isa == ISA_AVX512_VNNI || isa == ISA_AVX512_BF16 ||
-           isa == ISA_AMX;
+    return isa == ISA_NEON_DOTPROD || isa == ISA_AVX_VNNI || isa == ISA_AVX512_VNNI ||
+           isa == ISA_AVX512_BF16 || isa == ISA_AMX;
 }
 
 /* NULL if this machine or this build lacks the instruction set. */

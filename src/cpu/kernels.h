@@ -172,6 +172,7 @@ struct kernel_table {
 
 /* Each overrides the entries that its instruction set has. The portable one fills them all. */
 void install_kernels_portable(kernel_table *table);
+void install_kernels_neon(kernel_table *table);
 void install_kernels_avx2(kernel_table *table);
 void install_kernels_avx512(kernel_table *table);
 

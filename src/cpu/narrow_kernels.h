@@ -14,12 +14,18 @@ typedef enum row_form {
     ROW_BF16,
     ROW_BF16_IN_F32,
     ROW_LEVELS_U8,  /* levels of the row's grid, counted from its lowest */
+    ROW_LEVELS_I8,  /* counted from its middle */
     ROW_LEVELS_I16, /* counted from its zero, as are the next */
     ROW_LEVELS_F32
 } row_form;
 
+/* Bytes cannot count from a grid's zero, so their sums are corrected by those of the columns. */
+static inline bool row_is_bytes(row_form form) {
+    return form == ROW_LEVELS_U8 || form == ROW_LEVELS_I8;
+}
+
 static inline int64_t row_element_bytes(row_form form) {
-    if (form == ROW_LEVELS_U8)
+    if (row_is_bytes(form))
         return 1;
     return form == ROW_BF16 || form == ROW_LEVELS_I16 ? 2 : 4;
 }
@@ -29,6 +35,11 @@ typedef struct row_grid {
     float scale;
     int32_t zero;
 } row_grid;
+
+/* What a row of bytes holds for zero. */
+static inline int32_t zero_byte(row_form form, row_grid grid) {
+    return form == ROW_LEVELS_I8 ? grid.zero + INT8_MIN : grid.zero;
+}
 
 /* c = a x b, or c += a x b, for the columns of one panel. */
 typedef struct panel_product {
@@ -78,9 +89,9 @@ static inline int64_t step_count(const narrow_tile *t, int64_t depth) {
     return round_up(piece_count(depth, step_depth(t)), t->step_unit);
 }
 
-/* Where the left operand is unsigned, one more step holds the sum of each column. */
+/* Where the left operand is bytes, one more step holds the sum of each column. */
 static inline int64_t panel_words(const narrow_tile *t, int64_t steps) {
-    return (steps + (t->left == ROW_LEVELS_U8)) * t->columns;
+    return (steps + row_is_bytes(t->left)) * t->columns;
 }
 
 /* Where in a panel the element at that depth and column lies, in bytes. */
@@ -124,6 +135,6 @@ typedef struct narrow_kernels {
 
 /* Tiles for extensions, each of which a build has only if its compiler knows the instructions. */
 extern const narrow_tile i8_tile_avx_vnni, i8_tile_avx512_vnni, bf16_tile_avx512_bf16;
-extern const narrow_tile bf16_tile_amx, i8_tile_amx;
+extern const narrow_tile bf16_tile_amx, i8_tile_amx, i8_tile_neon_dotprod;
 
 #endif

@@ -196,7 +196,7 @@ static void relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    __asm__ volatile("yield");
+    __asm__ volatile("isb"); /* which stalls as long as a pause, where `yield` does nothing */
 #endif
 }
 

@@ -37,7 +37,7 @@ static const backend *capped_at(const char *name) {
 static void the_environment_caps_the_instruction_set(void **state) {
     (void)state;
     FOR_EACH_BACKEND(be) {
-        /* AVX-512 comes with its extensions. */
+        /* AVX-512 and NEON come with their extensions. */
         const char *name = capped_at(be->name + sizeof "cpu")->name;
         assert_int_equal(strncmp(name, be->name, strlen(be->name)), 0);
     }
@@ -45,13 +45,30 @@ static void the_environment_caps_the_instruction_set(void **state) {
     if (cpu_backend_for(ISA_AMX))
         assert_ptr_equal(best, cpu_backend_for(ISA_AMX));
     assert_ptr_equal(capped_at("amx"), best);
-    assert_ptr_equal(capped_at("neon"), cpu_backend_for(ISA_PORTABLE));
+    assert_ptr_equal(capped_at("neon"),
+                     cpu_backend_for(ISA_NEON) ? best : cpu_backend_for(ISA_PORTABLE));
     setenv("RUSHLIGHT_ISA", "sse", 1);
     assert_fails(cpu_backend(&best), RUSH_INVALID, "\"sse\"");
     unsetenv("RUSHLIGHT_ISA");
 #if defined(RUSH_EMULATE_AVX512)
     for (int isa = ISA_AVX2; isa <= ISA_AMX; isa++)
         assert_non_null(cpu_backend_for((cpu_isa)isa));
+#endif
+}
+
+/* An emulator that plays a known processor says in EXPECTED_BACKEND what should be chosen for it.
+ */
+static void the_best_instruction_set_is_chosen(void **state) {
+    (void)state;
+    const char *expected = getenv("EXPECTED_BACKEND");
+    const backend *best = capped_at("");
+    unsetenv("RUSHLIGHT_ISA");
+    if (expected)
+        assert_string_equal(best->name, expected);
+#if defined(__aarch64__)
+    assert_non_null(strstr(best->name, "cpu/neon"));
+#else
+    assert_null(cpu_backend_for(ISA_NEON));
 #endif
 }
 
@@ -176,6 +193,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_operator_that_computes_has_a_planner),
         cmocka_unit_test(the_environment_caps_the_instruction_set),
+        cmocka_unit_test(the_best_instruction_set_is_chosen),
         cmocka_unit_test(each_task_runs_once_after_the_phase_before),
         cmocka_unit_test(threads_that_never_start_are_not_awaited),
         cmocka_unit_test(a_forked_child_runs_on_one_thread),

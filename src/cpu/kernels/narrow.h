@@ -54,7 +54,7 @@ ALWAYS_INLINE void fetch_result(const panel_product *p, int64_t row, int64_t row
 /* The bits of `sums` are i32 if the left operand's are integers. */
 ALWAYS_INLINE void settle_sums(const panel_product *p, row_form left, vec *sums, int vectors,
                                int64_t row, int64_t column, int64_t count) {
-    const bool integers = left == ROW_LEVELS_U8 || left == ROW_LEVELS_I16;
+    const bool integers = row_is_bytes(left) || left == ROW_LEVELS_I16;
     if (p->accumulates) {
         const float *c = p->c + row * p->c_stride + column;
         UNROLL
@@ -66,8 +66,8 @@ ALWAYS_INLINE void settle_sums(const panel_product *p, row_form left, vec *sums,
                 sums[v] += earlier;
         }
     }
-    if (left == ROW_LEVELS_U8 && p->column_sums) {
-        const uint32_t zero = (uint32_t)p->grids[row].zero;
+    if (row_is_bytes(left) && p->column_sums) {
+        const uint32_t zero = (uint32_t)zero_byte(left, p->grids[row]);
         UNROLL
         for (int v = 0; v < vectors; v++)
             sums[v] = (vec)((vec_bits)sums[v] -

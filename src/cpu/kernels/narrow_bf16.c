@@ -4,6 +4,19 @@
 #define LEFT ROW_BF16_IN_F32
 enum { PARTS = 2 };
 
+#if defined(KERNELS_NEON)
+
+/* One instruction widens four halves, and no register has to keep the words for a second part. */
+#define SPLITS true
+
+ALWAYS_INLINE vec load_part(const uint32_t *at_step, int vector, int part) {
+    return vec_load_bf16((const uint16_t *)at_step + part * TILE_COLUMNS + vector * VEC_LANES);
+}
+
+#else
+
+#define SPLITS false
+
 ALWAYS_INLINE vec load_part(const uint32_t *at_step, int vector, int part) {
     const uint32_t *source = at_step + vector * VEC_LANES;
 #if defined(KERNELS_AVX2)
@@ -22,10 +35,13 @@ ALWAYS_INLINE vec load_part(const uint32_t *at_step, int vector, int part) {
     return (vec)(part == 0 ? words << 16 : words & 0xffff0000U);
 }
 
+#endif
+
 ALWAYS_INLINE void multiply_add(vec *sum, vec a, vec b) {
     accumulate(sum, a, b);
 }
 
 #include "cpu/kernels/narrow_tile.h"
 
-const narrow_tile KERNEL(bf16_tile) = {VECTOR_TILE, .dtype = RUSH_BF16, .speed = 1};
+const narrow_tile KERNEL(bf16_tile) = {VECTOR_TILE, .dtype = RUSH_BF16, .splits = SPLITS,
+                                       .speed = 1};

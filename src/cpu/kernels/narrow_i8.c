@@ -1,5 +1,5 @@
 /* The tile for i8 weights where no instruction multiplies bytes exactly. x86's vpmaddubsw does not,
- * since it saturates, so there both operands are 16-bit integers. Elsewhere they are floats. */
+ * since it saturates. On x86 and Arm both operands are 16-bit integers, and elsewhere floats. */
 #include "cpu/kernels/narrow.h"
 
 #if defined(KERNELS_AVX2) || defined(KERNELS_AVX512)
@@ -29,6 +29,29 @@ ALWAYS_INLINE void multiply_add(vec *sum, vec a, vec b) {
 #else
     *sum = (vec)((vec_bits)*sum + (vec_bits)_mm512_madd_epi16((__m512i)a, (__m512i)b));
 #endif
+}
+
+#elif defined(KERNELS_NEON)
+
+#define LEFT ROW_LEVELS_I16
+#define SPEED 1
+enum { PARTS = 2 };
+
+/* The first of each column's two weights, and then the second of each. */
+ALWAYS_INLINE vec load_part(const uint32_t *at_step, int vector, int part) {
+    const uint16_t *pairs = (const uint16_t *)at_step + part * TILE_COLUMNS + vector * VEC_LANES;
+    const int8x8_t order = {0, 2, 4, 6, 1, 3, 5, 7};
+    const int8x16_t bytes = vcombine_s8(vld1_s8((const int8_t *)pairs), vdup_n_s8(0));
+    return (vec)vmovl_s8(vqtbl1_s8(bytes, (uint8x8_t)order));
+}
+
+/* Only the lower 16 registers, "x", can be multiplied by a 16-bit lane. */
+ALWAYS_INLINE void multiply_add(vec *sum, vec a, vec b) {
+    vec held = *sum;
+    __asm__ volatile("smlal %0.4s, %1.4h, %2.h[0]\n\tsmlal2 %0.4s, %1.8h, %2.h[1]"
+                     : "+&w"(held)
+                     : "w"(b), "x"(a[0]));
+    *sum = held;
 }
 
 #else

@@ -108,7 +108,7 @@ void KERNEL(narrow_pack)(const narrow_tile *t, const narrow_matrix *from, uint32
 }
 
 void KERNEL(narrow_sum_columns)(const narrow_tile *t, uint32_t *panel, int64_t steps) {
-    for (int64_t column = 0; t->left == ROW_LEVELS_U8 && column < t->columns; column += VEC_LANES) {
+    for (int64_t column = 0; row_is_bytes(t->left) && column < t->columns; column += VEC_LANES) {
         vec_int sums = {0};
         for (int64_t s = 0; s < steps; s++) {
             const vec_bits words = vec_load_words(panel + s * t->columns + column);

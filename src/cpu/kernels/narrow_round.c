@@ -48,7 +48,10 @@ ALWAYS_INLINE void round_vector(row_form form, char *to, vec x, row_grid grid) {
     case ROW_F32: vec_store_words(to, (vec_bits)x); break;
     case ROW_BF16: vec_store_halves(to, vec_round_bf16(x) >> 16); break;
     case ROW_BF16_IN_F32: vec_store_words(to, vec_round_bf16(x) & 0xffff0000U); break;
-    case ROW_LEVELS_U8: vec_store_octets(to, (vec_bits)level + (uint32_t)grid.zero); break;
+    case ROW_LEVELS_U8:
+    case ROW_LEVELS_I8:
+        vec_store_octets(to, (vec_bits)level + (uint32_t)zero_byte(form, grid));
+        break;
     case ROW_LEVELS_I16: vec_store_halves(to, (vec_bits)level); break;
     case ROW_LEVELS_F32: vec_store_words(to, (vec_bits)(level - ROUNDER)); break;
     }
@@ -74,6 +77,7 @@ row_grid KERNEL(narrow_round_row)(row_form form, void *to, const float *from, in
     case ROW_BF16: grid = round_as(ROW_BF16, to, from, count); break;
     case ROW_BF16_IN_F32: grid = round_as(ROW_BF16_IN_F32, to, from, count); break;
     case ROW_LEVELS_U8: grid = round_as(ROW_LEVELS_U8, to, from, count); break;
+    case ROW_LEVELS_I8: grid = round_as(ROW_LEVELS_I8, to, from, count); break;
     case ROW_LEVELS_I16: grid = round_as(ROW_LEVELS_I16, to, from, count); break;
     default: grid = round_as(ROW_LEVELS_F32, to, from, count); break;
     }

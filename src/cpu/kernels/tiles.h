@@ -23,6 +23,8 @@ ALWAYS_INLINE void accumulate(vec *sum, vec a, vec b) {
     vec held = *sum;
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(held) : "v"(a), "v"(b));
     *sum = held;
+#elif defined(KERNELS_NEON)
+    *sum = multiply_add_in_place(*sum, a, b);
 #else
     *sum = vec_fma(a, b, *sum);
 #endif

@@ -42,6 +42,8 @@
 #include "cpu/kernels/vec_avx512.h"
 #elif defined(KERNELS_AVX2)
 #include "cpu/kernels/vec_avx2.h"
+#elif defined(KERNELS_NEON)
+#include "cpu/kernels/vec_neon.h"
 #else
 #include "cpu/kernels/vec_portable.h"
 #endif

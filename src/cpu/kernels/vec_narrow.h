@@ -32,6 +32,8 @@ ALWAYS_INLINE vec_bits vec_load_halves(const void *p) {
     return (vec_bits)_mm512_cvtepu16_epi32((__m256i)halves);
 #elif defined(KERNELS_AVX2)
     return (vec_bits)_mm256_cvtepu16_epi32((__m128i)halves);
+#elif defined(KERNELS_NEON)
+    return vmovl_u16(halves);
 #else
     return __builtin_convertvector(halves, vec_bits);
 #endif
@@ -42,6 +44,8 @@ ALWAYS_INLINE vec_bits vec_load_octets(const void *p) {
     return (vec_bits)_mm512_cvtepu8_epi32(_mm_loadu_si128(p));
 #elif defined(KERNELS_AVX2)
     return (vec_bits)_mm256_cvtepu8_epi32(_mm_loadl_epi64(p));
+#elif defined(KERNELS_NEON)
+    return widen_four_bytes(p);
 #else
     vec_octets octets;
     memcpy(&octets, p, sizeof octets);
@@ -68,6 +72,10 @@ ALWAYS_INLINE void vec_store_octets(void *p, vec_bits lanes) {
     const __m256i gathered = _mm256_shuffle_epi8((__m256i)lanes, _mm256_set1_epi32(0x0c080400));
     _mm_storel_epi64(p, _mm_unpacklo_epi32(_mm256_castsi256_si128(gathered),
                                            _mm256_extracti128_si256(gathered, 1)));
+#elif defined(KERNELS_NEON)
+    const uint16x4_t halves = vmovn_u32(lanes);
+    const uint32_t word = ((uint32x2_t)vmovn_u16(vcombine_u16(halves, halves)))[0];
+    memcpy(p, &word, sizeof word);
 #else
     const vec_octets octets = __builtin_convertvector(lanes, vec_octets);
     memcpy(p, &octets, sizeof octets);
@@ -87,7 +95,11 @@ ALWAYS_INLINE vec_bits vec_round_bf16(vec x) {
 }
 
 ALWAYS_INLINE vec vec_load_bf16(const uint16_t *p) {
+#if defined(KERNELS_NEON)
+    return (vec)vshll_n_u16(vld1_u16(p), 16);
+#else
     return (vec)(vec_load_halves(p) << 16);
+#endif
 }
 
 ALWAYS_INLINE void vec_store_bf16(uint16_t *p, vec x) {

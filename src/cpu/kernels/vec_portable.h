@@ -1,4 +1,5 @@
-/* The vector operations in GCC's generic vectors, for any processor. Include vec.h instead. */
+/* The vector operations in GCC's generic vectors, for any processor. Include vec.h instead.
+ * vec_neon.h builds on this file, and replaces only its last part. */
 #ifndef RUSH_CPU_KERNELS_VEC_PORTABLE_H
 #define RUSH_CPU_KERNELS_VEC_PORTABLE_H
 
@@ -6,9 +7,7 @@
 
 #include <math.h>
 
-#define KERNEL(name) name##_portable
 #define VEC_LANES 4
-#define VEC_REGISTERS 16
 
 typedef float vec __attribute__((vector_size(16)));
 typedef int32_t vec_mask __attribute__((vector_size(16)));
@@ -27,24 +26,6 @@ ALWAYS_INLINE void vec_store_partial(float *p, vec v, int64_t count) {
     for (int lane = 0; lane < VEC_LANES; lane++)
         if (lane < count)
             p[lane] = v[lane];
-}
-
-ALWAYS_INLINE vec vec_load_f16(const uint16_t *p) {
-    return (vec){float_from_f16(p[0]), float_from_f16(p[1]), float_from_f16(p[2]),
-                 float_from_f16(p[3])};
-}
-
-ALWAYS_INLINE void vec_store_f16(uint16_t *p, vec v) {
-    for (int lane = 0; lane < VEC_LANES; lane++)
-        p[lane] = f16_from_float(v[lane]);
-}
-
-ALWAYS_INLINE vec vec_fma(vec a, vec b, vec c) {
-    return a * b + c;
-}
-
-ALWAYS_INLINE vec vec_fnma(vec a, vec b, vec c) {
-    return c - a * b;
 }
 
 ALWAYS_INLINE vec_mask vec_less(vec a, vec b) {
@@ -71,16 +52,39 @@ ALWAYS_INLINE vec_mask mask_or(vec_mask a, vec_mask b) {
     return a | b;
 }
 
-ALWAYS_INLINE bool mask_any(vec_mask mask) {
-    return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
-}
-
 ALWAYS_INLINE vec vec_min_fast(vec a, vec b) {
     return vec_select(a < b, a, b);
 }
 
 ALWAYS_INLINE vec vec_max_fast(vec a, vec b) {
     return vec_select(a > b, a, b);
+}
+
+#if !defined(KERNELS_NEON)
+
+#define KERNEL(name) name##_portable
+#define VEC_REGISTERS 16
+
+ALWAYS_INLINE vec vec_load_f16(const uint16_t *p) {
+    return (vec){float_from_f16(p[0]), float_from_f16(p[1]), float_from_f16(p[2]),
+                 float_from_f16(p[3])};
+}
+
+ALWAYS_INLINE void vec_store_f16(uint16_t *p, vec v) {
+    for (int lane = 0; lane < VEC_LANES; lane++)
+        p[lane] = f16_from_float(v[lane]);
+}
+
+ALWAYS_INLINE vec vec_fma(vec a, vec b, vec c) {
+    return a * b + c;
+}
+
+ALWAYS_INLINE vec vec_fnma(vec a, vec b, vec c) {
+    return c - a * b;
+}
+
+ALWAYS_INLINE bool mask_any(vec_mask mask) {
+    return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
 }
 
 ALWAYS_INLINE vec vec_sqrt(vec a) {
@@ -126,5 +130,7 @@ ALWAYS_INLINE void vec_transpose(vec rows[VEC_LANES]) {
     for (int i = 0; i < VEC_LANES; i++)
         rows[i] = (vec){in[0][i], in[1][i], in[2][i], in[3][i]};
 }
+
+#endif
 
 #endif
