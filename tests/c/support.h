@@ -84,7 +84,8 @@ void sample_set(const sample *s, int64_t index, double x);
 double *sample_doubles(const sample *s);
 
 /* Runs the next statement once for each instruction set that this machine has: with the extensions
- * that only narrow weights use if `extensions` holds, and in the second form without. */
+ * that only narrow weights use if `extensions` holds, and in the second form without. To spare an
+ * emulator the earlier ones, the variable FIRST_BACKEND may name one to start at, as "cpu/neon". */
 #define FOR_BACKENDS(be, extensions)                                       \
     for (const backend *(be) = next_among(NULL, extensions); (be) != NULL; \
          (be) = next_among(be, extensions))

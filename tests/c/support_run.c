@@ -4,9 +4,19 @@
 #include <stdlib.h>
 #include <string.h>
 
+static int first_isa(void) {
+    const char *name = getenv("FIRST_BACKEND");
+    for (int isa = 0; isa < ISA_COUNT; isa++) {
+        const backend *be = cpu_backend_for((cpu_isa)isa);
+        if (be && (!name || strcmp(name, be->name) == 0))
+            return isa;
+    }
+    fail_msg("FIRST_BACKEND is %s, which this machine lacks", name);
+}
+
 const backend *next_among(const backend *previous, bool extensions) {
     bool passed = previous == NULL;
-    for (int isa = 0; isa < ISA_COUNT; isa++) {
+    for (int isa = first_isa(); isa < ISA_COUNT; isa++) {
         if (!extensions && isa_is_extension((cpu_isa)isa))
             continue;
         const backend *be = cpu_backend_for((cpu_isa)isa);
