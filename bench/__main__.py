@@ -7,6 +7,7 @@ Examples:
   python -m bench batching                  code for one example, on ragged batches
   python -m bench lazy                      whole training steps on lazy tensors
   python -m bench precision                 bf16, fp16 and int8
+  python -m bench generation                GPT-2 and a Llama, token by token
   python -m bench bert --quick --profile    one workload against ONNX Runtime, kernel by kernel
 
 """
@@ -27,6 +28,7 @@ from bench import (
     batching,
     cold_start,
     engines,
+    generation,
     hooks,
     machine,
     precision,
@@ -51,6 +53,7 @@ GROUPS = {
     precision.NAME: [],
     batching.NAME: list(RAGGED),
     updates.NAME: list(UPDATES),
+    generation.NAME: [],
 }
 QUICK_PEERS = ["ort", "ort_fused", "live", "frozen"]
 QUICK_TRAINING_PEERS = ["eager", "live"]
@@ -104,6 +107,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"no workload is named {unknown[0]}; choose from {names}")
     options.engines = engines.NAME in (options.workloads or GROUPS)
     options.precision = precision.NAME in (options.workloads or GROUPS)
+    options.generation = generation.NAME in (options.workloads or GROUPS)
     options.workloads = list(dict.fromkeys(chosen))
     options.rounds = options.rounds or (3 if options.quick else 15)
     return options
@@ -164,6 +168,11 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
             options.build, options.cache, scratch, options.threads, options.rounds
         )
         results.engines = engines.measure(bench)
+    if options.generation:
+        race.progress("Generation")
+        results.generation = generation.measure(
+            scratch, options.threads, options.rounds, quick=options.quick
+        )
     return results
 
 
@@ -204,7 +213,7 @@ def rushlight_failed(results: Results) -> bool:
         names = [peer.name for peer in precision.PEERS if peer.package == "rushlight"]
         ours += [results.precisions.race.peers[name] for name in names]
     others = [*results.cold_starts, results.hooks, results.engines, results.precisions]
-    others += [results.soak]
+    others += [results.soak, results.generation]
     return any(each and each.failure for each in (*ours, *others))
 
 

@@ -5,7 +5,7 @@ from statistics import geometric_mean, median, quantiles
 
 from bench import batching, precision, targets, updates
 from bench.peers import PEERS, Peer
-from bench.results import Engines, FirstAnswers, Measurement, Precisions, Race, Results
+from bench.results import Engines, FirstAnswers, Generations, Measurement, Precisions, Race, Results
 
 RIVALS = {
     "eager": ("eager",),
@@ -31,6 +31,7 @@ def markdown(results: Results, brief: bool) -> str:
     sections += map(_batching, results.batches)
     sections += map(_update, results.updates)
     sections += _precisions(results.precisions) if results.precisions else []
+    sections += [_generation(results.generation or Generations())]
     sections += ["" if brief else _verdicts(results)]
     sections += [*_profiles(results), _failures(results)]
     return "\n\n".join(section for section in sections if section) + "\n"
@@ -282,6 +283,25 @@ def _precisions(results: Precisions) -> Iterator[str]:
     yield _table("Size and accuracy by precision", note, rows)
 
 
+def _generation(generation: Generations) -> str:
+    if not generation.cases:
+        return ""
+    rows = [["workload", "tokens", "peer", "ms a token", "ms a step", "speed", "bandwidth used"]]
+    for case in generation.cases:
+        heading = [case.title, f"{case.prompt_tokens} + {case.new_tokens}"]
+        for peer, steps in case.step_seconds.items():
+            times = [_figure(each * 1e3) for each in (case.token_seconds(peer), median(steps))]
+            share = case.read_rate(peer) / generation.bandwidth
+            rows.append([*heading, peer, *times, f"{case.speedup(peer):.2f}", f"{share:.0%}"])
+            heading = ["", ""]
+    note = (
+        "A token's time is the whole call's over the count of new tokens; a step leaves out the\n"
+        "prompt. The speed over eager's, and the rate of reading weights over the "
+        f"{generation.bandwidth / 1e9:.1f} GB/s\nthat the threads can read, are of whole calls."
+    )
+    return _table("Text generation", note, rows)
+
+
 def _verdicts(results: Results) -> str:
     words = {True: "met", False: "MISSED", None: "not measured"}
     lines = [
@@ -336,4 +356,6 @@ def _failures(results: Results) -> str:
         ]
     if results.engines and results.engines.failure:
         lines.append(f"- Engines: {results.engines.failure}")
+    if results.generation and results.generation.failure:
+        lines.append(f"- {results.generation.failure}")
     return "\n".join(["## Failures", "", *lines]) if lines else ""

@@ -162,6 +162,38 @@ class Precisions:
 
 
 @dataclass
+class Generation:
+    """Calls of `generate` by each peer in turn."""
+
+    title: str
+    prompt_tokens: int
+    new_tokens: int
+    weight_bytes: int  # that each token reads
+    seconds: dict[str, list[float]] = field(default_factory=dict)  # of each whole call
+    step_seconds: dict[str, list[float]] = field(default_factory=dict)  # each call's median step
+
+    def speedup(self, peer: str) -> float:
+        pairs = zip(self.seconds["eager"], self.seconds[peer], strict=True)
+        return median(theirs / ours for theirs, ours in pairs)
+
+    def token_seconds(self, peer: str) -> float:
+        """With its share of the prompt's pass, and of all that `generate` does in Python."""
+        return median(self.seconds[peer]) / self.new_tokens
+
+    def read_rate(self, peer: str) -> float:
+        return self.weight_bytes / self.token_seconds(peer)
+
+
+@dataclass
+class Generations:
+    """If `failure` is set, this holds what was measured before it."""
+
+    failure: str | None = None
+    bandwidth: float = 0  # bytes a second that the threads can read
+    cases: list[Generation] = field(default_factory=list)
+
+
+@dataclass
 class Results:
     machine: str
     threads: int
@@ -176,3 +208,4 @@ class Results:
     batches: list[Race] = field(default_factory=list)  # of ragged examples
     updates: list[Race] = field(default_factory=list)  # of steps on lazy tensors
     soak: Soak | None = None
+    generation: Generations | None = None

@@ -1,12 +1,13 @@
 """The speed that Rushlight promises, and whether a run's results reach it."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import geometric_mean, median
 
 from bench.peers import PEERS
-from bench.results import Engines, HookCost, Precisions, Race, Results, Soak
+from bench.results import Engines, Generations, HookCost, Precisions, Race, Results, Soak
 from bench.steps import STEPS
 from bench.updates import UPDATES
 from bench.workloads import WORKLOADS
@@ -15,6 +16,8 @@ ORT = ("ort", "ort_fused")  # the faster of the two counts
 NEAR_PEAK = 0.85  # a workload at this share of the FMA peak has met its ratio
 MEAN_SPEEDUP = 1.2
 HOOK_COST = 0.05
+GENERATION_SPEEDUP = 2
+BANDWIDTH_SHARE = 0.7
 LIBRARY_BYTES = 3_000_000
 SYSTEM_LIBRARY = re.compile(r"lib(c|m|pthread|gomp|omp)\.so|ld-linux")
 FIRST_ANSWER_SHARE = 0.5
@@ -74,6 +77,8 @@ def judge(results: Results) -> Iterator[Verdict]:
     yield from map(_judge_update, results.updates)
     if results.soak:
         yield _judge_soak(results.soak)
+    if results.generation:
+        yield from _judge_generation(results.generation)
 
 
 def _judge_update(race: Race) -> Verdict:
@@ -90,6 +95,16 @@ def _judge_soak(soak: Soak) -> Verdict:
     if soak.failure:
         return Verdict(target, False, soak.failure)
     return Verdict(target, soak.grown_bytes < FLAT_BYTES, f"{soak.grown_bytes // 1024:+} KiB")
+
+
+def _judge_generation(generation: Generations) -> Iterator[Verdict]:
+    for case, peer in itertools.product(generation.cases[:1], ("live", "frozen")):
+        name, speedup = f"{case.title}, {peer}", case.speedup(peer)
+        target = f"{name}: at least {GENERATION_SPEEDUP} times eager's speed"
+        yield Verdict(target, speedup >= GENERATION_SPEEDUP, f"{speedup:.2f}")
+        share = case.read_rate(peer) / generation.bandwidth
+        target = f"{name}: weights are read at {BANDWIDTH_SHARE:.0%} of the memory's bandwidth"
+        yield Verdict(target, share >= BANDWIDTH_SHARE, f"{share:.0%}")
 
 
 def _judge_precisions(results: Precisions) -> Iterator[Verdict]:

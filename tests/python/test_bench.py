@@ -13,6 +13,8 @@ from bench.results import (
     Engines,
     EngineSpeed,
     FirstAnswers,
+    Generation,
+    Generations,
     HookCost,
     Library,
     Measurement,
@@ -181,6 +183,18 @@ def test_each_batching_target_goes_by_the_fastest_rival(name, peers, expected):
     run = Results("a CPU", 2, {}, Peak(100, "AVX2"), batches=[race])
     assert [verdict.met for verdict in targets.judge(run)] == expected
     assert f"## {name} on a ragged batch" in report.markdown(run, brief=False)
+
+
+@pytest.mark.parametrize(
+    ("live", "bandwidth", "expected"),
+    [(1.0, 1100, [True, True]), (1.1, 1000, [False, True]), (1.0, 1200, [True, False])],
+)
+def test_generation_is_judged_by_eagers_time_and_the_bandwidth(live, bandwidth, expected):
+    times = {"eager": [2.0], "live": [live], "frozen": [0.5]}
+    generation = Generations(None, bandwidth, [Generation("GPT-2", 4, 8, 100, times, times)])
+    run = Results("a CPU", 2, {}, Peak(100, "AVX2"), generation=generation)
+    assert [verdict.met for verdict in targets.judge(run)] == [*expected, True, True]
+    assert "4 + 8" in report.markdown(run, brief=False)
 
 
 def test_report_gives_the_cause_of_a_failure():

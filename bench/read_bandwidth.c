@@ -1,0 +1,67 @@
+/* Prints the rate at which the threads together read memory, in bytes a second.
+ *
+ * Build it with -O2 -march=native -fopenmp. Threads follow OMP_NUM_THREADS. A core reads faster
+ * along several runs of addresses than along one, so this is the best of several counts of runs. */
+#include <omp.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+typedef uint64_t vector __attribute__((vector_size(32)));
+
+enum { BYTES = 1 << 30, LINE_BYTES = 64, HUGE_PAGE = 2 << 20, RUNS_MAX = 16, REPEATS = 4 };
+
+/* Taken from each run's length, so that the runs do not meet in the caches' sets. */
+enum { STAGGER = 26 };
+
+/* Volatile, so that the compiler cannot drop the reads. */
+static volatile uint64_t sink;
+
+static uint64_t read_runs(const vector *data, int64_t length, int runs) {
+    vector even = {0};
+    vector odd = {0};
+    for (int64_t i = 0; i + 1 < length; i += 2) {
+        for (int run = 0; run < runs; run++) {
+            even ^= data[run * length + i];
+            odd ^= data[run * length + i + 1];
+        }
+    }
+    even ^= odd;
+    return even[0] ^ even[1] ^ even[2] ^ even[3];
+}
+
+static double rate_with(const vector *data, int runs) {
+    const int64_t share = BYTES / LINE_BYTES / omp_get_max_threads() * 2;
+    const int64_t length = share / runs / 2 * 2 - STAGGER;
+    double bytes = 0;
+    uint64_t total = 0;
+    double start = omp_get_wtime();
+#pragma omp parallel reduction(+ : bytes, total)
+    {
+        total += read_runs(data + omp_get_thread_num() * share, length, runs);
+        bytes += (double)(length * runs) * sizeof(vector);
+    }
+    sink = total;
+    return bytes / (omp_get_wtime() - start);
+}
+
+int main(void) {
+    vector *data = aligned_alloc(HUGE_PAGE, BYTES);
+    if (!data) {
+        return 1;
+    }
+    (void)madvise(data, BYTES, MADV_HUGEPAGE);
+    memset(data, 1, BYTES);
+    double best = 0;
+    for (int repeat = 0; repeat < REPEATS; repeat++) {
+        for (int runs = 1; runs <= RUNS_MAX; runs *= 2) {
+            double rate = rate_with(data, runs);
+            best = rate > best ? rate : best;
+        }
+    }
+    printf("%.0f\n", best);
+    free(data);
+    return 0;
+}
