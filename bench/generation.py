@@ -60,7 +60,7 @@ class Case:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-# The first has the targets. It takes more lengths than a program keeps plans for, so each is planned.
+# The first has the targets. It meets more lengths than a program keeps plans for.
 CASES = [
     Case("GPT-2, greedy", gpt2, 16, 96),
     Case("GPT-2, 4 beams", gpt2, 16, 16, {"num_beams": 4}),

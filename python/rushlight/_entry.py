@@ -92,7 +92,7 @@ class Entry:
             return stop
         if rows is not None:
             self.times.keep(rows, self.calls)
-            if call.passed:
-                keep_pages(sum(t.nbytes for passed in call.passed for t in passed.given.carried))
+            carried = [t for passed in call.passed for t in passed.given.carried]
+            keep_pages(sum(t.nbytes for t in (*carried, *frame.outputs) if t is not None))
         counts["runs"] += 1
         return frame.outputs[0] if leg.result is None else leg.result(frame)
