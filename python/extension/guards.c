@@ -11,6 +11,9 @@ typedef struct check check;
 
 enum { REGISTER_ARGS, REGISTER_KWARGS, REGISTER_GIVEN, FIRST_FREE_REGISTER };
 
+/* A large model's run leaves none of its objects in cache, so the checks fetch those ahead. */
+enum { FETCHED_AHEAD = 48 };
+
 /* A load returns a new reference, or NULL to fail. */
 typedef PyObject *load_fn(check *c, PyObject *subject);
 typedef bool test_fn(check *c, PyObject *subject, match_object *match);
@@ -25,6 +28,7 @@ struct check {
     Py_ssize_t position; /* where in a dict the latest call found what it wanted */
     int64_t *dims;       /* of a shape check: the sizes, then the strides */
     int dim_count;
+    const void *latest; /* where a load last found its object, which may be gone */
 };
 
 typedef struct agenda {
@@ -343,6 +347,8 @@ static bool passes(check *c, match_object *match) {
         return false;
     if (!earlier) {
         registers[c->target] = found;
+        if (c->latest != found)
+            c->latest = found;
         return true;
     }
     /* What a function computes is new each time, and is judged by the tests that follow. */
@@ -359,6 +365,8 @@ static PyObject *check_leg(guards_object *self, match_object *match, int leg, bo
         return raise_status(fail(RUSH_INVALID, "the guards have no leg %d", leg));
     const agenda *due = &self->legs[leg];
     for (int i = 0; i < due->count; i++) {
+        if (i + FETCHED_AHEAD < due->count)
+            __builtin_prefetch(self->checks[due->checks[i + FETCHED_AHEAD]].latest);
         check *c = &self->checks[due->checks[i]];
         bool is_first_load = c->load && !match->registers[c->target];
         if ((is_over && c->fleeting && !is_first_load) || passes(c, match))

@@ -1,25 +1,37 @@
-/* Matmul of a few rows, which waits for memory. A core fetches fastest along several long runs of
- * addresses at once, so each kernel walks distant parts of the right operand side by side. */
+/* Matmul of a few rows, which waits for memory. A core reads fastest along a few long runs of
+ * addresses at once, so each kernel walks distant parts of the right operand side by side, and
+ * fetches ahead along each. */
 #include "cpu/kernels/tiles.h"
 
 #include <string.h>
 
 enum {
     /* The rows of the right operand that are added to the sums between a load and a store. */
-    STEP_DEPTH = 8,
-    PANEL_STREAMS = 4,
+    STEP_DEPTH = 4,
+    PANEL_STREAMS = 2,
     COLUMN_STREAMS = 4,
+    /* What a stream has on its way from memory. */
+    AHEAD_FLOATS = 768,
     /* The rows whose dot products stay in registers, and the depth after which others have a turn.
      */
     DOT_ROWS = VEC_REGISTERS * 3 / 16,
     TURN_DEPTH = 128
 };
 
+/* How far to fetch ahead, along a stream of runs that start `stride` apart. Gaps are stepped over,
+ * unless the runs are so long that little is lost at their ends. */
+static int64_t distance_ahead(int64_t run, int64_t stride) {
+    if (run == stride || run >= 8 * AHEAD_FLOATS)
+        return AHEAD_FLOATS;
+    return piece_count(AHEAD_FLOATS, run) * stride;
+}
+
 /* c += a x b, over a depth of at most STEP_DEPTH and one tile's columns. */
 typedef struct stream_step {
     const float *a, *b;
     float *c;
     int64_t a_step, b_step; /* from one place in the depth to the next */
+    int64_t ahead;
 } stream_step;
 
 ALWAYS_INLINE void add_tile(const float *factors, stream_step s, int64_t c_stride, int rows) {
@@ -29,6 +41,9 @@ ALWAYS_INLINE void add_tile(const float *factors, stream_step s, int64_t c_strid
         sums[i] = vec_load(s.c + i / TILE_VECTORS * c_stride + i % TILE_VECTORS * VEC_LANES);
     UNROLL
     for (int k = 0; k < STEP_DEPTH; k++, s.b += s.b_step) {
+        UNROLL
+        for (int line = 0; line < TILE_COLUMNS; line += LINE_FLOATS)
+            __builtin_prefetch(s.b + s.ahead + line);
         vec weights[TILE_VECTORS];
         UNROLL
         for (int v = 0; v < TILE_VECTORS; v++)
@@ -103,9 +118,10 @@ void KERNEL(dense_stream_rows)(const block_product *p) {
     const int64_t steps = p->depth / STEP_DEPTH;
     const tile_run across = {p->columns / TILE_COLUMNS, TILE_COLUMNS, TILE_COLUMNS};
     const int64_t whole = across.count * TILE_COLUMNS;
+    const int64_t ahead = distance_ahead(p->columns, p->b_stride);
     clear_result(p);
     for (int64_t k = 0; k < steps; k++) {
-        stream_step s = {p->a + k, p->b + k * p->b_stride, p->c, steps, steps * p->b_stride};
+        stream_step s = {p->a + k, p->b + k * p->b_stride, p->c, steps, steps * p->b_stride, ahead};
         add_tiles(p, s, across);
         s.b += whole;
         s.c += whole;
@@ -113,13 +129,13 @@ void KERNEL(dense_stream_rows)(const block_product *p) {
     }
     const int64_t done = steps * STEP_DEPTH;
     if (done < p->depth)
-        add_edge(p, (stream_step){p->a + done, p->b + done * p->b_stride, p->c, 1, p->b_stride},
+        add_edge(p, (stream_step){p->a + done, p->b + done * p->b_stride, p->c, 1, p->b_stride, 0},
                  p->depth - done, p->columns);
 }
 
 static stream_step panel_step(const block_product *p, int64_t panel, int64_t k) {
     return (stream_step){p->a + k, p->b + panel * p->panel_stride + k * p->b_stride,
-                         p->c + panel * TILE_COLUMNS, 1, p->b_stride};
+                         p->c + panel * TILE_COLUMNS, 1, p->b_stride, AHEAD_FLOATS};
 }
 
 void KERNEL(dense_stream_panels)(const block_product *p) {
@@ -140,7 +156,7 @@ void KERNEL(dense_stream_panels)(const block_product *p) {
 }
 
 typedef struct depth_range {
-    int64_t first, end;
+    int64_t first, end, ahead;
 } depth_range;
 
 /* Adds to the lanes of the dot products of some rows with a column from each stream. */
@@ -157,6 +173,7 @@ ALWAYS_INLINE void add_dots(vec *lanes, const float *a, int64_t a_stride, const 
             elements[r] = vec_load(a + r * a_stride + k);
         UNROLL
         for (int j = 0; j < COLUMN_STREAMS; j++) {
+            __builtin_prefetch(b[j] + k + depth.ahead);
             const vec column = vec_load(b[j] + k);
             UNROLL
             for (int r = 0; r < rows; r++)
@@ -190,6 +207,7 @@ void KERNEL(dense_stream_columns)(const block_product *p) {
     const int64_t whole = p->depth / VEC_LANES * VEC_LANES;
     const int64_t rest = p->depth - whole;
     const int64_t turn = p->rows <= 2 || p->rows == DOT_ROWS ? p->depth : TURN_DEPTH;
+    const int64_t ahead = distance_ahead(p->depth, p->b_stride);
     vec lanes[STREAMED_ROWS_MAX * COLUMN_STREAMS];
     for (int64_t first = 0; first < gap; first++) {
         const float *b[COLUMN_STREAMS];
@@ -198,7 +216,7 @@ void KERNEL(dense_stream_columns)(const block_product *p) {
         for (int64_t i = 0; i < p->rows * COLUMN_STREAMS; i++)
             lanes[i] = vec_zero();
         for (int64_t k = 0; k < whole; k += turn)
-            add_dots_of_all_rows(p, lanes, b, (depth_range){k, smaller_of(k + turn, whole)});
+            add_dots_of_all_rows(p, lanes, b, (depth_range){k, smaller_of(k + turn, whole), ahead});
         for (int64_t r = 0; r < p->rows; r++) {
             vec *four = lanes + r * COLUMN_STREAMS;
             for (int j = 0; rest > 0 && j < COLUMN_STREAMS; j++)
