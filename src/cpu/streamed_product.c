@@ -13,9 +13,9 @@ enum {
     MATRIX_FLOATS_MIN = 96 * 1024,
     /* Shorter runs of a matrix's adjacent axis leave the kernels mostly at their edges. */
     RUN_FLOATS_MIN = 64,
-    /* With more rows than these, the kernels that hold their sums in registers are faster. */
-    COLUMN_ROWS_MAX = 6,
+    /* With more rows or wider panels, the tile that holds its sums in registers is faster. */
     PANEL_ROWS_MAX = 4,
+    PANEL_COLUMNS_MAX = 32,
     /* The least depth of a slice, for each two rows. Its sums are then little beside its weights.
      */
     SLICE_DEPTH_MIN = 96,
@@ -47,11 +47,10 @@ bool product_is_streamed(const dense_kernels *k, const product *p) {
     if (p->depth * p->columns < MATRIX_FLOATS_MIN)
         return false;
     if (lies_by_columns(p))
-        return p->rows <= COLUMN_ROWS_MAX && p->depth >= RUN_FLOATS_MIN &&
-               p->columns >= k->tile_columns;
+        return p->depth >= RUN_FLOATS_MIN && p->columns >= k->tile_columns;
     if (p->packed)
-        return p->rows <= PANEL_ROWS_MAX &&
-               p->columns >= larger_of(RUN_FLOATS_MIN, k->tile_columns);
+        return p->rows <= PANEL_ROWS_MAX && k->tile_columns <= PANEL_COLUMNS_MAX &&
+               p->columns >= RUN_FLOATS_MIN;
     return p->b_layout.column_stride == 1 && p->columns >= RUN_FLOATS_MIN;
 }
 

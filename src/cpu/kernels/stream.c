@@ -6,9 +6,10 @@
 #include <string.h>
 
 enum {
-    /* The rows of the right operand that are added to the sums between a load and a store. */
-    STEP_DEPTH = 4,
-    PANEL_STREAMS = 2,
+    /* The rows of the right operand that are added to the sums between a load and a store. Each
+     * is a stream: Zen 3 is fastest with eight, and Zen 5 with four. */
+    STEP_DEPTH = VEC_LANES < 16 ? 8 : 4,
+    PANEL_STREAMS = 4,
     COLUMN_STREAMS = 4,
     /* What a stream has on its way from memory. */
     AHEAD_FLOATS = 768,
@@ -134,8 +135,12 @@ void KERNEL(dense_stream_rows)(const block_product *p) {
 }
 
 static stream_step panel_step(const block_product *p, int64_t panel, int64_t k) {
-    return (stream_step){p->a + k, p->b + panel * p->panel_stride + k * p->b_stride,
-                         p->c + panel * TILE_COLUMNS, 1, p->b_stride, AHEAD_FLOATS};
+    return (stream_step){p->a + k,
+                         p->b + panel * p->panel_stride + k * p->b_stride,
+                         p->c + panel * TILE_COLUMNS,
+                         1,
+                         p->b_stride,
+                         AHEAD_FLOATS};
 }
 
 void KERNEL(dense_stream_panels)(const block_product *p) {
