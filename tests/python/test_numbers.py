@@ -4,13 +4,14 @@ import math
 import numbers
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import rushlight
-from checks import as_in_eager, assert_same, check_native, count, falls_back
+from checks import as_in_eager, assert_same, check_native, count, error_of, falls_back
 
 X = torch.linspace(-1, 1, 12).reshape(3, 4)
 SCALE = 1.0
@@ -69,6 +70,30 @@ def test_python_raises_on_a_symbolic_float_where_it_would():
 
 
 @pytest.mark.parametrize(
+    ("function", "values"),
+    [
+        (lambda n: X * (1 / (n - 9)), (4, 5, 6, 9)),
+        (lambda n: X.long() ** (9 - n), (4, 5, 6, 10)),
+        (lambda n: X.byte().masked_fill(X > 0, n), (4, 5, 6, 256)),
+        (lambda n: X.half().clamp(max=n), (4, 5, 6, 70000)),
+        (lambda t: torch.full_like(X.long(), t), (0.1, 1.2, 2.3, math.nan)),
+        (lambda t: X.clamp(max=t), (0.1, 0.2, 0.3, 1e39)),
+    ],
+)
+def test_a_symbolic_number_is_rejected_where_a_plain_one_is(function, values):
+    fast = rushlight.compile(function)
+    for number in values[:-1]:
+        assert_same(fast(number), function(number))
+    assert (count("compiles"), count("runs")) == (2, 3)
+    assert error_of(fast, values[-1]) == error_of(function, values[-1])
+
+
+def test_a_symbolic_exponent_of_a_half_is_a_square_root():
+    x = torch.tensor([-math.inf, 4])
+    check_native(torch.pow, *((x, exponent) for exponent in (0.1, 0.2, 0.5, 0.3)))
+
+
+@pytest.mark.parametrize(
     ("function", "step"),
     [
         (lambda x, n: sum(x * i for i in range(n)), 1),
@@ -90,6 +115,7 @@ def test_a_number_that_python_pins_stops_recompiling(function, step):
         lambda x, n: x * 2 if type(n) is int else x,
         lambda x, n: x * 2 if type(n / 2) is float else x,
         lambda x, n: x * n.bit_length(),
+        lambda x, n: (x + 1, np.float32(0.1) * n, np.array(n).dtype.name),
         lambda x, n: x.sum(n % 2),
         lambda x, n: F.pad(x, (n, 0)).topk(n).values,
         lambda x, n: x * {1: 2, 2: 3}.get(n, 4),

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import torch
 
-from rushlight._capture.symbolic import Real
+from rushlight._capture.symbolic import GuardedReal, Real
 from rushlight._ir.values import Graph, Value
 
 # In the order of Python's own codes for them. The next code asks for the very same number.
@@ -59,7 +59,7 @@ class OpenNumber(Real):
 
 
 # The numbers that a row may compare with others.
-Comparable: TypeAlias = int | float | OpenNumber
+Comparable: TypeAlias = int | float | OpenNumber | GuardedReal
 
 
 def is_integer(scalar: object) -> bool:

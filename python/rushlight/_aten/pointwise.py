@@ -19,6 +19,7 @@ from rushlight._aten.table import (
     common_dtype,
     fill_value,
     floating,
+    is_guarded_size,
     like_first,
     like_operands,
     promote,
@@ -298,6 +299,8 @@ def power(x: Value | Scalar, y: Value | Scalar) -> Value:
         for special, formula in _POWERS.items():
             if y == special:
                 return formula(base.widen()).cast(base.dtype)
+    elif is_guarded_size(base.graph, y):
+        require(base.dtype.is_floating_point or y >= 0)
     return base.map("pow", exponent)
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import torch
 
@@ -19,6 +19,7 @@ from rushlight._capture import strides
 from rushlight._capture.signals import Decline
 from rushlight._capture.strides import Order
 from rushlight._capture.symbolic import Real
+from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
 from rushlight._ir.sizes import Int, Size, known_less
 from rushlight._ir.values import Graph, Number, Value
@@ -26,6 +27,15 @@ from rushlight._ir.values import Graph, Number, Value
 Function = TypeVar("Function", bound=Callable[..., Any])
 Scalar: TypeAlias = Number | Real
 OrderRule: TypeAlias = Callable[[Value, Sequence[Traced]], Order | None]
+
+# The least and the greatest int of each dtype that cannot hold every size.
+_HELD_INTS = {
+    torch.float16: (-65504, 65504),
+    **{
+        dtype: (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        for dtype in (torch.uint8, torch.int8, torch.int16, torch.int32)
+    },
+}
 
 
 def row_major(_result: Value, _operands: Sequence[Traced]) -> None:
@@ -167,6 +177,11 @@ def promote(*operands: Value | Scalar, dtype: torch.dtype | None = None) -> list
     return [as_value(graph, operand, dtype) for operand in operands]
 
 
+def is_guarded_size(graph: Graph, operand: object) -> TypeGuard[Size]:
+    """Whether it is a size that may be tested. A trace could not record the other outcome."""
+    return isinstance(operand, Size) and isinstance(graph, Tape) and not graph.is_closed
+
+
 def fill_value(graph: Graph, operand: Value | Scalar, dtype: torch.dtype) -> Value:
     """A scalar to store, which PyTorch rejects if the dtype cannot hold it."""
     if isinstance(operand, Value):
@@ -177,6 +192,8 @@ def fill_value(graph: Graph, operand: Value | Scalar, dtype: torch.dtype) -> Val
             require(not (most < operand < math.inf or -math.inf < operand < -most))
         else:
             require(torch.iinfo(dtype).min <= operand <= torch.iinfo(dtype).max)
+    elif is_guarded_size(graph, operand) and dtype in _HELD_INTS:
+        require(_HELD_INTS[dtype][0] <= operand <= _HELD_INTS[dtype][1])
     return as_value(graph, operand, dtype)
 
 

@@ -15,7 +15,7 @@ import torch
 
 from rushlight import _native
 from rushlight._capture.guards import Source
-from rushlight._capture.symbolic import Node, Real, plain_operation, to_torch
+from rushlight._capture.symbolic import GuardedReal, Node, Real, plain_operation, to_torch
 from rushlight._errors import Error
 from rushlight._ir.sizes import Size, hint, to_dim
 from rushlight._ir.values import Graph, Value
@@ -83,7 +83,7 @@ class Numbers:
         return None
 
 
-class _Loaded(Real):
+class _Loaded(GuardedReal):
     """A float that the guards of each call load, or compute from one that they load."""
 
     def __init__(self, recorder: Recorder, source: Source) -> None:

@@ -189,6 +189,8 @@ def _posing_as(kind: type) -> dict[str, Callable[..., Any]]:
             asker = sys._getframe(1).f_globals.get("__name__")
             if asker == "abc" or not is_library(asker):
                 return kind
+        elif name == "__array_struct__" and _active.recorder:
+            _active.recorder.watcher.gives_numpy_a_symbol = True
         return object.__getattribute__(number, name)
 
     def shown(number: Any) -> Any:

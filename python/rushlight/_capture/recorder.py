@@ -126,6 +126,8 @@ class Recorder(Translator):
             raise TypeError("it tests whether a type is int, which a symbolic size's is not")
         if self.watcher.tests_for_float and self.numbers.are_symbolic:
             raise TypeError("it tests whether a type is float, which a symbolic number's is not")
+        if self.watcher.gives_numpy_a_symbol and self.numbers.are_symbolic:
+            raise TypeError("it gives NumPy a symbolic number, which is an object there")
 
     def pause(self, pause: Pause, arguments: list[Any]) -> Any:
         """Call some Python on real objects, in this call and in each later one."""

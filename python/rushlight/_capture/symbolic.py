@@ -116,11 +116,12 @@ ON_REALS = {
     "sym_sqrt": "sqrt",
     "sym_float": "copy",
 }
+_DIVISIONS = ("int_truediv", "float_truediv", "truediv", "floordiv", "mod")
 
 
 def _nonzero(divisor: Int) -> Int:
     if divisor == 0:
-        raise ZeroDivisionError("integer division or modulo by zero")
+        raise ZeroDivisionError("division by zero")
     return divisor
 
 
@@ -148,6 +149,23 @@ class Real:
     def combine(self, name: str, nodes: Sequence[Node]) -> Node | None:  # noqa: ARG002
         """The result of an operation that has this among its operands, if not the usual one."""
         return None
+
+
+def _comparison(name: str) -> Callable[[GuardedReal, object], bool]:
+    def compare(real: GuardedReal, other: object) -> bool:
+        if not isinstance(other, int | float):
+            return NotImplemented  # type: ignore[no-any-return]
+        return bool(_operate(name, (Node(real, float), _node(other))).pin())
+
+    return compare
+
+
+class GuardedReal(Real):
+    """One that is known before a run, so that comparing it with a number does not pin it."""
+
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("lt", "le", "gt", "ge"))
+    __eq__, __ne__ = map(_comparison, ("eq", "ne"))  # type: ignore[assignment]
+    __hash__ = Real.__hash__
 
 
 class Node:
@@ -308,6 +326,8 @@ def _operate(name: str, nodes: Sequence[Node]) -> Node:
             if isinstance(node.number, Real) and (result := node.number.combine(name, nodes)):
                 return result
         if name in ON_REALS:
+            if name in _DIVISIONS and isinstance(nodes[1].number, Size):
+                _nonzero(nodes[1].number)
             return Node(Real(name, nodes), float)
     pinned = _node(_PINNED[name](*(node.pin() for node in nodes)))
     # PyTorch's own methods reject a float that says that it is constant.

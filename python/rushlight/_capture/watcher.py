@@ -45,6 +45,7 @@ class Watcher:
         self.reach = reach
         self.stored: set[str] = set()
         self.tests_for_int = self.tests_for_float = False
+        self.gives_numpy_a_symbol = False
         self.paused = False  # while the recorder itself runs, and during imports
         self.unpatched: Callable[[], contextlib.AbstractContextManager[None]] = (
             contextlib.nullcontext
