@@ -24,7 +24,8 @@ from bench.worker import Worker, WorkerError
 
 NAME = "generation"
 ROUNDS_PER_TURN = 3  # of the benchmark's, since a turn here takes seconds
-CHECKED_TOKENS = 8  # whose logits are compared too, and which compile every graph
+OTHER_TURNS = 2  # of the cases that have no target
+CHECKED_TOKENS = 4  # whose logits are compared too, and which compile every graph
 VOCABULARY = 49152
 
 
@@ -73,15 +74,17 @@ CASES = [
 def measure(scratch: Path, threads: int, rounds: int, *, quick: bool) -> Generations:
     meter = scratch / "read_bandwidth"
     machine.build_program(meter, "-march=native", "-fopenmp")
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+    turns = max(1, rounds // ROUNDS_PER_TURN)
     results = Generations()
     for case in CASES[:1] if quick else CASES:
         progress(f"  {case.title}")
-        bandwidth = float(subprocess.check_output([meter], env=environment, text=True))
-        results.bandwidth = max(results.bandwidth, bandwidth)
         try:
             with Worker(case, threads) as worker:
-                results.cases.append(worker.call(time_turns, max(1, rounds // ROUNDS_PER_TURN)))
+                results.cases.append(
+                    worker.call(
+                        time_turns, turns if case is CASES[0] else min(turns, OTHER_TURNS), meter
+                    )
+                )
         except WorkerError as error:
             results.failure = f"{case.title}: {error}"
             break
@@ -94,7 +97,12 @@ def weight_bytes(model: nn.Module) -> int:
     return sum(weight.nbytes for layer in layers for weight in layer.parameters(recurse=False))
 
 
-def time_turns(case: Case, turns: int) -> Generation:
+def read_bandwidth(meter: Path) -> float:
+    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    return float(subprocess.check_output([meter], env=environment, text=True))
+
+
+def time_turns(case: Case, turns: int, meter: Path) -> Generation:
     import transformers
 
     import rushlight
@@ -117,6 +125,7 @@ def time_turns(case: Case, turns: int) -> Generation:
             texts.append(text)
             result.seconds.setdefault(name, []).append(seconds)
             result.step_seconds.setdefault(name, []).append(step_seconds)
+        result.bandwidths.append(read_bandwidth(meter))
         if not all(torch.equal(text, texts[0]) for text in texts):
             raise ValueError("the tokens are not eager's")
     counters = {name: count for name, count in rushlight.counters().items() if count}

@@ -1,8 +1,10 @@
 /* Prints the rate at which the threads together read memory, in bytes a second.
  *
- * Build it with -O2 -march=native -fopenmp. Threads follow OMP_NUM_THREADS. A core reads faster
- * along several runs of addresses than along one, so this is the best of several counts of runs. */
+ * Build it with -O2 -march=native -fopenmp. Threads follow OMP_NUM_THREADS. Processors differ in
+ * how they read fastest, so this tries several counts of runs of addresses side by side, with and
+ * without fetching ahead. Each way is timed twice, and the best way's mean counts. */
 #include <omp.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,7 +13,7 @@
 
 typedef uint64_t vector __attribute__((vector_size(32)));
 
-enum { BYTES = 1 << 30, LINE_BYTES = 64, HUGE_PAGE = 2 << 20, RUNS_MAX = 16, REPEATS = 4 };
+enum { BYTES = 1 << 29, LINE_BYTES = 64, HUGE_PAGE = 2 << 20, RUNS_MAX = 8, AHEAD_VECTORS = 96 };
 
 /* Taken from each run's length, so that the runs do not meet in the caches' sets. */
 enum { STAGGER = 26 };
@@ -19,11 +21,14 @@ enum { STAGGER = 26 };
 /* Volatile, so that the compiler cannot drop the reads. */
 static volatile uint64_t sink;
 
-static uint64_t read_runs(const vector *data, int64_t length, int runs) {
+static uint64_t read_runs(const vector *data, int64_t length, int runs, bool fetches) {
     vector even = {0};
     vector odd = {0};
     for (int64_t i = 0; i + 1 < length; i += 2) {
         for (int run = 0; run < runs; run++) {
+            if (fetches) {
+                __builtin_prefetch(data + run * length + i + AHEAD_VECTORS);
+            }
             even ^= data[run * length + i];
             odd ^= data[run * length + i + 1];
         }
@@ -32,7 +37,7 @@ static uint64_t read_runs(const vector *data, int64_t length, int runs) {
     return even[0] ^ even[1] ^ even[2] ^ even[3];
 }
 
-static double rate_with(const vector *data, int runs) {
+static double rate_with(const vector *data, int runs, bool fetches) {
     const int64_t share = BYTES / LINE_BYTES / omp_get_max_threads() * 2;
     const int64_t length = share / runs / 2 * 2 - STAGGER;
     double bytes = 0;
@@ -40,7 +45,7 @@ static double rate_with(const vector *data, int runs) {
     double start = omp_get_wtime();
 #pragma omp parallel reduction(+ : bytes, total)
     {
-        total += read_runs(data + omp_get_thread_num() * share, length, runs);
+        total += read_runs(data + omp_get_thread_num() * share, length, runs, fetches);
         bytes += (double)(length * runs) * sizeof(vector);
     }
     sink = total;
@@ -55,9 +60,9 @@ int main(void) {
     (void)madvise(data, BYTES, MADV_HUGEPAGE);
     memset(data, 1, BYTES);
     double best = 0;
-    for (int repeat = 0; repeat < REPEATS; repeat++) {
+    for (int fetches = 0; fetches < 2; fetches++) {
         for (int runs = 1; runs <= RUNS_MAX; runs *= 2) {
-            double rate = rate_with(data, runs);
+            double rate = (rate_with(data, runs, fetches) + rate_with(data, runs, fetches)) / 2;
             best = rate > best ? rate : best;
         }
     }

@@ -291,13 +291,14 @@ def _generation(generation: Generations) -> str:
         heading = [case.title, f"{case.prompt_tokens} + {case.new_tokens}"]
         for peer, steps in case.step_seconds.items():
             times = [_figure(each * 1e3) for each in (case.token_seconds(peer), median(steps))]
-            share = case.read_rate(peer) / generation.bandwidth
+            share = case.bandwidth_share(peer)
             rows.append([*heading, peer, *times, f"{case.speedup(peer):.2f}", f"{share:.0%}"])
             heading = ["", ""]
+    bandwidth = median(each for case in generation.cases for each in case.bandwidths)
     note = (
         "A token's time is the whole call's over the count of new tokens; a step leaves out the\n"
         "prompt. The speed over eager's, and the rate of reading weights over the "
-        f"{generation.bandwidth / 1e9:.1f} GB/s\nthat the threads can read, are of whole calls."
+        f"{bandwidth / 1e9:.1f} GB/s\nthat the threads can read, are of whole calls."
     )
     return _table("Text generation", note, rows)
 

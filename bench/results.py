@@ -169,6 +169,7 @@ class Generation:
     prompt_tokens: int
     new_tokens: int
     weight_bytes: int  # that each token reads
+    bandwidths: list[float] = field(default_factory=list)  # bytes a second, as of each turn
     seconds: dict[str, list[float]] = field(default_factory=dict)  # of each whole call
     step_seconds: dict[str, list[float]] = field(default_factory=dict)  # each call's median step
 
@@ -180,8 +181,10 @@ class Generation:
         """With its share of the prompt's pass, and of all that `generate` does in Python."""
         return median(self.seconds[peer]) / self.new_tokens
 
-    def read_rate(self, peer: str) -> float:
-        return self.weight_bytes / self.token_seconds(peer)
+    def bandwidth_share(self, peer: str) -> float:
+        pairs = zip(self.seconds[peer], self.bandwidths, strict=True)
+        read = self.weight_bytes * self.new_tokens
+        return median(read / seconds / bandwidth for seconds, bandwidth in pairs)
 
 
 @dataclass
@@ -189,7 +192,6 @@ class Generations:
     """If `failure` is set, this holds what was measured before it."""
 
     failure: str | None = None
-    bandwidth: float = 0  # bytes a second that the threads can read
     cases: list[Generation] = field(default_factory=list)
 
 

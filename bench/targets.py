@@ -102,7 +102,7 @@ def _judge_generation(generation: Generations) -> Iterator[Verdict]:
         name, speedup = f"{case.title}, {peer}", case.speedup(peer)
         target = f"{name}: at least {GENERATION_SPEEDUP} times eager's speed"
         yield Verdict(target, speedup >= GENERATION_SPEEDUP, f"{speedup:.2f}")
-        share = case.read_rate(peer) / generation.bandwidth
+        share = case.bandwidth_share(peer)
         target = f"{name}: weights are read at {BANDWIDTH_SHARE:.0%} of the memory's bandwidth"
         yield Verdict(target, share >= BANDWIDTH_SHARE, f"{share:.0%}")
 

@@ -191,7 +191,7 @@ def test_each_batching_target_goes_by_the_fastest_rival(name, peers, expected):
 )
 def test_generation_is_judged_by_eagers_time_and_the_bandwidth(live, bandwidth, expected):
     times = {"eager": [2.0], "live": [live], "frozen": [0.5]}
-    generation = Generations(None, bandwidth, [Generation("GPT-2", 4, 8, 100, times, times)])
+    generation = Generations(None, [Generation("GPT-2", 4, 8, 100, [bandwidth], times, times)])
     run = Results("a CPU", 2, {}, Peak(100, "AVX2"), generation=generation)
     assert [verdict.met for verdict in targets.judge(run)] == [*expected, True, True]
     assert "4 + 8" in report.markdown(run, brief=False)
