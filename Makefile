@@ -1,7 +1,9 @@
 # Each target sets up what it needs: a virtual environment, packages, an up-to-date extension.
 #
 #   make demo      compile a pretrained model and use it
-#   make examples  run the training and hook examples; make example-NAME runs examples/NAME.py
+#   make examples  run the training, hook and generation examples
+#   make example-NAME
+#                  run examples/NAME.py; ARGS goes to it
 #   make examples-batching
 #                  run the examples of code for one example on ragged batches
 #   make example-c, make example-fortran
@@ -45,7 +47,7 @@ CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DRUSH_PYTHON=O
 demo: $(VENV)/extra-demo extension
 	$(BIN)/python examples/demo.py
 
-examples: example-fine_tune example-steer example-grad_cam example-physics
+examples: example-fine_tune example-steer example-grad_cam example-physics example-generate
 
 examples-batching: example-lstm example-greedy example-newton example-embeddings \
                    example-point_sets example-molecules

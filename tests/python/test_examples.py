@@ -10,6 +10,7 @@ import rushlight
 from examples import (
     embeddings,
     fine_tune,
+    generate,
     grad_cam,
     greedy,
     lstm,
@@ -32,6 +33,13 @@ def test_steering_changes_the_text_as_it_does_in_eager(monkeypatch):
     assert plain != steered
     monkeypatch.setattr(rushlight, "compile", lambda model, **_: model)
     assert steer.main(tokens=12) == (plain, steered)
+
+
+def test_generation_continues_each_prompt_with_eagers_tokens(capsys):
+    texts = generate.write(steer.MODEL, tokens=4)
+    for text, prompt in zip(texts, generate.PROMPTS, strict=True):
+        assert text.startswith(f"{prompt} ")
+    assert "for the same tokens" in capsys.readouterr().out
 
 
 def checks_in_a_corner():

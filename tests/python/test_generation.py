@@ -116,12 +116,30 @@ def test_a_prompt_may_be_longer_than_the_window(settings):
     check(rushlight.compile(model, fullgraph=True), model, prompt(WINDOW + 3), **settings)
 
 
-def test_a_compiled_forward_may_be_assigned_to_the_model():
-    model, inputs = language_model("gpt2"), prompt(5, 2)
-    expected = written(model.generate, inputs)
-    model.forward = rushlight.compile(model.forward, fullgraph=True)
-    assert_same(written(model.generate, inputs), expected, atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize(
+    ("name", "settings", "freeze"),
+    [("gpt2", {"num_beams": 2}, False), ("llama", {"do_sample": True, **STATIC}, True)],
+)
+def test_a_compiled_forward_may_be_assigned_to_the_model(name, settings, freeze):
+    model, inputs = language_model(name), prompt(5, 2)
+    expected = written(model.generate, inputs, **settings)
+    model.forward = rushlight.compile(model.forward, freeze=freeze, fullgraph=True)
+    assert_same(written(model.generate, inputs, **settings), expected, atol=1e-4, rtol=1e-4)
     assert count("runs") == 12
+    assert count("compiles") <= 3
+
+
+@pytest.mark.parametrize(
+    ("precision", "settings", "error"), [("bf16", STATIC, 0.05), ("int8", {}, 0.15)]
+)
+def test_narrow_weights_give_logits_near_eagers_along_the_same_text(precision, settings, error):
+    model, inputs = language_model("llama"), prompt(5)
+    fast = rushlight.compile(model, precision=precision, freeze=True, fullgraph=True)
+    text, logits = written(fast.generate, inputs, **settings)
+    expected = model(text[:, :-1]).logits[0, -len(logits) :]
+    assert 1e-4 < (logits[:, 0] - expected).norm() / expected.norm() < error
+    assert count("runs") == 12
+    assert count("compiles") <= 3
 
 
 @pytest.mark.parametrize("settings", [{}, STATIC], ids=["growing", "static"])
@@ -148,3 +166,13 @@ def test_whisper_runs_its_encoder_and_its_decoder_natively(settings):
         assert count("runs") == 1 + 8
     assert count("compiles") == 0
     assert "WhisperEncoder.forward on" in rushlight.explain(fast)
+
+
+def test_whispers_compiled_forward_runs_its_decoder_natively():
+    model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**WHISPER))
+    sound = torch.randn(2, 8, 20)
+    expected = model.eval().generate(sound, max_new_tokens=8)
+    model.forward = rushlight.compile(model.forward, fullgraph=True)
+    assert_same(model.generate(sound, max_new_tokens=8), expected)
+    assert count("runs") == 8
+    assert count("compiles") <= 3
