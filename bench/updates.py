@@ -42,7 +42,7 @@ UPDATES = {
             (32, 64),
             "torch.nn",
             optimiser=torch.optim.Adam,
-            peers=("eager", "torchscript", "lazy"),
+            peers=("eager", "fused", "torchscript", "lazy"),
             speedup=1 / 1.5,
         ),
         Update(
@@ -53,7 +53,7 @@ UPDATES = {
             workloads.WORKLOADS["minilm"].module,
             takes_tokens=True,
             optimiser=torch.optim.AdamW,
-            peers=("eager", "lazy"),
+            peers=("eager", "fused", "lazy"),
             speedup=1.2,
         ),
     ]
@@ -61,14 +61,16 @@ UPDATES = {
 
 
 class Loop(Eager):
-    """A training loop as its user writes it. The optimiser has its default options."""
+    """A training loop as its user writes it."""
+
+    fused: bool | None = None
 
     def start(self, x: Tensor, update: Update) -> Callable[[], Tensor]:
         order = torch.Generator().manual_seed(0)
         shuffled = (x.take(torch.randperm(x.numel(), generator=order)) for _ in range(BATCHES))
         batches = itertools.cycle([self.move(batch.view_as(x)) for batch in shuffled])
         model = self.move(self.model.train())
-        self.optimiser = optimiser = update.optimiser(model.parameters(), lr=1e-4)
+        self.optimiser = optimiser = update.optimiser(model.parameters(), lr=1e-4, fused=self.fused)
         finish = self.finisher()
 
         def step() -> Tensor:
@@ -88,6 +90,10 @@ class Loop(Eager):
     def finisher(self) -> Callable[[], None]:
         """What ends each step, and waits for its results."""
         return lambda: None
+
+
+class FusedLoop(Loop):
+    fused = True
 
 
 class TorchScriptLoop(Loop):
@@ -127,6 +133,7 @@ PEERS = {
     peer.name: peer
     for peer in [
         Peer("eager", "eager", "torch", Loop),
+        Peer("fused", "eager, with `fused=True`", "torch", FusedLoop),
         Peer("torchscript", "`torch._lazy`", "torch._lazy", TorchScriptLoop),
         Peer("lazy", "`rushlight.lazy`", "rushlight", LazyLoop),
     ]

@@ -9,7 +9,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { PROGRAMS_MAX = 256, CACHED_CALLS_MAX = 1 << 16 };
+enum { PROGRAMS_MAX = 256, CACHED_CALLS_MAX = 1 << 16, NAMED_OPERANDS_MAX = 4 };
 
 struct cached {
     cached *next;
@@ -112,15 +112,18 @@ static size_t operator_from(const cached *c, size_t at) {
 
 static void describe_fragment(const fragment *f, text *out) {
     const graph *g = f->graph;
-    const char *joint = " of ";
+    int count = 0;
     text_append(out, "%s", f->name);
     for (int i = 0; i < g->input_count; i++) {
         if (type_shows_size(g->inputs[i]->type) || (i > 0 && g->inputs[i]->type.rank == 0))
             continue;
-        text_append(out, "%s", joint);
-        type_describe(g->sizes, g->inputs[i]->type, out);
-        joint = ", ";
+        if (++count <= NAMED_OPERANDS_MAX) {
+            text_append(out, count == 1 ? " of " : ", ");
+            type_describe(g->sizes, g->inputs[i]->type, out);
+        }
     }
+    if (count > NAMED_OPERANDS_MAX)
+        text_append(out, " and %d more", count - NAMED_OPERANDS_MAX);
 }
 
 static void describe_call(const pending *p, text *out) {
@@ -137,7 +140,7 @@ static void describe_difference(const pending *missed, const fragment *old, text
     if (missed->fragment == old)
         text_append(out, " reads other tensors or views than in an earlier graph");
     else if (strcmp(text_chars(&before), text_chars(&now)) == 0)
-        text_append(out, " has another constant argument or layout than in an earlier graph");
+        text_append(out, " has another size, layout or constant argument than in an earlier graph");
     else
         text_append(out, " stands where an earlier graph has %s", text_chars(&before));
     text_free(&before);

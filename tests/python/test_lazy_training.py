@@ -1,6 +1,7 @@
 """Autograd, hooks, optimisers and whole models on lazy tensors."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -138,18 +139,55 @@ def test_an_optimiser_with_a_schedule_follows_eager_and_stops_compiling(make, st
     same_state(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
-def test_an_optimiser_uses_its_list_operators_and_keeps_its_options():
+@pytest.mark.parametrize("make", [torch.optim.SGD, torch.optim.Adam])
+def test_an_optimiser_records_one_operator_and_keeps_its_options(make):
     parameters = [wrap(torch.ones(2, requires_grad=True)) for _ in range(8)]
-    optimiser = torch.optim.SGD([{"params": parameters}, {"params": [torch.ones(1)]}], 0.25)
+    optimiser = make([{"params": parameters}, {"params": [torch.ones(1)]}], 0.25)
+    options = optimiser.state_dict()["param_groups"]
     with pytest.raises(ZeroDivisionError):
         optimiser.step(lambda: 1 / 0)
-    for parameter in parameters:
-        parameter.grad = parameter.detach().clone()
-    optimiser.step()
-    sync()
+    for _ in range(2):
+        for parameter in parameters:
+            parameter.grad = wrap(torch.ones(2))
+        optimiser.step()
+        sync()
     assert "1 operator, for sync()" in lazy.report()
-    assert [group["foreach"] for group in optimiser.state_dict()["param_groups"]] == [None, None]
-    same(parameters[-1], torch.full((2,), 0.75))
+    assert optimiser.state_dict()["param_groups"] == options
+    same(parameters[-1], torch.full((2,), 0.5))
+
+
+def test_training_goes_on_from_a_checkpoint_in_either_direction():
+    def step(model, optimiser):
+        optimiser.zero_grad()
+        model(x).square().sum().backward()
+        optimiser.step()
+
+    x, theirs = torch.randn(3, 8), mlp()
+    reference = torch.optim.Adam(theirs.parameters())
+    saved = copy.deepcopy((theirs.state_dict(), reference.state_dict()))
+    for convert in (wrap, lazy.materialize, wrap):
+        ours = convert(mlp())
+        optimiser = torch.optim.Adam(ours.parameters())
+        ours.load_state_dict(saved[0])
+        optimiser.load_state_dict(saved[1])
+        for _ in range(2):
+            step(ours, optimiser)
+            step(theirs, reference)
+        saved = pickle.loads(pickle.dumps((ours.state_dict(), optimiser.state_dict())))
+    same_state(ours, theirs)
+
+
+def test_an_optimisers_state_follows_its_parameters():
+    x, theirs = torch.randn(3, 8), mlp()
+    ours = copy.deepcopy(theirs)
+    optimisers = {model: torch.optim.NAdam(model.parameters()) for model in (ours, theirs)}
+    for convert in (lazy.materialize, wrap, lazy.materialize, wrap):
+        convert(ours)
+        for model, optimiser in optimisers.items():
+            model(x).sum().backward()
+            optimiser.step()
+        assert is_lazy(optimisers[ours].state[ours[0].bias]["exp_avg"]) == is_lazy(ours)
+    same_state(ours, theirs)
 
 
 def test_a_moving_slice_of_a_parameter_compiles_once_in_both_directions():

@@ -1,7 +1,7 @@
-"""Has PyTorch's optimisers use their list operators on lazy parameters, as they do on a GPU.
+"""What optimisers decide from a parameter's device, decided for lazy parameters at each step.
 
-Recording costs by the call, and not by the element. PyTorch chooses from the device alone, so its
-choice is made for it around each step, and a state dict never shows that.
+State follows its parameter, as it does to a GPU when it is loaded. And PyTorch's own optimisers use
+their fused or list operators, since recording costs by the call and not by the element.
 """
 
 from __future__ import annotations
@@ -10,46 +10,70 @@ import weakref
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
-from rushlight._lazy.tensor import LazyTensor
+from rushlight._capture.inputs import obstacle
+from rushlight._lazy.tensor import LazyTensor, lazy_copy, materialized
 
 _NAMES = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD"
 _LISTING = frozenset(getattr(torch.optim, name) for name in _NAMES.split())
+_FUSING = (torch.optim.Adam, torch.optim.AdamW)
+_WIDE = (torch.float32, torch.float64)  # in narrower dtypes, a fused step rounds less often
+_SCALARS = ("step", "mu_product", "mu", "eta")  # state that Python reads
 
 _Group = dict[str, Any]
 
-# The groups that have been changed for a step that has not ended, or that has raised.
-_changed: weakref.WeakKeyDictionary[torch.optim.Optimizer, list[_Group]]
-_changed = weakref.WeakKeyDictionary()
+# The options that have been set for a step that has not ended, or that has raised.
+_chosen: weakref.WeakKeyDictionary[Optimizer, list[tuple[_Group, str]]]
+_chosen = weakref.WeakKeyDictionary()
 
 
-def _can_list(group: _Group) -> bool:
-    is_open = group.get("foreach") is None and group.get("fused") is None
-    if not (is_open and all(type(parameter) is LazyTensor for parameter in group["params"])):
+def _move_state(parameter: torch.Tensor, state: dict[str, Any]) -> None:
+    is_lazy = type(parameter) is LazyTensor
+    for name, value in state.items():
+        if not is_lazy and type(value) is LazyTensor:
+            state[name] = materialized(value, "an optimiser's parameter has turned plain")
+        elif is_lazy and type(value) is torch.Tensor and name not in _SCALARS:
+            is_for_elements = value.dim() > 0 or parameter.dim() == 0
+            if is_for_elements and not (value.requires_grad or obstacle(value)):
+                state[name] = lazy_copy(value)
+
+
+def _is_open(group: _Group) -> bool:
+    is_unset = group.get("foreach") is None and group.get("fused") is None
+    if not (is_unset and all(type(parameter) is LazyTensor for parameter in group["params"])):
         return False
-    # The list forms have no gradients, and some take no tensor in place of a number.
-    settings = (*group.values(), *group.get("betas", ()))
-    return not (group.get("differentiable") or any(map(torch.is_tensor, settings)))
+    # The other forms have no gradients, and some take no tensor in place of a number.
+    has_tensor = any(map(torch.is_tensor, (*group.values(), *group.get("betas", ()))))
+    return not (has_tensor or group.get("differentiable") or group.get("capturable"))
 
 
-def _before_step(optimiser: torch.optim.Optimizer, *_call: object) -> None:
-    if type(optimiser) not in _LISTING or torch.compiler.is_compiling():
+def _form(optimiser: Optimizer, group: _Group) -> str:
+    fuses = type(optimiser) in _FUSING and all(p.dtype in _WIDE for p in group["params"])
+    return "fused" if fuses else "foreach"
+
+
+def _before_step(optimiser: Optimizer, *_call: object) -> None:
+    if torch.compiler.is_compiling():
         return
     _after_step(optimiser)
-    if groups := list(filter(_can_list, optimiser.param_groups)):
-        _changed[optimiser] = groups
-        for group in groups:
-            group["foreach"] = True
+    for parameter, state in optimiser.state.items():
+        if isinstance(state, dict):
+            _move_state(parameter, state)
+    if type(optimiser) in _LISTING and (groups := list(filter(_is_open, optimiser.param_groups))):
+        _chosen[optimiser] = [(group, _form(optimiser, group)) for group in groups]
+        for group, option in _chosen[optimiser]:
+            group[option] = True
 
 
-def _after_step(optimiser: torch.optim.Optimizer, *_call: object) -> None:
+def _after_step(optimiser: Optimizer, *_call: object) -> None:
     if not torch.compiler.is_compiling():
-        for group in _changed.pop(optimiser, ()):
-            group["foreach"] = None
+        for group, option in _chosen.pop(optimiser, ()):
+            group[option] = None
 
 
 def connect() -> None:
