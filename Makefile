@@ -47,7 +47,8 @@ CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DRUSH_PYTHON=O
 demo: $(VENV)/extra-demo extension
 	$(BIN)/python examples/demo.py
 
-examples: example-fine_tune example-steer example-grad_cam example-physics example-generate
+examples: example-fine_tune example-steer example-grad_cam example-physics example-generate \
+          example-lazy_training
 
 examples-batching: example-lstm example-greedy example-newton example-embeddings \
                    example-point_sets example-molecules

@@ -127,7 +127,7 @@ assert draws[0] == draws[1] != draws[2]
 with pytest.raises(rushlight.Error, match="leaves aten::.*det to PyTorch, which is not installed"):
     rushlight.load("hosted.rush")
 from rushlight import *
-for needs_torch in (compile, explain, lower, trace):
+for needs_torch in (compile, explain, lower, trace, lazy.wrap):
     with pytest.raises(rushlight.Error, match="needs PyTorch"):
         needs_torch(engine)
 assert not hasattr(rushlight, "absent")
