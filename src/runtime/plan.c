@@ -364,9 +364,12 @@ static bool lies_as_result(const placed *x, value n, const layout *result) {
            layout_is_dense(&x->layout, n->order);
 }
 
-/* A temporary that an elementwise step is the last to read, and reads only as it writes. Writing
- * over it saves the memory, and fetching the result's cache lines. */
+/* A temporary that a step is the last to read, and either patches or reads only as it writes.
+ * Writing over it saves the memory, and copying it or fetching the result's cache lines. */
 static placed *find_overwritable(const planner *p, value n, const layout *result) {
+    placed *patched = find_patched(p, find(p, n));
+    if (patched && patched->buffer >= p->plan->first_temporary)
+        return patched;
     if (!node_is_elementwise(n) && (n->is.op != OP_FUSED || fused_anchor(n)))
         return NULL;
     for (int i = 0; i < n->is.operand_count; i++) {

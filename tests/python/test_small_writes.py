@@ -79,6 +79,18 @@ def test_a_bad_index_after_a_patch_leaves_what_eager_does(compiler):
     yield error_of(fast, cache, place + 100, row), cache
 
 
+def test_patches_of_an_inner_value_spare_the_versions_that_are_still_read():
+    def fill(x):
+        table, kept = x.new_ones(16, 5) * x.sum(), []
+        for row in range(16):
+            table[row] = table[row - 1] + x
+            table.index_copy_(0, torch.tensor([15 - row]), x[None] * row)
+            kept += [table.clone()] if row % 5 == 0 else []
+        return table, kept[1], kept[0] - kept[2], kept[3][2:4]
+
+    check_native(fill, torch.randn(5), torch.randn(5))
+
+
 def test_an_input_that_overlaps_the_patched_one_is_read_in_order():
     def write(cache, other):
         before = other * 1
