@@ -10,6 +10,7 @@ import torch
 
 from rushlight._batch.tensor import BatchTensor
 from rushlight._capture import kinds
+from rushlight._capture.guards import CONTAINERS
 from rushlight._capture.holders import container_base, items_of, refill
 from rushlight._engine.classes import Class
 from rushlight._errors import ArgumentError
@@ -28,7 +29,7 @@ def parts_of(value: Any) -> tuple[list[Any], dict[str, Any]]:
 def _remade(value: Any, items: list[Any], attributes: dict[str, Any]) -> Any:
     if isinstance(value, tuple):
         return kinds.rebuild_tuple(type(value), items)
-    if type(value) in kinds.CONTAINERS or type(value).__module__ == "collections":
+    if type(value) in CONTAINERS or type(value).__module__ == "collections":
         made = copy.copy(value)
     else:
         made = Class.of(type(value)).make([], [])

@@ -29,13 +29,14 @@ must then find the object that it found before.
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rushlight import _native
-from rushlight._capture.kinds import CONTAINERS
+
+CONTAINERS = (dict, list, deque, set)
 
 SIZE_CHECKS = ("shape", "holds")
 _SYMBOL_CHECKS = (*SIZE_CHECKS, "number", "allows")

@@ -15,7 +15,7 @@ import torch
 
 from rushlight import _native
 from rushlight._capture import kinds
-from rushlight._capture.guards import Check, Places, Registers
+from rushlight._capture.guards import CONTAINERS, Check, Places, Registers
 from rushlight._capture.holders import (
     ABSENT,
     IN_CLASS,
@@ -90,7 +90,7 @@ class Past:
         change.put(change.target, value)
 
     def _copy(self, original: Any, twin: Any) -> None:
-        if isinstance(original, kinds.CONTAINERS):
+        if isinstance(original, CONTAINERS):
             refill(twin, list(map(self.translate, items_of(original))))
         if type(original).__dictoffset__:
             entries = object.__getattribute__(twin, "__dict__")

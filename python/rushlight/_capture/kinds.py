@@ -6,11 +6,12 @@ import enum
 import functools
 import sys
 import types
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict
 from typing import Any
 
 import torch
 
+from rushlight._capture.guards import CONTAINERS
 from rushlight._errors import LIBRARIES
 
 # Compared by value.
@@ -29,8 +30,6 @@ PLAIN = frozenset(
     }
     | {torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
-
-CONTAINERS = (dict, list, deque, set)
 
 # Built-in classes that hide nothing besides their items and attributes.
 _TRANSPARENT = frozenset(

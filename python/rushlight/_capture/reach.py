@@ -24,7 +24,7 @@ import torch
 from rushlight._capture import kinds
 from rushlight._capture.built_ins import visit_built_in
 from rushlight._capture.containers import visit_container, visit_contents, visit_items, visit_slots
-from rushlight._capture.guards import Checks, Source
+from rushlight._capture.guards import CONTAINERS, Checks, Source
 from rushlight._capture.holders import (
     ABSENT,
     IN_CLASS,
@@ -214,7 +214,7 @@ class Reach:
         if issubclass(kind, torch.nn.Module) and not _reads_itself(kind):
             source.owner = source.register
         self.checks.test("type", source, kind)
-        if isinstance(value, kinds.CONTAINERS):
+        if isinstance(value, CONTAINERS):
             visit_container(self, source)
         else:
             self.checks.test("distinct", source)

@@ -15,6 +15,7 @@ import torch
 from rushlight._autograd import Result
 from rushlight._capture import kinds
 from rushlight._capture.fallback import packed
+from rushlight._capture.guards import CONTAINERS
 from rushlight._capture.holders import (
     ABSENT,
     IN_SLOT,
@@ -187,7 +188,7 @@ class Template:
 
         self._builds[key] = build
         self.made.append(value)
-        if isinstance(value, kinds.CONTAINERS):
+        if isinstance(value, CONTAINERS):
             items += map(self._describe, items_of(value))
         if kind.__dictoffset__:
             entries = object.__getattribute__(value, "__dict__")
@@ -328,9 +329,7 @@ def _recipe(value: Any) -> tuple[Any, ...] | None:
         return types.MethodType, value.__func__, value.__self__
     if kind is functools.partial:
         return _partial, value.func, value.args, tuple(value.keywords.items())
-    if kind is types.BuiltinMethodType and isinstance(
-        value.__self__, (*kinds.CONTAINERS, torch.Tensor)
-    ):
+    if kind is types.BuiltinMethodType and isinstance(value.__self__, (*CONTAINERS, torch.Tensor)):
         return operator.attrgetter(value.__name__), value.__self__
     return None
 
@@ -343,7 +342,7 @@ def _blank_maker(value: Any) -> Callable[[], Any]:
     kind = type(value)
     if kind is types.CellType:
         return types.CellType
-    if not isinstance(value, kinds.CONTAINERS):
+    if not isinstance(value, CONTAINERS):
         base = types.SimpleNamespace if isinstance(value, types.SimpleNamespace) else object
         return lambda: base.__new__(kind)
     base = defaultdict if isinstance(value, defaultdict) else container_base(value)
