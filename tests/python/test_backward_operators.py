@@ -133,6 +133,15 @@ def test_fused_step_unscales_gradients_or_skips_as_eager_does(found_inf):
     replay.check()
 
 
+@pytest.mark.parametrize("first", [1.0, float("inf"), float("nan")])
+def test_unscaling_finds_what_is_not_finite(first):
+    gradients = [torch.tensor([first, 2]), torch.rand(3, 2).bfloat16()]
+    replay = Replay("_amp_")
+    with replay:
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients, torch.zeros(1), torch.rand(1))
+    replay.check()
+
+
 def test_list_operator_reads_what_it_wrote_to_an_earlier_tensor():
     def function(x, y):
         torch._foreach_add_([x, y, x], [y, x, y])

@@ -57,6 +57,7 @@ F.grid_sample(x[None], y[None, ..., :3], "bilinear", "reflection", True)
 [F.interpolate(x, (3, 7), mode=m, antialias=True) for m in ("bilinear", "bicubic")]
 [F.interpolate(x[None], (3, 7, 4), mode=m) for m in ("nearest", "trilinear")]
 [F.embedding_bag(i, x[0, :, 0], i[1:4], mode=m, padding_idx=3) for m in ("sum", "mean", "max")]
+[F.embedding(i, x[0, :, 0].detach() * 1, max_norm=2, norm_type=p) for p in (1, 2)]
 F.embedding_bag(i.view(2, 3), x[0, :, 0], mode="sum", per_sample_weights=y[:, 0, 0, :3])
 ([torch.cdist(x, y, p) for p in (0.5, 1, 3, inf)], F.pdist(x[0, 0]))
 (F.multi_margin_loss(x[0, 0], i, 2), F.multilabel_margin_loss(x[0, 0].t(), i.expand(5, 6) - 1))
@@ -65,7 +66,8 @@ F.embedding_bag(i.view(2, 3), x[0, :, 0], mode="sum", per_sample_weights=y[:, 0,
 (x.as_strided((3, 4), (7, 2)), x.as_strided([2], [5], 9), x.new_empty_strided([2], [3]).zero_())
 (x.detach().as_strided_scatter(y[0, 0], (6, 5), (20, 2), 3), x[0, 0, 0].gather(0, i[:0].byte()))
 [torch.segment_reduce(x[0].view(12, 10)[:9], r, lengths=i) for r in ("sum", "mean")]
-[torch.segment_reduce(x.detach(), r, offsets=i[1:4].expand(2, 3), axis=1) for r in ("max", "prod")]
+[torch.segment_reduce(x, r, offsets=i[1:4].expand(2, 3), axis=1) for r in ("max", "min")]
+torch.segment_reduce((x[0].view(12, 10)[:9] + 1).relu(), "prod", lengths=i, initial=2)
 F.ctc_loss(x.view(8, 6, 5).log_softmax(2), i.expand(6, 6) + 1, i + 5, i)
 F.ctc_loss(x.view(8, 6, 5), i.expand(6, 6) // 2, i * 2, i, 4, "none", zero_infinity=True)
 F.ctc_loss(x.view(8, 6, 5), i.expand(6, 6) // 2, [4, 0, 4, 2, 8, 1], [2, 0, 2, 3, 6, 1], 4, "none")
@@ -118,6 +120,21 @@ def test_new_lengths_for_ctc_compile_nothing_on_lazy_tensors():
         if lengths == [1, 4]:
             compiles = count("compiles")
     assert count("compiles") == compiles
+
+
+@pytest.mark.usefixtures("gradients_on")
+def test_ties_for_a_segments_maximum_get_eagers_gradient():
+    function = lambda x: torch.segment_reduce(x, "max", lengths=torch.tensor([2, 1, 3]))  # noqa: E731
+    fast, distinct = WAYS["compile"](function), torch.arange(6.0, requires_grad=True)
+    tied = torch.tensor([1.0, 1, 2, 3, 0, 3], requires_grad=True)
+    assert_same(with_gradients(WAYS["lazy"](function), tied), with_gradients(function, tied))
+    assert_same(with_gradients(fast, distinct), with_gradients(function, distinct))
+    assert not left_to_pytorch()
+
+    fast = rushlight.compile(function)
+    fast(distinct)
+    with falls_back("ties"):
+        assert_same(with_gradients(fast, tied), with_gradients(function, tied))
 
 
 def test_as_strided_counts_from_the_start_of_an_inputs_storage():

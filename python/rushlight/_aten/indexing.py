@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from rushlight._aten.gradients import differentiated_as
+from rushlight._aten.reductions import vector_norm
 from rushlight._aten.table import Rows, Scalar, axis_of, fill_value, like_first, require, same_dtype
 from rushlight._capture.strides import inverse
 from rushlight._capture.tape import Tape
@@ -71,6 +72,17 @@ def embedding(
     if padding >= 0:
         shared = index.unsqueeze(-1).equals(padding).where(0, shared)
     return result if shared is result else result.detach(onto=shared)
+
+
+@rows("embedding_renorm", order=like_first, gradient_obstacle=lambda *_: "it has no gradient")
+def embedding_renorm(weight: Value, index: Value, limit: float, order: float) -> Value:
+    """A row that is named twice is written twice, with the same numbers."""
+    require(weight.rank == 2 and weight.dtype.is_floating_point)
+    named = flat(as_positions(index)).emit("wrap_index", at=weight.shape[:1])
+    chosen = weight.take(named)
+    norms = vector_norm(chosen, order, 1, True).cast(torch.float64)
+    scales = (norms > limit).where(limit / (norms + 1e-7), 1).cast(chosen.widen().dtype)
+    return _scatter_slices(weight, 0, named, (chosen.widen() * scales).cast(weight.dtype), "set")
 
 
 @rows("index_select")

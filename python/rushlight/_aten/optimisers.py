@@ -1,13 +1,15 @@
-"""The steps of PyTorch's optimisers with `fused=True`."""
+"""The steps of PyTorch's optimisers with `fused=True`, and of `GradScaler`."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
+from rushlight._aten.factories import all_of
 from rushlight._aten.lists import WRITES, Writes, write_each
 from rushlight._aten.pointwise import lerp
 from rushlight._aten.table import Rows, Scalar, as_value, require
@@ -138,3 +140,17 @@ _add("adam", functools.partial(_adam, is_decoupled=False))
 _add("adamw", functools.partial(_adam, is_decoupled=True))
 _add("sgd", _sgd)
 _add("adagrad", _adagrad)
+
+
+@rows("_amp_foreach_non_finite_check_and_unscale_", **WRITES)
+def unscale(gradients: list[Traced], found_inf: Traced, factor: Traced) -> None:
+    require(found_inf.dtype == factor.dtype == torch.float32)
+
+    def step(gradient: Traced) -> Writes:
+        require(gradient.dtype.is_floating_point)
+        x = gradient.value.widen()
+        found = all_of(x.map("abs") < math.inf).where(found_inf.value.reshape(()), 1)
+        unscaled = x * factor.value.reshape(()).cast(x.dtype)
+        return [(gradient, unscaled), (found_inf, found.reshape(found_inf.shape))]
+
+    write_each([functools.partial(step, gradient) for gradient in gradients])

@@ -36,6 +36,15 @@ def _peculiarity(leaf: Any) -> str | None:
     return None
 
 
+def _combines_list_with_itself(func: Any, args: tuple[Any, ...]) -> bool:
+    """As `_foreach_mul_(xs, xs)` does, in which no step reads what another has written."""
+    if not func.name().startswith("aten::_foreach_") or len(args) < 2 or type(args[1]) is not list:
+        return False
+    storages = {tensor._view.storage for tensor in args[0] if type(tensor) is LazyTensor}
+    is_same = list(map(id, args[0])) == list(map(id, args[1]))
+    return is_same and len(storages) == len(args[0]) > 0
+
+
 def _leave(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str | None) -> Any:
     if func in _DIRECT_READERS:
         return _DIRECT_READERS[func](*args, **kwargs)
@@ -51,6 +60,8 @@ def _leave(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str
             else (contextlib.nullcontext())
         ):
             return func._op_dk(COMPOSITE, *args, **kwargs)
+    if _combines_list_with_itself(func, args):
+        return func(args[0], [tensor.clone() for tensor in args[1]], *args[2:], **kwargs)
     if views.is_view(func) and type(args[0]) is LazyTensor:
         return views.take(func, args, kwargs)
     if not reason:

@@ -23,8 +23,6 @@ aten = torch.ops.aten
 
 # They move data out of a lazy tensor, which is no work left to PyTorch.
 _MOVES = (aten.copy_.default, aten._to_copy.default)
-# PyTorch reads these results' memory directly, later on.
-_PLAIN_RESULTS = {aten._pack_padded_sequence.default: 1}
 
 _warned: set[str] = set()
 
@@ -114,9 +112,6 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -
     call.commit()
     if func not in _MOVES:
         _account(name, reason, is_expected=torch.Tag.dynamic_output_shape in func.tags)
-    if func in _PLAIN_RESULTS:
-        plain = _PLAIN_RESULTS[func]
-        return tuple(x if at == plain else call.present(x) for at, x in enumerate(result))
     return map_leaves(call.present, result)
 
 

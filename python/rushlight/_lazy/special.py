@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rushlight import _native
 from rushlight._lazy.storages import Place
-from rushlight._lazy.tensor import LazyTensor, lazy_copy, readable
+from rushlight._lazy.tensor import LazyTensor, lazy_copy, materialized, readable
 
 aten = torch.ops.aten
 
@@ -86,6 +86,14 @@ def _with_lengths_as_data(overload: Any, first: int) -> Callable[..., Any]:
     return call
 
 
+def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """Packs positions, and takes those. PyTorch reads the sizes' memory, so they are plain."""
+    positions = torch.arange(x.shape[:2].numel()).view(x.shape[:2])
+    lengths = materialized(lengths, "pack_padded_sequence()")
+    chosen, sizes = aten._pack_padded_sequence.default(positions, lengths, batch_first)
+    return x.flatten(0, 1).index_select(0, chosen), sizes
+
+
 HANDLERS: dict[Any, Callable[..., Any]] = {
     aten._local_scalar_dense.default: _item,
     aten.item.default: _item,
@@ -105,6 +113,7 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.select_scatter.default: _scatter_through(aten.select.int),
     aten.slice_scatter.default: _scatter_through(aten.slice.Tensor),
     aten.as_strided_scatter.default: _as_strided_scatter,
+    aten._pack_padded_sequence.default: _pack,
     aten._ctc_loss.default: _with_lengths_as_data(aten._ctc_loss.Tensor, 2),
     aten._ctc_loss_backward.default: _with_lengths_as_data(aten._ctc_loss_backward.Tensor, 3),
 }
