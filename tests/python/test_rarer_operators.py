@@ -109,6 +109,14 @@ def test_ctc_takes_labels_that_lie_end_to_end():
 
 
 @pytest.mark.usefixtures("native_training")
+def test_ctc_has_a_true_second_derivative_where_eager_has_none():
+    function = lambda x, labels: F.ctc_loss(x.log_softmax(2), labels, [4, 3], [2, 1])  # noqa: E731
+    x = torch.randn(4, 2, 3, dtype=torch.float64, requires_grad=True)
+    given = x, torch.tensor([[1, 1], [2, 0]])
+    assert torch.autograd.gradgradcheck(WAYS["compile"](function), given, fast_mode=True)
+
+
+@pytest.mark.usefixtures("native_training")
 def test_new_lengths_for_ctc_compile_nothing_on_lazy_tensors():
     x, labels = torch.randn(9, 2, 4, requires_grad=True), torch.randint(1, 4, (2, 4))
     for lengths in ([1, 4], [3, 0], [2, 2]):

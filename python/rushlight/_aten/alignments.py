@@ -110,9 +110,9 @@ def ctc_loss(
     def model() -> Value:
         """Eager adds each probability to the slope, which a log_softmax before it cancels."""
         is_hopeless = losses.equals(math.inf)
-        slope = (is_hopeless | logs.equals(-math.inf)).where(math.nan, logs.map("exp"))
-        slope = (is_heard & ~(is_hopeless & zero_infinity)).where(slope, 0).detach()
-        return flat(losses) + flat((logs * slope).reduce("sum", [0, 2]))
+        counted = (is_heard & ~(is_hopeless & zero_infinity)).where(logs, -math.inf)
+        factor = (is_hopeless | logs.equals(-math.inf)).where(math.nan, logs.like(1))
+        return flat(losses) + flat((counted.map("exp") * factor).reduce("sum", [0, 2]))
 
     return differentiated_as(flat(losses), model), untracked(tape, each_frame.transpose(0, 1))
 
