@@ -71,6 +71,7 @@ torch.segment_reduce((x[0].view(12, 10)[:9] + 1).relu(), "prod", lengths=i, init
 F.ctc_loss(x.view(8, 6, 5).log_softmax(2), i.expand(6, 6) + 1, i + 5, i)
 F.ctc_loss(x.view(8, 6, 5), i.expand(6, 6) // 2, i * 2, i, 4, "none", zero_infinity=True)
 F.ctc_loss(x.view(8, 6, 5), i.expand(6, 6) // 2, [4, 0, 4, 2, 8, 1], [2, 0, 2, 3, 6, 1], 4, "none")
+(F.ctc_loss(x[0], i.view(6, 1), [4] * 6, [1] * 6, 4), F.ctc_loss(y[0, 0], i[2:], [6], [4], 4))
 """)
 @each_way
 @pytest.mark.usefixtures("native_training")

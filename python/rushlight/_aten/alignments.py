@@ -12,6 +12,7 @@ import torch
 from rushlight._aten.factories import assume
 from rushlight._aten.gradients import differentiated_as, gradient_of, untracked
 from rushlight._aten.indexing import as_positions, flat
+from rushlight._aten.losses import MEAN, reduced
 from rushlight._aten.table import Rows, require
 from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
@@ -115,6 +116,26 @@ def ctc_loss(
         return flat(losses) + flat((counted.map("exp") * factor).reduce("sum", [0, 2]))
 
     return differentiated_as(flat(losses), model), untracked(tape, each_frame.transpose(0, 1))
+
+
+@rows("ctc_loss.IntList", takes_tape=True)
+def reduced_ctc_loss(
+    tape: Tape,
+    logs: Value,
+    targets: Value,
+    frames: Sequence[Int],
+    lengths: Sequence[Int],
+    blank: int = 0,
+    reduction: int = MEAN,
+    zero_infinity: bool = False,
+) -> Value:
+    """PyTorch's own parts would write the lengths straight into a tensor's memory."""
+    batch = logs if logs.rank == 3 else logs.unsqueeze(1)
+    losses = ctc_loss(tape, batch, targets, frames, lengths, blank, zero_infinity)[0]
+    losses = losses.equals(math.inf).where(0, losses) if zero_infinity else losses
+    if reduction == MEAN:
+        losses /= flat(_as_column(tape, lengths, len(lengths))).map("max", 1).cast(losses.dtype)
+    return reduced(losses.reshape(logs.shape[1:-1]), reduction, len(lengths))
 
 
 @rows("_ctc_loss_backward _ctc_loss_backward.Tensor", takes_tape=True)

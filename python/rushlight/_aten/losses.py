@@ -20,7 +20,7 @@ from rushlight._ir.values import Value, concat
 rows = Rows()
 
 # PyTorch's codes for a reduction.
-_NONE, _MEAN, _SUM = range(3)
+NONE, MEAN, SUM = range(3)
 
 _LEAST_VARIANCE = 9.999999960041972e-13  # eager's 1e-12, which is a float32
 
@@ -33,11 +33,11 @@ def _total(x: Value) -> Value:
     return x.reduce("sum", range(x.rank)).reshape(())
 
 
-def _reduced(losses: Value, reduction: int, count: Value | Int) -> Value:
-    require(reduction in (_NONE, _MEAN, _SUM))
-    if reduction == _NONE:
+def reduced(losses: Value, reduction: int, count: Value | Int) -> Value:
+    require(reduction in (NONE, MEAN, SUM))
+    if reduction == NONE:
         return losses
-    return _total(losses) / count if reduction == _MEAN else _total(losses)
+    return _total(losses) / count if reduction == MEAN else _total(losses)
 
 
 def _class_weights(x: Value, weight: Value | None) -> Value | None:
@@ -78,9 +78,9 @@ def nll_loss_and_weight(
 ) -> tuple[Value, Value]:
     weight = _class_weights(x, weight)
     losses, count = _against_labels(_classes_last(x), target, weight, ignored)
-    is_counted = reduction != _NONE or x.rank == 1
+    is_counted = reduction != NONE or x.rank == 1
     total_weight = count.detach().cast(x.dtype) if is_counted else x.like(0)
-    return _reduced(losses, reduction, count).cast(x.dtype), total_weight
+    return reduced(losses, reduction, count).cast(x.dtype), total_weight
 
 
 @rows("nll_loss_nd", gradient_obstacle=_if_weights_vary)
@@ -88,7 +88,7 @@ def nll_loss(
     x: Value,
     target: Value,
     weight: Value | None = None,
-    reduction: int = _MEAN,
+    reduction: int = MEAN,
     ignored: Int = -100,
 ) -> Value:
     return nll_loss_and_weight(x, target, weight, reduction, ignored)[0]
@@ -99,7 +99,7 @@ def cross_entropy(
     x: Value,
     target: Value,
     weight: Value | None = None,
-    reduction: int = _MEAN,
+    reduction: int = MEAN,
     ignored: Int = -100,
     smoothing: float = 0.0,
 ) -> Value:
@@ -108,7 +108,7 @@ def cross_entropy(
     logs = _classes_last(x.widen()).emit("log_softmax")
     if target.rank != x.rank:
         losses, count = _against_labels(logs, target, weight, ignored, smoothing)
-        return _reduced(losses, reduction, count).cast(x.dtype)
+        return reduced(losses, reduction, count).cast(x.dtype)
 
     same_dtype(x, target)
     require(target.shape == x.shape and ignored < 0 and x.shape[min(1, x.rank - 1)] != 0)
@@ -117,12 +117,12 @@ def cross_entropy(
         chances = chances * (1 - smoothing) + chances.like(smoothing) / logs.shape[-1]
     gains = logs * chances if weight is None else logs * chances * weight
     losses = -gains.reduce("sum", [-1]).squeeze(-1)
-    return _reduced(losses, reduction, product(losses.shape)).cast(x.dtype)
+    return reduced(losses, reduction, product(losses.shape)).cast(x.dtype)
 
 
 @rows("binary_cross_entropy")
 def binary_cross_entropy(
-    x: Value, target: Value, weight: Value | None = None, reduction: int = _MEAN
+    x: Value, target: Value, weight: Value | None = None, reduction: int = MEAN
 ) -> Value:
     same_dtype(x, target, weight)
     require(x.dtype.is_floating_point and x.shape == target.shape)
@@ -140,14 +140,14 @@ def binary_cross_entropy(
     losses = differentiated_as((t - 1) * no.map("max", -100) - t * yes.map("max", -100), model)
     if weight is not None:
         losses = losses * weight.widen().expand(x.shape)
-    return _reduced(losses, reduction, product(x.shape)).cast(x.dtype)
+    return reduced(losses, reduction, product(x.shape)).cast(x.dtype)
 
 
 def _of_errors(x: Value, target: Value, reduction: int, loss: Callable[[Value], Value]) -> Value:
     x, target = promote(x, target)
     require(x.dtype.is_floating_point)
     losses = loss(x.widen() - target.widen())
-    return _reduced(losses, reduction, product(losses.shape)).cast(x.dtype)
+    return reduced(losses, reduction, product(losses.shape)).cast(x.dtype)
 
 
 def _like_errors(result: Value, operands: Sequence[Traced]) -> Order | None:
@@ -160,10 +160,10 @@ def _huber(error: Value, limit: float) -> Value:
 
 
 @rows("soft_margin_loss", order=_like_errors)
-def soft_margin_loss(x: Value, target: Value, reduction: int = _MEAN) -> Value:
+def soft_margin_loss(x: Value, target: Value, reduction: int = MEAN) -> Value:
     require(x.dtype.is_floating_point)
     margins = x.widen() * target.cast(x.dtype).widen().expand(x.shape)
-    return _reduced((-margins).map("exp").map("log1p"), reduction, product(x.shape)).cast(x.dtype)
+    return reduced((-margins).map("exp").map("log1p"), reduction, product(x.shape)).cast(x.dtype)
 
 
 @rows("binary_cross_entropy_with_logits")
@@ -172,7 +172,7 @@ def binary_cross_entropy_with_logits(
     target: Value,
     weight: Value | None = None,
     positive_weight: Value | None = None,
-    reduction: int = _MEAN,
+    reduction: int = MEAN,
 ) -> Value:
     same_dtype(x, target, weight, positive_weight)
     require(x.dtype.is_floating_point and x.shape == target.shape)
@@ -183,22 +183,22 @@ def binary_cross_entropy_with_logits(
     losses = (1 - t) * logits - logs
     if weight is not None:
         losses = losses * weight.widen().expand(x.shape)
-    return _reduced(losses, reduction, product(x.shape)).cast(x.dtype)
+    return reduced(losses, reduction, product(x.shape)).cast(x.dtype)
 
 
 @rows("mse_loss", order=_like_errors)
-def mse_loss(x: Value, target: Value, reduction: int = _MEAN) -> Value:
+def mse_loss(x: Value, target: Value, reduction: int = MEAN) -> Value:
     return _of_errors(x, target, reduction, lambda error: error * error)
 
 
 @rows("huber_loss", order=_like_errors)
-def huber_loss(x: Value, target: Value, reduction: int = _MEAN, delta: float = 1.0) -> Value:
+def huber_loss(x: Value, target: Value, reduction: int = MEAN, delta: float = 1.0) -> Value:
     require(delta > 0)
     return _of_errors(x, target, reduction, lambda error: _huber(error, delta))
 
 
 @rows("smooth_l1_loss", order=_like_errors)
-def smooth_l1_loss(x: Value, target: Value, reduction: int = _MEAN, beta: float = 1.0) -> Value:
+def smooth_l1_loss(x: Value, target: Value, reduction: int = MEAN, beta: float = 1.0) -> Value:
     require(beta >= 0)
     return _of_errors(
         x, target, reduction, lambda error: _huber(error, beta) / beta if beta else error.map("abs")
@@ -222,7 +222,7 @@ def multi_margin_loss(
     p: int = 1,
     margin: float = 1,
     weight: Value | None = None,
-    reduction: int = _MEAN,
+    reduction: int = MEAN,
 ) -> Value:
     scores = _margin_rows(x, target)
     count, classes = scores.shape
@@ -232,7 +232,7 @@ def multi_margin_loss(
     lead = ((lead > 0) & x.graph.iota(classes).map("ne", labels)).where(lead, 0)
     losses = (lead if p == 1 else lead * lead).reduce("sum", [1]) / classes
     losses = losses if weight is None else losses * weight.take(labels)
-    return _reduced(losses.reshape(target.shape), reduction, count)
+    return reduced(losses.reshape(target.shape), reduction, count)
 
 
 @rows("multilabel_margin_loss_forward", takes_tape=True)
@@ -257,5 +257,5 @@ def multilabel_margin_loss(
     )
     is_active = (hinges > 0) & (above > 0)
     losses = is_active.where(hinges * (total - above * level), 0).reduce("sum", [1]) / classes
-    result = _reduced(losses.reshape(x.shape[:-1]), reduction, count).cast(x.dtype)
+    result = reduced(losses.reshape(x.shape[:-1]), reduction, count).cast(x.dtype)
     return result, untracked(tape, (listings > 0).cast(x.dtype).reshape(target.shape))

@@ -114,6 +114,7 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.slice_scatter.default: _scatter_through(aten.slice.Tensor),
     aten.as_strided_scatter.default: _as_strided_scatter,
     aten._pack_padded_sequence.default: _pack,
+    aten.ctc_loss.IntList: _with_lengths_as_data(aten.ctc_loss.Tensor, 2),
     aten._ctc_loss.default: _with_lengths_as_data(aten._ctc_loss.Tensor, 2),
     aten._ctc_loss_backward.default: _with_lengths_as_data(aten._ctc_loss_backward.Tensor, 3),
 }
