@@ -3,6 +3,8 @@
 One process takes the peers in turn, so that all read the same weights from the same pages.
 """
 
+import functools
+import gc
 import itertools
 import os
 import subprocess
@@ -23,8 +25,8 @@ from bench.trial import checked_error
 from bench.worker import Worker, WorkerError
 
 NAME = "generation"
-ROUNDS_PER_TURN = 3  # of the benchmark's, since a turn here takes seconds
-OTHER_TURNS = 2  # of the cases that have no target
+# Of the benchmark's rounds, since a turn here takes seconds.
+ROUNDS_PER_JUDGED_TURN, ROUNDS_PER_TURN = 3, 7
 CHECKED_TOKENS = 4  # whose logits are compared too, and which compile every graph
 VOCABULARY = 49152
 
@@ -55,39 +57,39 @@ def llama() -> Any:
 @dataclass(frozen=True)
 class Case:
     title: str
-    configuration: Callable[[], Any]
     prompt_tokens: int
     new_tokens: int
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-# The first has the targets. It meets more lengths than a program keeps plans for.
-CASES = [
-    Case("GPT-2, greedy", gpt2, 16, 96),
-    Case("GPT-2, 4 beams", gpt2, 16, 16, {"num_beams": 4}),
-    Case("GPT-2, long prompt", gpt2, 512, 24),
-    Case("GPT-2, long prompt, static cache", gpt2, 512, 24, {"cache_implementation": "static"}),
-    Case("Llama 135M, greedy", llama, 16, 32),
-]
+# It meets more lengths than a program keeps plans for, so each is planned in each call.
+JUDGED = Case("GPT-2, greedy", 16, 80)
+CASES = {
+    gpt2: [
+        JUDGED,
+        Case("GPT-2, 4 beams", 16, 16, {"num_beams": 4}),
+        Case("GPT-2, long prompt", 512, 16),
+        Case("GPT-2, long prompt, static cache", 512, 16, {"cache_implementation": "static"}),
+    ],
+    llama: [Case("Llama 135M, greedy", 16, 24)],
+}
 
 
 def measure(scratch: Path, threads: int, rounds: int, *, quick: bool) -> Generations:
     meter = scratch / "read_bandwidth"
     machine.build_program(meter, "-march=native", "-fopenmp")
-    turns = max(1, rounds // ROUNDS_PER_TURN)
     results = Generations()
-    for case in CASES[:1] if quick else CASES:
-        progress(f"  {case.title}")
-        try:
-            with Worker(case, threads) as worker:
-                results.cases.append(
-                    worker.call(
-                        time_turns, turns if case is CASES[0] else min(turns, OTHER_TURNS), meter
-                    )
-                )
-        except WorkerError as error:
-            results.failure = f"{case.title}: {error}"
-            break
+    for configuration, cases in ({gpt2: [JUDGED]} if quick else CASES).items():
+        with Worker(Trial(configuration, meter), threads) as worker:
+            for case in cases:
+                progress(f"  {case.title}")
+                share = ROUNDS_PER_JUDGED_TURN if case is JUDGED else ROUNDS_PER_TURN
+                turns = max(1, rounds // share)
+                try:
+                    results.cases.append(worker.call(Trial.time_turns, case, turns))
+                except WorkerError as error:
+                    results.failure = f"{case.title}: {error}"
+                    return results
     return results
 
 
@@ -97,41 +99,55 @@ def weight_bytes(model: nn.Module) -> int:
     return sum(weight.nbytes for layer in layers for weight in layer.parameters(recurse=False))
 
 
-def read_bandwidth(meter: Path) -> float:
-    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    return float(subprocess.check_output([meter], env=environment, text=True))
+@dataclass
+class Trial:
+    """One model, whose cases share its compiled forms as a user's calls would."""
 
+    configuration: Callable[[], Any]
+    meter: Path
 
-def time_turns(case: Case, turns: int, meter: Path) -> Generation:
-    import transformers
+    @functools.cached_property
+    def peers(self) -> dict[str, Any]:
+        import transformers
 
-    import rushlight
+        import rushlight
 
-    torch.manual_seed(0)
-    model: Any = transformers.AutoModelForCausalLM.from_config(case.configuration()).eval()
-    prompt = torch.randint(1, VOCABULARY, (1, case.prompt_tokens))
-    inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt), **case.settings}
-    peers = {"eager": model}
-    for name in ("live", "frozen"):
-        peers[name] = rushlight.compile(model, freeze=name == "frozen", fullgraph=True)
-    _check_logits(list(peers.values()), inputs, case.new_tokens)
+        torch.manual_seed(0)
+        model: Any = transformers.AutoModelForCausalLM.from_config(self.configuration()).eval()
+        return {
+            "eager": model,
+            "live": rushlight.compile(model, fullgraph=True),
+            "frozen": rushlight.compile(model, freeze=True, fullgraph=True),
+        }
 
-    rushlight.reset_counters()
-    result = Generation(case.title, case.prompt_tokens, case.new_tokens, weight_bytes(model))
-    for _ in range(turns):
-        texts = []
-        for name, peer in peers.items():
-            text, seconds, step_seconds = _time_call(peer, inputs, case.new_tokens)
-            texts.append(text)
-            result.seconds.setdefault(name, []).append(seconds)
-            result.step_seconds.setdefault(name, []).append(step_seconds)
-        result.bandwidths.append(read_bandwidth(meter))
-        if not all(torch.equal(text, texts[0]) for text in texts):
-            raise ValueError("the tokens are not eager's")
-    counters = {name: count for name, count in rushlight.counters().items() if count}
-    if counters != {"runs": 2 * turns * case.new_tokens}:
-        raise RuntimeError(f"the tokens were not all native, with no compile: {counters}")
-    return result
+    def read_bandwidth(self) -> float:
+        environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+        return float(subprocess.check_output([self.meter], env=environment, text=True))
+
+    def time_turns(self, case: Case, turns: int) -> Generation:
+        import rushlight
+
+        read = weight_bytes(self.peers["eager"])
+        result = Generation(case.title, case.prompt_tokens, case.new_tokens, read)
+        prompt = torch.randint(1, VOCABULARY, (1, case.prompt_tokens))
+        inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt), **case.settings}
+        _check_logits(list(self.peers.values()), inputs, case.new_tokens)
+        gc.freeze()  # or a collection over all that was imported would fall to one peer
+        rushlight.reset_counters()
+        for _ in range(turns):
+            texts = []
+            for name, peer in self.peers.items():
+                text, seconds, step_seconds = _time_call(peer, inputs, case.new_tokens)
+                texts.append(text)
+                result.seconds.setdefault(name, []).append(seconds)
+                result.step_seconds.setdefault(name, []).append(step_seconds)
+            result.bandwidths.append(self.read_bandwidth())
+            if not all(torch.equal(text, texts[0]) for text in texts):
+                raise ValueError("the tokens are not eager's")
+        counters = {name: count for name, count in rushlight.counters().items() if count}
+        if counters != {"runs": 2 * turns * case.new_tokens}:
+            raise RuntimeError(f"the tokens were not all native, with no compile: {counters}")
+        return result
 
 
 def _check_logits(peers: list[Any], inputs: dict[str, Any], new_tokens: int) -> None:
