@@ -107,10 +107,10 @@ static void transform_tiles(const winograd_grad *s, const worker *w, item_range 
     memset(w->local, 0, (size_t)s->windows_at * sizeof(float));
     for (int64_t i = tiles.first; i < tiles.end; i++, points += k->tile_columns) {
         const tile_position at = find_tile(shape, i);
-        winograd_points to = {points, lines, k->tile_columns, panel_stride};
+        winograd_points to = {points, lines, LINE_FLOATS, k->tile_columns, panel_stride};
         const float *pixels[WINOGRAD_POINTS];
         find_square(w, &s->of.x, patch_of(shape, at), WINOGRAD_PATCH, 0, pixels);
-        k->winograd->input(pixels, shape->inputs, &to);
+        k->winograd->input(pixels, shape->inputs, GRADIENT_TILE * s->of.x.layout.strides[3], &to);
         to.data += s->input_panels * panel_stride;
         find_square(w, &s->of.dy, at, GRADIENT_TILE, 0, pixels);
         k->winograd->spread(pixels, shape->outputs, &to);

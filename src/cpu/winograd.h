@@ -31,18 +31,22 @@ typedef struct winograd {
     tile_axis down, across;
     sharing blocks; /* of the tiles */
     int64_t column_blocks;
+    sharing work;  /* of the blocks' column blocks */
+    int64_t strip; /* columns that are worked on together */
     int64_t depth; /* channels in a piece of the weights */
     int64_t width; /* of their packed panels */
 
-    /* A block's transformed image is [phase, panel, row, a line of channels]. Tasks that have the
-     * same block read it from `inputs`; otherwise each makes its own in local memory. */
-    int64_t rows, panels;
+    /* A block's transformed image is [phase, panel, row, a pair of vectors]. Each thread makes its
+     * own in local memory, unless so many have the same block that they share it in `inputs`. */
+    int64_t rows, panels, pair;
+    bool shares_inputs;
     place inputs;
     sharing transforms; /* of the blocks' phases' panels */
 
-    /* Few weights are transformed once, as [strip, phase, row of points, row_floats]. */
-    place weights;
-    int64_t row_floats; /* of a piece's transformed weights, for one row of points */
+    /* A thread transforms a piece of the weights at a time; or, if they are few, all at once, as
+     * [strip, phase, point, channel, column]; or, if the tiles are few, each as it uses it. */
+    bool keeps_weights, in_registers;
+    int64_t point_floats; /* of a piece's transformed weights, for one point */
 
     /* Floats into local memory, which starts with a pixel of zeros. */
     int64_t block_at, inputs_at, panel_at, weights_at, sums_at, rest_at;
@@ -57,13 +61,13 @@ typedef struct tile_position {
 typedef struct tile_block {
     int64_t count;
     int32_t starts[WINOGRAD_POINTS], counts[WINOGRAD_POINTS];
-    winograd_tile tiles[BLOCK_TILES_MAX];
+    winograd_tile tiles[BLOCK_TILES_MAX + 1]; /* one more says where to fetch ahead */
     tile_position positions[BLOCK_TILES_MAX];
 } tile_block;
 
 /* The most rows of a block of so many tiles. */
 static inline int64_t block_rows(int64_t tiles) {
-    return WINOGRAD_POINTS * (tiles + (tiles >= 8)) + 1;
+    return WINOGRAD_POINTS * (tiles | 1) + 1;
 }
 
 static inline int64_t phase_taps(const winograd *s, int64_t phase) {
@@ -71,11 +75,15 @@ static inline int64_t phase_taps(const winograd *s, int64_t phase) {
 }
 
 static inline int64_t block_input_floats(const winograd *s) {
-    return s->phases * s->phases * s->panels * s->rows * LINE_FLOATS;
+    return s->phases * s->phases * s->panels * s->rows * s->pair;
 }
 
-static inline int64_t column_weight_floats(const winograd *s) {
-    return s->phases * s->phases * WINOGRAD_PATCH * s->row_floats;
+static inline int64_t phase_weight_floats(const winograd *s) {
+    return WINOGRAD_POINTS * s->point_floats;
+}
+
+static inline float *local_floats(const worker *w, int64_t at) {
+    return (float *)w->local + at;
 }
 
 void describe_block(const winograd *s, int64_t number, tile_block *b);
@@ -85,10 +93,17 @@ piece winograd_piece(const winograd *s, const worker *w, int64_t channel, int64_
                      int64_t column);
 const float *winograd_panel(const winograd *s, const worker *w, const piece *p);
 
+/* Overwrites the transformed image. */
+void keep_weights(const winograd *s, const worker *w);
+
+/* Adds every phase of a piece to the sums. `call` lacks only the points and their weights. */
+void multiply_by_piece(const winograd *s, const worker *w, const piece *p, winograd_products call);
+
 /* Computes a tile's pixels, for some columns, as plain sums. */
 void convolve_directly(const winograd *s, const worker *w, const winograd_result *r,
                        const winograd_tile *t, tile_position at, int64_t column);
 
-task_fn winograd_weights_task, winograd_inputs_task, winograd_task;
+task_fn winograd_inputs_task, winograd_task;
+opening_fn winograd_opening;
 
 #endif

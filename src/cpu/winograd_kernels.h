@@ -20,7 +20,8 @@ enum { GRADIENT_TILE = 4, GRADIENT_TAPS = 9 };
 /* Where the points of a tile go. Its channels are cut into panels, of a power of two. */
 typedef struct winograd_points {
     float *data;
-    const int32_t *lines; /* for each point, how many cache lines into a panel it lies */
+    const int32_t *rows; /* of a panel, for each point */
+    int64_t row_stride;
     int64_t panel_columns, panel_stride;
 } winograd_points;
 
@@ -32,20 +33,27 @@ typedef struct winograd_windows {
     int64_t channel_stride, down_stride, across_stride;
 } winograd_windows;
 
-/* For each of some points, sums = inputs x weights. The rows of point i are `counts[i]` from row
- * `starts[i]`, in both the inputs and the sums. */
+/* Transformed weights: for each point, a row for each channel. Along an axis with one tap, all the
+ * points have the same value, which is held once. */
+typedef struct winograd_weights {
+    float *data;
+    int64_t width;                      /* of a row: that of a packed panel, or a pair of vectors */
+    int64_t down_stride, across_stride; /* between points */
+} winograd_weights;
+
+/* For each of the first points along each axis, sums = inputs x weights. The rows of point i are
+ * `counts[i]` from row `starts[i]`, in both the inputs and the sums. */
 typedef struct winograd_products {
-    int64_t points;
+    int64_t points_down, points_across;
     const int32_t *starts, *counts;
     int64_t channels;
 
-    const float *inputs; /* [panel, row, a line of channels] */
+    const float *inputs; /* [panel, row, channel] */
     int64_t panel_stride;
-    const float *weights; /* [channel, six points, column] */
-    int64_t point_stride; /* the count of columns, or 0 if all the points have the first's */
-    float *sums;          /* [row, column] */
+    winograd_weights weights;
+    float *sums; /* with rows as wide as the weights' */
     bool accumulates;
-    lookahead *ahead; /* fetches `lines` lines for each strip of rows */
+    lookahead *ahead; /* fetches `lines` lines for each strip of rows and panel */
 } winograd_products;
 
 /* A tile of the result, of which the pixels from `first` up to `end` along each axis are stored. */
@@ -62,22 +70,29 @@ typedef struct winograd_result {
     int64_t line; /* pixels in a row of the picture */
     int64_t tile_size;
     const float *sums;
+    int64_t sum_stride;
     finish finish;
 } winograd_result;
 
 typedef struct winograd_kernels {
-    int64_t strip_rows, columns; /* of a product's tile. The columns divide a packed panel. */
+    int64_t pair; /* two vectors: the channels in a panel of inputs */
 
-    /* Transforms the channels of a patch's pixels into its points, writing whole vectors. */
-    void (*input)(const float *const *pixels, int64_t channels, const winograd_points *to);
+    /* Transforms the channels of a patch's pixels into its points, writing whole vectors. It
+     * fetches the pixels that lie `next_patch` floats on. */
+    void (*input)(const float *const *pixels, int64_t channels, int64_t next_patch,
+                  const winograd_points *to);
 
-    /* Evaluates the windows at one row of points, as `multiply` reads them. With one tap across,
-     * the six are the same and only the first is written. */
-    void (*weights)(const winograd_windows *from, int64_t row, float *points);
+    /* Evaluates the windows at every point. */
+    void (*weights)(const winograd_windows *from, const winograd_weights *to);
 
     void (*multiply)(const winograd_products *p);
 
-    /* Returns false, having written nothing of use, if a sum is not finite. */
+    /* Both in one, with no weight stored, for 3 x 3 windows, one panel and 2 x 2 tiles that lack no
+     * last pixel. It fetches at its own pace. NULL where registers are too few. */
+    void (*multiply_windows)(const winograd_products *p, const winograd_windows *windows);
+
+    /* Returns false, having written nothing of use, if a sum is not finite. It fetches the place of
+     * the tile after `t`. */
     bool (*output)(const winograd_result *r, const winograd_tile *t);
 
     /* The transposes of `output` and `weights`, for the weights' gradient. The first takes a tile's

@@ -1,20 +1,27 @@
 /* Plans a convolution by Winograd's method: its tiles, whether they pay, and their blocks. */
 #include "cpu/winograd.h"
 
+#include "cpu/processor.h"
+
+#include <math.h>
 #include <string.h>
 
 enum {
     /* For one vector: to transform a tile of the image or of the result, cache misses included; to
      * make one point of the weights; and to load and store a sum, in steps of the depth. */
-    TILE_CYCLES = 130,
+    TILE_CYCLES = 180,
     WEIGHT_CYCLES = 2,
     SUM_STEPS = 4,
     CHANNELS_MIN = 8,
-    /* The most transformed weights that are kept for all blocks, and those blocks' tiles. */
-    KEPT_FLOATS = 48 * 1024,
+    /* With the weights kept, a block is small enough to stay near from transform to transform. */
     KEPT_BLOCK_TILES = 24,
-    /* Up to so many, making the weights costs most, and shallow pieces keep them nearest. */
-    FEW_TILES = 8
+    /* The channels of a piece of the weights: the most, and those that are never transformed but in
+     * registers, and so are read from the first-level cache for each row of points. */
+    DEPTH_MAX = 64,
+    UNSTORED_DEPTH = 16,
+    /* Up to so many threads each transform a block's image for themselves. That costs less than a
+     * wait, and than passing it between their caches at more than twice its size. */
+    UNSHARED_THREADS_MAX = 3
 };
 
 static tile_axis cut_axis(int64_t pixels, int64_t size) {
@@ -44,7 +51,7 @@ static conv_axis folded_axis(const conv_axis *a) {
                        .dilation = 1};
 }
 
-static winograd cut_into_tiles(const conv_shape *shape) {
+static winograd cut_into_tiles(const dense_kernels *k, const conv_shape *shape) {
     winograd s = {.shape = *shape, .seen = *shape, .folds = shape->inputs < CHANNELS_MIN};
     if (s.folds) {
         s.seen.inputs *= shape->y.stride * shape->x.stride;
@@ -57,7 +64,8 @@ static winograd cut_into_tiles(const conv_shape *shape) {
     s.down = cut_axis(shape->y.output, s.tile_size);
     s.across = cut_axis(shape->x.output, s.tile_size);
     s.blocks.items = shape->images * s.down.tiles * s.across.tiles;
-    s.panels = piece_count(s.seen.inputs, LINE_FLOATS);
+    s.pair = k->winograd->pair;
+    s.panels = piece_count(s.seen.inputs, s.pair);
     return s;
 }
 
@@ -70,22 +78,29 @@ static double axis_products(const winograd *s, const tile_axis *a) {
     return (double)products;
 }
 
+/* To transform all the weights once. */
+static double weight_cycles(const dense_kernels *k, const winograd *s) {
+    return (double)(round_up(s->seen.outputs, s->pair) / k->lanes) * (double)s->seen.inputs *
+           (double)(WINOGRAD_POINTS * s->phases * WEIGHT_CYCLES);
+}
+
+static double input_cycles(const dense_kernels *k, const winograd *s) {
+    return (double)(s->phases * s->phases * piece_count(s->seen.inputs, k->lanes)) *
+           (double)s->blocks.items * TILE_CYCLES;
+}
+
 static double winograd_cycles(const dense_kernels *k, const winograd *s) {
-    const int64_t phases = s->phases * s->phases;
-    const int64_t vectors = round_up(s->seen.outputs, k->winograd->columns) / k->lanes;
+    const double vectors = (double)(round_up(s->seen.outputs, s->pair) / k->lanes);
     const double products = (double)s->shape.images * axis_products(s, &s->down) *
                             axis_products(s, &s->across) * (double)(s->seen.inputs + SUM_STEPS);
-    const double weights = (double)(piece_count(s->blocks.items, BLOCK_TILES_MAX) * s->seen.inputs *
-                                    WINOGRAD_POINTS * s->phases * WEIGHT_CYCLES);
-    const int64_t transforms = phases * piece_count(s->seen.inputs, k->lanes) + vectors;
-    return (double)vectors * (products / 2 + weights) +
-           (double)transforms * (double)s->blocks.items * TILE_CYCLES;
+    return vectors * (products / 2 + (double)s->blocks.items * TILE_CYCLES) + input_cycles(k, s) +
+           (double)piece_count(s->blocks.items, BLOCK_TILES_MAX) * weight_cycles(k, s);
 }
 
 bool winograd_pays(const dense_kernels *k, const conv_shape *s) {
     if (!suits_winograd(s))
         return false;
-    const winograd cut = cut_into_tiles(s);
+    const winograd cut = cut_into_tiles(k, s);
     const double direct_cycles =
         (double)(s->images * s->y.output * s->x.output) *
         (double)(s->inputs * piece_count(s->outputs, k->lanes) * s->y.window * s->x.window) / 2;
@@ -142,75 +157,99 @@ static void plan_image(planning *p, winograd *s) {
     plan_phase(p, fold_task, &f, sizeof f, f.rows.tasks, 0);
 }
 
-static void choose_blocks(const planning *p, winograd *s, int64_t block_tiles) {
-    const winograd_kernels *k = p->kernels->dense->winograd;
+static int64_t all_weight_floats(const winograd *s) {
+    return s->phases * s->phases * WINOGRAD_POINTS * s->seen.inputs *
+           round_up(s->of.columns, s->strip);
+}
+
+/* Threads that divide the tiles all transform the weights, and those that divide the columns all
+ * read the image. The sum of the two is least where they are equal. */
+static void choose_blocks(const planning *p, winograd *s) {
+    const dense_kernels *k = p->kernels->dense;
     const int64_t tiles = s->blocks.items;
-    const int64_t strips = piece_count(s->of.columns, k->columns);
-    const double cycles = winograd_cycles(p->kernels->dense, s) / (double)(tiles * strips);
-    const int64_t threads = smaller_of(p->threads, plan_task_count(p, tiles * strips, cycles));
-    s->blocks.tasks = piece_count(tiles, block_tiles);
-    s->column_blocks = 1;
-    if (s->blocks.tasks >= threads) {
-        s->blocks.tasks = smaller_of(tiles, round_up(s->blocks.tasks, threads));
-        return;
-    }
-    s->column_blocks = smaller_of(strips, piece_count(8 * threads, s->blocks.tasks));
-    s->blocks.tasks =
-        larger_of(s->blocks.tasks, smaller_of(piece_count(threads, strips), tiles / k->strip_rows));
+    const int64_t pairs = piece_count(s->of.columns, s->pair);
+    const double cycles = winograd_cycles(k, s) / (double)(tiles * pairs);
+    const int64_t threads = smaller_of(p->threads, plan_task_count(p, tiles * pairs, cycles));
+    const bool fits = all_weight_floats(s) <= this_processor()->second_cache_floats * 3 / 5;
+    s->keeps_weights = s->folds || (fits && tiles > threads * KEPT_BLOCK_TILES);
+
+    const double ideal = sqrt((double)threads * input_cycles(k, s) / weight_cycles(k, s));
+    int64_t blocks = piece_count(tiles, s->keeps_weights ? KEPT_BLOCK_TILES : BLOCK_TILES_MAX);
+    blocks =
+        larger_of(blocks, smaller_of(llround(fmin(ideal, (double)threads)), tiles / k->tile_rows));
+    blocks = larger_of(blocks, smaller_of(piece_count(threads, pairs), tiles));
+    while (blocks < tiles && blocks % threads != 0 && threads % blocks != 0)
+        blocks++;
+    s->blocks.tasks = blocks;
+
+    const int64_t sharers = piece_count(threads, blocks);
+    if (!is_balanced(piece_count(s->of.columns, s->strip), sharers))
+        s->strip = s->pair;
+    s->column_blocks = sharers > 1 ? piece_count(s->of.columns, s->strip) : 1;
+    s->shares_inputs = sharers > UNSHARED_THREADS_MAX;
+    s->work.items = blocks * s->column_blocks;
+    s->work.tasks = threads > 1 ? smaller_of(s->work.items, 8 * threads) : 1;
 }
 
-static place plan_floats(planning *p, int64_t count, int64_t floats) {
-    const view scratch = plan_scratch(p, RUSH_F32, 2, (int64_t[]){count, floats}, NULL);
-    return place_of(&scratch);
+static bool has_two_tiles(const tile_axis *a) {
+    return a->tiles == 2 && a->late < 2;
 }
 
-static void lay_out_local_memory(const winograd_kernels *k, winograd *s) {
+static void choose_pieces(const dense_kernels *k, winograd *s) {
+    s->in_registers = k->winograd->multiply_windows && s->shape.y.window == 3 &&
+                      s->shape.y.stride == 1 && s->width == k->tile_columns &&
+                      s->shape.images == 1 && s->blocks.tasks == 1 && has_two_tiles(&s->down) &&
+                      has_two_tiles(&s->across);
+    /* A piece's points take under a third of the second-level cache. */
+    const int64_t fitting =
+        this_processor()->second_cache_floats / (3 * WINOGRAD_POINTS * s->strip);
+    const int64_t deepest = larger_of(1, smaller_of(fitting, DEPTH_MAX) / s->pair);
+    s->depth =
+        piece_count(s->panels, s->keeps_weights ? 1 : piece_count(s->panels, deepest)) * s->pair;
+    if (s->in_registers)
+        s->depth = smaller_of(s->pair, UNSTORED_DEPTH);
+    s->point_floats =
+        odd_lines(smaller_of(s->depth, round_up(s->seen.inputs, WINOGRAD_DEPTH_UNIT)) * s->strip);
+}
+
+static void lay_out_local_memory(winograd *s) {
     const int64_t window = s->shape.y.window * s->shape.x.window;
+    const int64_t folded = s->folds ? s->seen.inputs * s->taps * s->taps * s->strip : 0;
+    const int64_t inputs = larger_of(folded, s->shares_inputs ? 0 : block_input_floats(s));
+    const int64_t kept = s->phases * s->phases * piece_count(s->of.columns, s->strip);
     /* The sums also serve a tile that is computed directly. */
     const int64_t sum_rows = s->rows + (int64_t)WINOGRAD_TILE_MAX * WINOGRAD_TILE_MAX;
-    s->block_at = s->panels * LINE_FLOATS;
+    s->block_at = round_up(s->panels * s->pair, LINE_FLOATS);
     s->inputs_at = s->block_at + round_up(sizeof(tile_block) / sizeof(float), LINE_FLOATS);
-    s->panel_at = s->inputs_at + (s->column_blocks > 1 ? 0 : block_input_floats(s));
+    s->panel_at = s->inputs_at + round_up(inputs, LINE_FLOATS);
     s->weights_at = s->panel_at + (s->of.packed ? 0 : window * s->depth * s->width);
-    s->sums_at =
-        s->weights_at +
-        larger_of(s->row_floats, s->folds ? s->seen.inputs * s->taps * s->taps * k->columns : 0);
-    s->rest_at = s->sums_at + round_up(sum_rows * k->columns, LINE_FLOATS);
+    s->sums_at = s->weights_at + (s->keeps_weights ? kept : 1) * phase_weight_floats(s);
+    s->rest_at = s->sums_at + round_up(sum_rows * s->strip, LINE_FLOATS);
 }
 
 void plan_winograd(planning *p, const conv_shape *shape, const product *direct) {
-    const dense_kernels *dense = p->kernels->dense;
-    const winograd_kernels *k = dense->winograd;
-    winograd s = cut_into_tiles(shape);
+    const dense_kernels *k = p->kernels->dense;
+    winograd s = cut_into_tiles(k, shape);
     s.of = *direct;
-    s.width = panel_width(dense, shape->outputs);
+    s.width = panel_width(k, shape->outputs);
+    s.strip = round_up(shape->outputs, s.pair) % k->tile_columns == 0 ? k->tile_columns : s.pair;
     plan_image(p, &s);
-
-    const int64_t strips = piece_count(shape->outputs, k->columns);
-    const int64_t all_weights =
-        s.phases * s.phases * WINOGRAD_POINTS * s.seen.inputs * strips * k->columns;
-    const bool keeps = s.folds || (all_weights <= KEPT_FLOATS && s.blocks.items > BLOCK_TILES_MAX);
-    choose_blocks(p, &s, keeps ? KEPT_BLOCK_TILES : BLOCK_TILES_MAX);
+    choose_blocks(p, &s);
     const int64_t block_tiles = piece_count(s.blocks.items, s.blocks.tasks);
     s.rows = block_rows(block_tiles);
-    const int64_t deepest = keeps ? s.panels : block_tiles <= FEW_TILES ? 2 : 4;
-    s.depth = piece_count(s.panels, piece_count(s.panels, deepest)) * LINE_FLOATS;
-    s.row_floats = smaller_of(s.depth, round_up(s.seen.inputs, WINOGRAD_DEPTH_UNIT)) *
-                   WINOGRAD_PATCH * k->columns;
-    lay_out_local_memory(k, &s);
+    choose_pieces(k, &s);
+    lay_out_local_memory(&s);
 
     const size_t local_bytes = (size_t)s.rest_at * sizeof(float);
-    if (keeps) {
-        s.weights = plan_floats(p, strips, column_weight_floats(&s));
-        plan_phase(p, winograd_weights_task, &s, sizeof s, strips, local_bytes);
-    }
-    if (s.column_blocks > 1) {
-        s.inputs = plan_floats(p, s.blocks.tasks, block_input_floats(&s));
-        s.transforms =
-            plan_sharing(p, s.blocks.tasks * s.phases * s.phases * s.panels,
-                         (double)(block_tiles * LINE_FLOATS / dense->lanes) * TILE_CYCLES);
+    if (s.shares_inputs) {
+        const int64_t extent[2] = {s.blocks.tasks, block_input_floats(&s)};
+        const view inputs = plan_scratch(p, RUSH_F32, 2, extent, NULL);
+        s.inputs = place_of(&inputs);
+        s.transforms = plan_sharing(p, s.blocks.tasks * s.phases * s.phases * s.panels,
+                                    (double)(2 * block_tiles) * TILE_CYCLES);
         plan_phase(p, winograd_inputs_task, &s, sizeof s, s.transforms.tasks, local_bytes);
     }
-    plan_phase(p, winograd_task, &s, sizeof s, s.blocks.tasks * s.column_blocks,
+    plan_phase(p, winograd_task, &s, sizeof s, s.work.tasks,
                local_bytes + finishing_local_bytes(&s.of.finishing));
+    plan_opening(p, winograd_opening);
 }

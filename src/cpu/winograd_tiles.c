@@ -21,14 +21,32 @@ static tile_span span_of(const tile_axis *a, int64_t size, int64_t pixels, int64
                        (int32_t)(WINOGRAD_PATCH - lacks_last)};
 }
 
-/* Numbers the tile's rows within their points, with -1 where it needs none. */
-static void take_rows(tile_block *b, winograd_tile *t, tile_span down, tile_span across) {
-    for (int32_t y = 0; y < WINOGRAD_PATCH; y++) {
-        const bool row_is_needed = y >= down.first && y < down.end_point;
-        for (int32_t x = 0; x < WINOGRAD_PATCH; x++) {
-            const int32_t point = y * WINOGRAD_PATCH + x;
-            const bool needed = row_is_needed && x >= across.first && x < across.end_point;
-            t->rows[point] = needed ? b->counts[point]++ : -1;
+/* A mask for each point: all ones where the tile needs it. */
+static void mark_points(tile_span down, tile_span across, int32_t *needed) {
+    for (int32_t y = 0; y < WINOGRAD_PATCH; y++)
+        for (int32_t x = 0; x < WINOGRAD_PATCH; x++)
+            *needed++ = -(y >= down.first && y < down.end_point && x >= across.first &&
+                          x < across.end_point);
+}
+
+static bool have_same_points(tile_span a, tile_span b) {
+    return a.first == b.first && a.end_point == b.end_point;
+}
+
+/* Turns the tiles' masks into rows. Points lie an odd count of rows apart, or they would crowd a
+ * few sets of the cache. */
+static void number_rows(tile_block *b, int32_t last) {
+    int32_t next[WINOGRAD_POINTS];
+    for (int32_t point = 0, start = 0; point < WINOGRAD_POINTS; point++) {
+        next[point] = b->starts[point] = start;
+        start += b->counts[point] + (b->counts[point] > 0 && b->counts[point] % 2 == 0);
+    }
+    for (int64_t i = 0; i < b->count; i++) {
+        int32_t *rows = b->tiles[i].rows;
+        for (int point = 0; point < WINOGRAD_POINTS; point++) {
+            const int32_t needed = rows[point];
+            rows[point] = (next[point] & needed) | (last & ~needed);
+            next[point] -= needed;
         }
     }
 }
@@ -37,35 +55,34 @@ void describe_block(const winograd *s, int64_t number, tile_block *b) {
     const item_range tiles = share_of(s->blocks, number);
     const int64_t height = s->shape.y.output;
     const int64_t width = s->shape.x.output;
+    int32_t needed[WINOGRAD_POINTS];
+    int32_t counts[WINOGRAD_POINTS] = {0};
     b->count = tiles.end - tiles.first;
-    memset(b->counts, 0, sizeof b->counts);
-    for (int64_t i = 0; i < b->count; i++) {
-        const int64_t row = (tiles.first + i) / s->across.tiles;
+    int64_t column = tiles.first % s->across.tiles;
+    for (int64_t i = 0, row = tiles.first / s->across.tiles; i < b->count; row++, column = 0) {
         const int64_t image = row / s->down.tiles;
         const tile_span down = span_of(&s->down, s->tile_size, height, row % s->down.tiles);
-        const tile_span across =
-            span_of(&s->across, s->tile_size, width, (tiles.first + i) % s->across.tiles);
-        winograd_tile *t = &b->tiles[i];
-        t->first_y = down.first;
-        t->end_y = down.end;
-        t->first_x = across.first;
-        t->end_x = across.end;
-        t->pixel =
-            (image * height + down.origin + down.first) * width + across.origin + across.first;
-        b->positions[i] = (tile_position){image, down.origin, across.origin};
-        take_rows(b, t, down, across);
+        tile_span marked = {.first = -1};
+        for (; column < s->across.tiles && i < b->count; column++, i++) {
+            const tile_span across = span_of(&s->across, s->tile_size, width, column);
+            winograd_tile *t = &b->tiles[i];
+            t->first_y = down.first;
+            t->end_y = down.end;
+            t->first_x = across.first;
+            t->end_x = across.end;
+            t->pixel =
+                (image * height + down.origin + down.first) * width + across.origin + across.first;
+            b->positions[i] = (tile_position){image, down.origin, across.origin};
+            if (!have_same_points(across, marked))
+                mark_points(down, marked = across, needed);
+            memcpy(t->rows, needed, sizeof needed);
+            for (int point = 0; point < WINOGRAD_POINTS; point++)
+                counts[point] -= needed[point];
+        }
     }
-    /* Points that all lay a multiple of eight lines apart would crowd a few sets of the cache. */
-    for (int32_t point = 0, start = 0; point < WINOGRAD_POINTS; point++) {
-        b->starts[point] = start;
-        start += b->counts[point] + (b->counts[point] > 0 && b->counts[point] % 8 == 0);
-    }
-    const int32_t last = (int32_t)s->rows - 1;
-    for (int64_t i = 0; i < b->count; i++) {
-        int32_t *rows = b->tiles[i].rows;
-        for (int point = 0; point < WINOGRAD_POINTS; point++)
-            rows[point] = rows[point] < 0 ? last : rows[point] + b->starts[point];
-    }
+    b->tiles[b->count].pixel = b->tiles[b->count - 1].pixel + s->tile_size;
+    memcpy(b->counts, counts, sizeof counts);
+    number_rows(b, (int32_t)s->rows - 1);
 }
 
 enum {
@@ -111,7 +128,7 @@ void convolve_directly(const winograd *s, const worker *w, const winograd_result
                           .row_offsets = row_offsets,
                           .depth_offsets = depth_offsets,
                           .b_stride = s->width,
-                          .c = (float *)w->local + s->sums_at + s->rows * k->winograd->columns,
+                          .c = local_floats(w, s->sums_at + s->rows * s->strip),
                           .c_stride = r->columns};
     at.y += t->first_y;
     at.x += t->first_x;

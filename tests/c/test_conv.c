@@ -13,6 +13,7 @@ typedef struct conv_case {
     int64_t images, groups;
     int64_t inputs, outputs; /* in each group */
     int64_t size[2], window[2], stride[2], dilation[2], before[2], after[2];
+    int threads; /* 0 for a few */
     const char *chain;
     const dtype *dtype; /* NULL for f32 */
     bool of_weights;    /* checks the weights' gradient in place of the result */
@@ -194,7 +195,7 @@ static void check_case(rng *r, conv_case c) {
                                   .channel_axis = 1,
                                   .chain = c.chain,
                                   .tolerance = sum_tolerance(t, c.inputs * taps),
-                                  .threads = (int)rng_int(r, 1, 3)});
+                                  .threads = c.threads ? c.threads : (int)rng_int(r, 1, 3)});
     free(sums);
     sample_free(&x);
     sample_free(&w);
@@ -415,6 +416,24 @@ static void winograd_for_other_windows_and_strides(void **state) {
     check_case(&r, square(16, 32, 40, 41, 3, 1));
 }
 
+/* For 2 x 2 tiles the weights are transformed in registers. Many threads share one block's image,
+ * and for many tiles each keeps all the weights. */
+static void winograd_for_few_tiles_and_many_threads(void **state) {
+    (void)state;
+    rng r = {14};
+    for (int i = 0; i < 12; i++) {
+        conv_case c = square(37 + 5 * i, i % 3 ? 128 : 75, 7 + i % 2, 7 + i / 2 % 2, 3, 1);
+        c.poisoned = i == 5;
+        c.threads = i < 8 ? 1 + i % 3 : i - 2;
+        check_case(&r, c);
+    }
+    for (int i = 0; i < 6; i++) {
+        conv_case c = square(i % 2 ? 35 : 3, 70, 13 + 7 * i, 18, i % 2 ? 3 : 7, 2 - i % 2);
+        c.threads = 4 + 2 * i;
+        check_case(&r, c);
+    }
+}
+
 static void nan_and_infinity_reach_their_own_windows_only(void **state) {
     (void)state;
     conv_case cases[] = {square(40, 35, 14, 15, 3, 1), square(40, 70, 8, 11, 3, 1),
@@ -463,6 +482,7 @@ int main(void) {
         cmocka_unit_test(depthwise_windows_around_a_run_of_pixels),
         cmocka_unit_test(winograd_around_its_tiles_and_blocks),
         cmocka_unit_test(winograd_for_other_windows_and_strides),
+        cmocka_unit_test(winograd_for_few_tiles_and_many_threads),
         cmocka_unit_test(nan_and_infinity_reach_their_own_windows_only),
         cmocka_unit_test(every_dtype),
         cmocka_unit_test(empty_sums_are_zero_and_are_finished),

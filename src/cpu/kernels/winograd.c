@@ -3,7 +3,23 @@
 
 #include <math.h>
 
-enum { TAPS_MAX = 5, INPUT_VECTORS = VEC_LANES < LINE_FLOATS ? 2 : 1 };
+enum { TAPS_MAX = 5 };
+
+/* The transforms store so much that the processor runs only a little ahead of them. So they fetch
+ * what they will meet next, which may lie in another core's cache. */
+ALWAYS_INLINE void fetch_pair(const float *pair) {
+    UNROLL
+    for (int i = 0; i < PAIR; i += LINE_FLOATS)
+        __builtin_prefetch(pair + i);
+}
+
+ALWAYS_INLINE void fetch_to_write(const float *line) {
+#if defined(__x86_64__) && !defined(KERNELS_PORTABLE)
+    __asm__ volatile("prefetchw (%0)" : : "r"(line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
 
 ALWAYS_INLINE void transform_pixels(const vec d[PATCH], vec out[PATCH]) {
     vec near_even = minus(d[4], FAR2, d[2]);
@@ -18,14 +34,22 @@ ALWAYS_INLINE void transform_pixels(const vec d[PATCH], vec out[PATCH]) {
     out[5] = plus(minus(d[5], NEAR2 + FAR2, d[3]), NEAR2 * FAR2, d[1]);
 }
 
-/* `vectors` vectors of channels, of which the last has `count`. */
+/* `vectors` vectors of channels, of which the last has `count`. What is transformed after them lies
+ * `next` floats from each pixel. */
 ALWAYS_INLINE void transform_patch(const float *const *pixels, int64_t channel, int vectors,
-                                   int64_t count, const winograd_points *to) {
+                                   int64_t count, int64_t next, const winograd_points *to) {
     float *points = channel_place(to, channel);
-    const int32_t *lines = to->lines;
-    vec half[PATCH][INPUT_VECTORS][PATCH];
+    const int32_t *rows = to->rows;
+    const int64_t row_stride = to->row_stride;
+    vec half[PATCH][PAIR_VECTORS][PATCH];
     ROLLED
     for (int x = 0; x < PATCH; x++) {
+        /* The next patch starts on pixels of this one. */
+        if (x >= 2 || next == channel + PAIR) {
+            UNROLL
+            for (int y = 0; y < PATCH; y++)
+                fetch_pair(pixels[y * PATCH + x] + next);
+        }
         UNROLL
         for (int v = 0; v < vectors; v++) {
             vec column[PATCH];
@@ -42,14 +66,13 @@ ALWAYS_INLINE void transform_patch(const float *const *pixels, int64_t channel, 
     }
     ROLLED
     for (int y = 0; y < PATCH; y++) {
-        vec out[INPUT_VECTORS][PATCH];
+        vec out[PAIR_VECTORS][PATCH];
         UNROLL
         for (int v = 0; v < vectors; v++)
             transform_pixels(half[y][v], out[v]);
         UNROLL
         for (int x = 0; x < PATCH; x++) {
-            float *point = points + (int64_t)lines[y * PATCH + x] * LINE_FLOATS;
-            __builtin_prefetch(point + 2 * LINE_FLOATS); /* for a later tile */
+            float *point = points + rows[y * PATCH + x] * row_stride;
             UNROLL
             for (int v = 0; v < vectors; v++)
                 vec_store(point + v * VEC_LANES, out[v][x]);
@@ -57,98 +80,94 @@ ALWAYS_INLINE void transform_patch(const float *const *pixels, int64_t channel, 
     }
 }
 
-static void transform_input(const float *const *pixels, int64_t channels,
+static void transform_input(const float *const *pixels, int64_t channels, int64_t next_patch,
                             const winograd_points *to) {
-    const int64_t together = (int64_t)INPUT_VECTORS * VEC_LANES;
     int64_t channel = 0;
-    for (; channel + together <= channels; channel += together)
-        transform_patch(pixels, channel, INPUT_VECTORS, VEC_LANES, to);
-    if (INPUT_VECTORS > 1 && channels - channel > VEC_LANES)
-        transform_patch(pixels, channel, INPUT_VECTORS, (channels - channel) % VEC_LANES, to);
+    for (; channel + PAIR <= channels; channel += PAIR)
+        transform_patch(pixels, channel, PAIR_VECTORS, VEC_LANES,
+                        channel + PAIR < channels ? channel + PAIR : next_patch, to);
+    if (channels - channel > VEC_LANES)
+        transform_patch(pixels, channel, PAIR_VECTORS, (channels - channel) % VEC_LANES, next_patch,
+                        to);
     else if (channel < channels)
-        transform_patch(pixels, channel, 1, channels - channel, to);
+        transform_patch(pixels, channel, 1, channels - channel, next_patch, to);
 }
 
-/* A polynomial's values at every point. */
-ALWAYS_INLINE void evaluate(const vec *g, int taps, vec out[PATCH]) {
-    out[0] = g[0];
-    out[PATCH - 1] = g[taps - 1];
-    UNROLL
-    for (int pair = 0; pair < 2 && taps > 1; pair++) {
-        const float at = pair == 0 ? NEAR : FAR;
-        vec parts[2] = {g[(taps - 1) & -2], g[(taps - 2) | 1]};
+/* Evaluates the windows of two vectors of columns, `gap` apart, down at `at` and then across at
+ * every point. Returns where the next row of points goes. */
+ALWAYS_INLINE float *evaluate_row(const winograd_windows *from, const float *window, int64_t gap,
+                                  int64_t down, int across, float at, float *points,
+                                  int64_t point_stride) {
+    const int vectors = PAIR_VECTORS;
+    vec g[PAIR_VECTORS][TAPS_MAX] = {0};
+    const float *taps = window + (down - 1) * from->down_stride;
+    for (int64_t y = 0; y < down; y++, taps -= from->down_stride) {
         UNROLL
-        for (int i = taps - 3; i >= 0; i--)
-            parts[i % 2] = plus(g[i], at * at, parts[i % 2]);
-        out[1 + 2 * pair] = plus(parts[0], at, parts[1]);
-        out[2 + 2 * pair] = minus(parts[0], at, parts[1]);
+        for (int i = 0; i < across * vectors; i++) {
+            const int x = i / vectors;
+            const int v = i % vectors;
+            const vec tap = vec_load(taps + x * from->across_stride + v * gap);
+            g[v][x] = y == 0 ? tap : plus(tap, at, g[v][x]);
+        }
     }
-}
-
-/* Evaluates down each window at `at`, and then across at every point. */
-ALWAYS_INLINE void evaluate_windows(winograd_windows w, int64_t down, int across, float at,
-                                    float *points) {
-    /* Columns that the panel lacks repeat its last vector. */
-    const int64_t last_vector = (w.columns - 1) / VEC_LANES * VEC_LANES;
     const int stored = across == 1 ? 1 : PATCH;
-    const float *lowest = w.data + (down - 1) * w.down_stride;
-    ROLLED
-    for (int64_t c = 0; c < w.channels; c++, lowest += w.channel_stride, points += POINT_ROW) {
-        vec g[POINT_VECTORS][TAPS_MAX] = {0};
-        const float *taps = lowest;
-        for (int64_t y = 0; y < down; y++, taps -= w.down_stride) {
-            UNROLL
-            for (int i = 0; i < across * POINT_VECTORS; i++) {
-                const int x = i / POINT_VECTORS;
-                const int v = i % POINT_VECTORS;
-                const vec tap =
-                    vec_load(taps + x * w.across_stride + smaller_of(v * VEC_LANES, last_vector));
-                g[v][x] = y == 0 ? tap : plus(tap, at, g[v][x]);
-            }
-        }
+    vec out[PAIR_VECTORS][PATCH];
+    UNROLL
+    for (int v = 0; v < vectors; v++)
+        evaluate(g[v], across, out[v]);
+    UNROLL
+    for (int x = 0; x < stored; x++, points += point_stride) {
         UNROLL
-        for (int v = 0; v < POINT_VECTORS; v++) {
-            vec out[PATCH];
-            evaluate(g[v], across, out);
-            UNROLL
-            for (int i = 0; i < stored; i++)
-                vec_store(points + i * POINT_COLUMNS + v * VEC_LANES, out[i]);
+        for (int v = 0; v < vectors; v++)
+            vec_store(points + v * VEC_LANES, out[v][x]);
+    }
+    return points;
+}
+
+ALWAYS_INLINE void evaluate_windows(winograd_windows from, int64_t down, int across,
+                                    winograd_weights to) {
+    /* Columns that the panel lacks repeat its last vector. */
+    const int64_t last_vector = (from.columns - 1) / VEC_LANES * VEC_LANES;
+    const int64_t stride = across > 1 ? to.across_stride : to.down_stride;
+    ROLLED
+    for (int64_t c = 0; c < from.channels; c++) {
+        ROLLED
+        for (int64_t j = 0; j < to.width; j += PAIR) {
+            const float *window = from.data + c * from.channel_stride + smaller_of(j, last_vector);
+            const int64_t gap = j < last_vector ? VEC_LANES : 0;
+            float *points = to.data + c * to.width + j;
+            for (int64_t y = 0; y < down; y++) {
+                UNROLL
+                for (int x = 0; x < across; x++)
+                    fetch_pair(window + 2 * from.channel_stride + y * from.down_stride +
+                               x * from.across_stride);
+            }
+            /* Zero picks the first row of taps, and infinity the last. */
+            points = evaluate_row(&from, window, gap, 1, across, 0, points, stride);
+            if (down == 1)
+                continue;
+            ROLLED
+            for (int i = 1; i < PATCH - 1; i++)
+                points =
+                    evaluate_row(&from, window, gap, down, across, finite_point(i), points, stride);
+            evaluate_row(&from, window + (down - 1) * from.down_stride, gap, 1, across, 0, points,
+                         stride);
         }
     }
 }
 
-/* For a phase of 3 x 3 windows in a full panel, where every stride is a constant. */
-ALWAYS_INLINE void evaluate_common(winograd_windows w, int64_t down, int across, float at,
-                                   float *points) {
-    w.columns = POINT_COLUMNS;
-    w.channel_stride = 9 * TILE_COLUMNS;
-    w.across_stride = across == 3 ? TILE_COLUMNS : 2 * TILE_COLUMNS;
-    w.down_stride = 3 * w.across_stride;
-    if (down == 1)
-        evaluate_windows(w, 1, across, at, points);
-    else
-        evaluate_windows(w, across == 3 ? 3 : 2, across, at, points);
-}
-
-static void transform_weights(const winograd_windows *from, int64_t row, float *points) {
-    static const float finite_points[PATCH] = {0, NEAR, -NEAR, FAR, -FAR};
-    const float at = finite_points[row];
-    winograd_windows w = *from;
-    /* Zero picks the first row of taps, and infinity the last. */
-    const int64_t down = at == 0 ? 1 : w.taps_down;
-    if (row == PATCH - 1)
-        w.data += (w.taps_down - 1) * w.down_stride;
-    const bool common = w.columns == POINT_COLUMNS && w.channel_stride == 9 * TILE_COLUMNS &&
-                        w.down_stride == 3 * w.across_stride;
-    switch (common ? -w.taps_across : w.taps_across) {
-    case -1: evaluate_common(w, down, 1, at, points); break;
-    case -2: evaluate_common(w, down, 2, at, points); break;
-    case -3: evaluate_common(w, down, 3, at, points); break;
-    case 1: evaluate_windows(w, down, 1, at, points); break;
-    case 2: evaluate_windows(w, down, 2, at, points); break;
-    case 3: evaluate_windows(w, down, 3, at, points); break;
-    case 4: evaluate_windows(w, down, 4, at, points); break;
-    default: evaluate_windows(w, down, TAPS_MAX, at, points);
+static void transform_weights(const winograd_windows *from, const winograd_weights *to) {
+    const int64_t down = from->taps_down;
+    switch (down == from->taps_across ? -down : from->taps_across) {
+    case -2: evaluate_windows(*from, 2, 2, *to); break;
+    case -3: evaluate_windows(*from, 3, 3, *to); break;
+    case -1:
+    case 1: evaluate_windows(*from, down, 1, *to); break;
+    case 2: evaluate_windows(*from, down, 2, *to); break;
+    case 3: evaluate_windows(*from, down, 3, *to); break;
+    case -4:
+    case 4: evaluate_windows(*from, down, 4, *to); break;
+    default: evaluate_windows(*from, down, TAPS_MAX, *to);
     }
 }
 
@@ -171,109 +190,102 @@ ALWAYS_INLINE void interpolate(const vec m[PATCH], int size, vec out[WINOGRAD_TI
     out[4] = plus(plus(m[5], NEAR2 * NEAR2, near_even), FAR2 * FAR2 * FAR_FACTOR, far_even);
 }
 
-/* One row of a tile's pixels, for all the columns of a strip. */
-typedef vec pixel_line[POINT_VECTORS][WINOGRAD_TILE_MAX];
+typedef vec tile_pixels[WINOGRAD_TILE_MAX][WINOGRAD_TILE_MAX];
 
+/* For a tile or a vector that is not whole. */
 static NEVER_INLINE void store_ragged(const winograd_result *r, const winograd_tile *t,
-                                      pixel_line pixels, int64_t row) {
-    ROLLED
-    for (int64_t x = t->first_x; x < t->end_x; x++, row++) {
+                                      tile_pixels pixels, int64_t column) {
+    const finish f = r->finish;
+    const int64_t count = r->columns - column;
+    for (int64_t y = t->first_y, start = t->pixel; y < t->end_y; y++, start += r->line) {
         ROLLED
-        for (int64_t column = 0; column < r->columns; column += VEC_LANES) {
-            const int64_t count = r->columns - column;
-            const vec sum = pixels[column / VEC_LANES][x];
+        for (int64_t x = t->first_x, row = start; x < t->end_x; x++, row++)
             vec_store_up_to(r->y + row * r->stride + column,
-                            finish_vector(&r->finish, sum, row, column, count), count);
-        }
+                            finish_vector(&f, pixels[y][x], row, column, count), count);
     }
 }
 
-/* The first pixel that is stored is that row of the result. The next tile's are fetched. */
-ALWAYS_INLINE void store_line(const winograd_result *r, const winograd_tile *t, pixel_line pixels,
-                              int size, int64_t row) {
-    const finish *f = &r->finish;
+/* Interpolates a vector of a tile's columns, and returns the sum of its pixels. */
+ALWAYS_INLINE vec interpolate_vector(const winograd_result *r, const winograd_tile *t, int size,
+                                     int64_t column, bool is_whole) {
+    vec half[WINOGRAD_TILE_MAX][PATCH];
+    const float *sums = r->sums + column;
     UNROLL
-    for (int v = 0; v < POINT_VECTORS; v++) {
-        if (f->bias) {
-            UNROLL
-            for (int x = 0; x < size; x++)
-                pixels[v][x] += vec_load(f->bias + v * VEC_LANES);
-        }
-        if (f->scale) {
-            UNROLL
-            for (int x = 0; x < size; x++)
-                pixels[v][x] = vec_fma(pixels[v][x], vec_load(f->scale + v * VEC_LANES),
-                                       vec_load(f->shift + v * VEC_LANES));
-        }
-    }
-    const vec low = vec_broadcast(f->has_low ? f->low : -INFINITY);
-    float *y = r->y + row * r->stride;
-    int64_t at = row * f->residual_stride;
-    UNROLL
-    for (int x = 0; x < size; x++) {
-        if ((x == 0 && t->first_x > 0) || x >= t->end_x)
-            continue;
-        if (f->residual) {
-            __builtin_prefetch(f->residual + at + size * f->residual_stride);
-            UNROLL
-            for (int v = 0; v < POINT_VECTORS; v++)
-                pixels[v][x] += vec_load(f->residual + at + v * VEC_LANES);
-        }
-        __builtin_prefetch(y + size * r->stride);
-        UNROLL
-        for (int v = 0; v < POINT_VECTORS; v++) {
-            vec pixel = vec_max_fast(low, pixels[v][x]);
-            if (f->has_high)
-                pixel = vec_min_fast(vec_broadcast(f->high), pixel);
-            vec_store(y + v * VEC_LANES, pixel);
-        }
-        y += r->stride;
-        at += f->residual_stride;
-    }
-}
-
-/* All the vectors of a line are in flight together, since each is a long chain of operations. */
-ALWAYS_INLINE bool interpolate_tile(const winograd_result *r, const winograd_tile *t, int size) {
-    vec half[WINOGRAD_TILE_MAX][POINT_VECTORS][PATCH];
-    ROLLED
     for (int x = 0; x < PATCH; x++) {
+        vec m[PATCH];
+        vec out[WINOGRAD_TILE_MAX];
         UNROLL
-        for (int v = 0; v < POINT_VECTORS; v++) {
-            vec m[PATCH];
-            vec out[WINOGRAD_TILE_MAX];
-            UNROLL
-            for (int y = 0; y < PATCH; y++)
-                m[y] = vec_load(r->sums + (int64_t)t->rows[y * PATCH + x] * POINT_COLUMNS +
-                                v * VEC_LANES);
-            interpolate(m, size, out);
-            UNROLL
-            for (int y = 0; y < size; y++)
-                half[y][v][x] = out[y];
-        }
+        for (int y = 0; y < PATCH; y++)
+            m[y] = vec_load(sums + t->rows[y * PATCH + x] * r->sum_stride);
+        interpolate(m, size, out);
+        UNROLL
+        for (int y = 0; y < size; y++)
+            half[y][x] = out[y];
     }
-    vec zero_unless_infinite = vec_zero();
-    int64_t row = t->pixel;
-    ROLLED
-    for (int64_t y = t->first_y; y < t->end_y; y++, row += r->line) {
-        pixel_line pixels;
+    finish f = r->finish;
+    vec total = vec_zero();
+    tile_pixels pixels;
+    UNROLL
+    for (int y = 0; y < size; y++) {
+        vec line[WINOGRAD_TILE_MAX];
+        interpolate(half[y], size, line);
+        vec sum = line[0];
         UNROLL
-        for (int v = 0; v < POINT_VECTORS; v++) {
-            interpolate(half[y][v], size, pixels[v]);
-            vec total = pixels[v][0];
+        for (int x = 1; x < size; x++)
+            sum += line[x];
+        total += sum;
+        if (!is_whole) {
             UNROLL
-            for (int x = 1; x < size; x++)
-                total += pixels[v][x];
-            zero_unless_infinite = plus(zero_unless_infinite, 0, total);
-        }
-        if (r->columns == POINT_COLUMNS) {
-            store_line(r, t, pixels, size, row);
+            for (int x = 0; x < size; x++)
+                pixels[y][x] = line[x];
             continue;
         }
-        pixel_line in_memory;
+        const int64_t row = t->pixel + y * r->line;
+        finish_tile(&f, line, size, 1, row, column);
+        float *to = r->y + row * r->stride + column;
         UNROLL
-        for (int i = 0; i < POINT_VECTORS * size; i++)
-            in_memory[i / size][i % size] = pixels[i / size][i % size];
-        store_ragged(r, t, in_memory, row);
+        for (int x = 0; x < size; x++, to += r->stride)
+            vec_store(to, line[x]);
+    }
+    if (!is_whole)
+        store_ragged(r, t, pixels, column);
+    return total;
+}
+
+/* Keeps GCC from working out every address ahead of a loop, and then spilling them. */
+ALWAYS_INLINE const void *unknown(const void *address) {
+    __asm__ volatile("" : "+r"(address));
+    return address;
+}
+
+ALWAYS_INLINE void fetch_tile(const winograd_result *r, const winograd_tile *t, int size,
+                              int64_t column) {
+    const int64_t stride = r->stride;
+    const int64_t residual_stride = r->finish.residual_stride;
+    const float *residual = r->finish.residual;
+    ROLLED
+    for (int64_t y = 0, row = t->pixel; y < size; y++, row += r->line) {
+        UNROLL
+        for (int x = 0; x < size; x++)
+            fetch_to_write(r->y + (row + x) * stride + column);
+        if (!residual)
+            continue;
+        UNROLL
+        for (int x = 0; x < size; x++)
+            __builtin_prefetch(residual + (row + x) * residual_stride + column);
+    }
+}
+
+ALWAYS_INLINE bool interpolate_tile(const winograd_result *r, const winograd_tile *t, int size) {
+    const bool is_whole = t->end_y - t->first_y == size && t->end_x - t->first_x == size;
+    vec zero_unless_infinite = vec_zero();
+    ROLLED
+    for (int64_t column = 0; column < r->columns; column += VEC_LANES) {
+        if (column % LINE_FLOATS == 0)
+            fetch_tile(r, t + 1, size, column);
+        const vec total = interpolate_vector(unknown(r), unknown(t), size, column,
+                                             is_whole && column + VEC_LANES <= r->columns);
+        zero_unless_infinite = plus(zero_unless_infinite, 0, total);
     }
     return !mask_any(vec_is_nan(zero_unless_infinite));
 }
@@ -288,11 +300,11 @@ static bool transform_output(const winograd_result *r, const winograd_tile *t) {
 }
 
 const winograd_kernels KERNEL(winograd_kernels) = {
-    .strip_rows = TILE_ROWS,
-    .columns = POINT_COLUMNS,
+    .pair = PAIR,
     .input = transform_input,
     .weights = transform_weights,
     .multiply = KERNEL(winograd_multiply),
+    .multiply_windows = VEC_REGISTERS >= 32 ? KERNEL(winograd_multiply_windows) : NULL,
     .output = transform_output,
     .spread = KERNEL(winograd_spread),
     .gather = KERNEL(winograd_gather),

@@ -34,7 +34,7 @@ ALWAYS_INLINE void spread_tile(const float *const *pixels, int64_t channel, int6
         spread(column, out);
         UNROLL
         for (int y = 0; y < PATCH; y++)
-            vec_store(points + (int64_t)to->lines[y * PATCH + x] * LINE_FLOATS, out[y]);
+            vec_store(points + to->rows[y * PATCH + x] * to->row_stride, out[y]);
     }
 }
 

@@ -20,14 +20,8 @@
 
 enum { PATCH = WINOGRAD_PATCH };
 
-/* Wider vectors take no more of them: a row of transformed weights must fit the nearest cache. */
-enum {
-    POINT_VECTORS = VEC_LANES > 4 ? 2 : TILE_VECTORS,
-    POINT_COLUMNS = POINT_VECTORS * VEC_LANES
-};
-
-/* The transformed weights of one channel, for one row of points. */
-enum { POINT_ROW = PATCH * POINT_COLUMNS };
+/* Transforms work on a pair of vectors, since many streams of lone ones are stored half as fast. */
+enum { PAIR_VECTORS = 2, PAIR = PAIR_VECTORS * VEC_LANES };
 
 /* x + factor * y */
 ALWAYS_INLINE vec plus(vec x, float factor, vec y) {
@@ -38,6 +32,27 @@ ALWAYS_INLINE vec minus(vec x, float factor, vec y) {
     return vec_fnma(vec_broadcast(factor), y, x);
 }
 
+ALWAYS_INLINE float finite_point(int64_t index) {
+    static const float points[PATCH - 1] = {0, NEAR, -NEAR, FAR, -FAR};
+    return points[index];
+}
+
+/* A polynomial's values at every point. */
+ALWAYS_INLINE void evaluate(const vec *g, int taps, vec out[PATCH]) {
+    out[0] = g[0];
+    out[PATCH - 1] = g[taps - 1];
+    UNROLL
+    for (int pair = 0; pair < 2 && taps > 1; pair++) {
+        const float at = pair == 0 ? NEAR : FAR;
+        vec parts[2] = {g[(taps - 1) & -2], g[(taps - 2) | 1]};
+        UNROLL
+        for (int i = taps - 3; i >= 0; i--)
+            parts[i % 2] = plus(g[i], at * at, parts[i % 2]);
+        out[1 + 2 * pair] = plus(parts[0], at, parts[1]);
+        out[2 + 2 * pair] = minus(parts[0], at, parts[1]);
+    }
+}
+
 /* Where `channel` lies in line 0. */
 ALWAYS_INLINE float *channel_place(const winograd_points *to, int64_t channel) {
     const int64_t panel = channel >> __builtin_ctzll((uint64_t)to->panel_columns);
@@ -45,6 +60,7 @@ ALWAYS_INLINE float *channel_place(const winograd_points *to, int64_t channel) {
 }
 
 void KERNEL(winograd_multiply)(const winograd_products *p);
+void KERNEL(winograd_multiply_windows)(const winograd_products *p, const winograd_windows *windows);
 void KERNEL(winograd_spread)(const float *const *pixels, int64_t channels,
                              const winograd_points *to);
 bool KERNEL(winograd_gather)(const float *points, int64_t point_stride, int64_t channels,
