@@ -237,7 +237,7 @@ static void hosts_and_guards_are_renumbered(void **state) {
     (void)state;
     graph *callee = parse_graph(effects);
     graph *g = parse_graph("%x = input f32[2]\n");
-    inlining plan = {callee, g->inputs, (int64_t[]){5}, NULL, 10, 20};
+    inlining plan = {callee, g->inputs, (int64_t[]){5}, NULL, 10, 20, 0};
     value y = NULL;
     assert_ok(graph_inline(g, &plan, &y));
     int64_t hint = 0;

@@ -192,7 +192,7 @@ static void the_pending_graph_shows_what_a_value_needs(void **state) {
     lazy *y = apply(t, SCALE, x, real(t, 2.5));
     graph *g = NULL;
     text printed = {0};
-    assert_ok(lazy_graph(t->queue, &y, 1, true, &g, NULL));
+    assert_ok(lazy_graph(t->queue, &y, 1, &g));
     assert_ok(graph_print(g, false, &printed));
     const char *chars = text_chars(&printed);
     assert_true(strstr(chars, "2.5") && strstr(chars, "model.py:7") && !strstr(chars, "add("));
