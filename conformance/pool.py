@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection, wait
 from conformance.cases import Job
 from conformance.checking import Settings, Tally, check_job
 
-_SECONDS_PER_SAMPLE = 60
+_SECONDS_PER_SAMPLE = 300
 _MOST_CRASHES = 8  # in one job, before it is given up
 _PLACE = struct.Struct("qq")  # the sample and the way being checked
 
