@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import rushlight
 from conformance.cases import Call, Case, Job, cases_of, is_supported, takes_dense_float32
@@ -45,8 +45,16 @@ class _Expectation:
         self.eager = observe(EAGER, case.function, case, call)
         self.exemptions = exemptions_for(case, call, self.eager)
         self._roundings: dict[int, Rounding] = {}
+        self._alternative: _Expectation | None = None
+        for exemption in self.exemptions:
+            if exemption.alternative and exemption.alternative is not case.function:
+                self._alternative = _Expectation(
+                    replace(case, function=exemption.alternative), call
+                )
 
     def difference(self, ours: Outcome) -> str | None:
+        if self._alternative and not ours.error:
+            return self._alternative.difference(ours)
         return difference(self._mask(ours), self._mask(self.eager), self._rounding)
 
     def _rounding(self, number: int) -> Rounding:

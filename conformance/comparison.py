@@ -10,7 +10,7 @@ import torch
 from torch.testing._comparison import default_tolerances
 
 from conformance.trees import tensors_in
-from conformance.ways import Outcome
+from conformance.ways import PARTS, Outcome
 
 # Where rounding hides the answer, an element may lie this many times as far from the float64 result
 # as eager's worst element does. Eager may be right by luck, so it is also tried on nearby inputs.
@@ -19,8 +19,6 @@ NEIGHBOURS = 16
 
 # Eager's outcome, and the same in float64.
 Rounding = tuple[Outcome, Outcome]
-
-_PARTS = ("results", "arguments", "gradients")
 
 
 def difference(ours: Outcome, eager: Outcome, rounding: Callable[[int], Rounding]) -> str | None:
@@ -35,7 +33,7 @@ def difference(ours: Outcome, eager: Outcome, rounding: Callable[[int], Rounding
         items = (getattr(outcome, part)[index : index + 1] for outcome in rounding(number))
         return [_comparable(tensor).double() for tensor in tensors_in(list(items))]
 
-    for part in _PARTS:
+    for part in PARTS:
         pairs = zip(getattr(ours, part), getattr(eager, part), strict=True)
         for index, (actual, expected) in enumerate(pairs):
             if found := _leaf_difference(actual, expected, functools.partial(pick, part, index)):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import fnmatch
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,22 +12,30 @@ from typing import Any
 import torch
 
 from conformance.cases import Call, Case
-from conformance.ways import Outcome
+from conformance.ways import PARTS, Outcome
+
+_HUGE = 1e6
 
 
 def _always(_case: Case, _call: Call, _eager: Outcome) -> bool:
     return True
 
 
+def _unmasked(outcome: Outcome, _case: Case, _call: Call) -> Outcome:
+    return outcome
+
+
 @dataclass(frozen=True)
 class Exemption:
     name: str
-    entries: str  # separated by spaces; none stands for all
+    entries: str  # names or patterns, separated by spaces
     reason: str
     instead: str  # what is still compared
     # Takes out of an outcome what is not specified. Eager's and ours both go through it.
-    mask: Callable[[Outcome, Case, Call], Outcome]
+    mask: Callable[[Outcome, Case, Call], Outcome] = _unmasked
     applies: Callable[[Case, Call, Outcome], bool] = _always
+    # Where eager raises, ours may instead give what this function gives in eager.
+    alternative: Callable[..., Any] | None = None
 
 
 def _blank(items: list[Any]) -> list[Any]:
@@ -36,21 +46,32 @@ def _without_results(outcome: Outcome, _case: Case, _call: Call) -> Outcome:
     return dataclasses.replace(outcome, results=_blank(outcome.results))
 
 
+def _with_each_part(outcome: Outcome, change: Callable[[list[Any]], list[Any]]) -> Outcome:
+    return dataclasses.replace(outcome, **{part: change(getattr(outcome, part)) for part in PARTS})
+
+
 def _without_values(outcome: Outcome, _case: Case, _call: Call) -> Outcome:
-    return dataclasses.replace(
-        outcome,
-        results=_blank(outcome.results),
-        arguments=_blank(outcome.arguments),
-        gradients=_blank(outcome.gradients),
-    )
+    return _with_each_part(outcome, _blank)
 
 
-def _lacks_derivative(_case: Case, _call: Call, eager: Outcome) -> bool:
-    return "derivative for" in str(eager.error) and "is not implemented" in str(eager.error)
+def _is_not_implemented(_case: Case, _call: Call, eager: Outcome) -> bool:
+    return "not implemented" in str(eager.error)
 
 
-def _without_backward(outcome: Outcome, _case: Case, _call: Call) -> Outcome:
-    return dataclasses.replace(outcome, error=None, gradients=[])
+def _max_pool_by_indices(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return torch.nn.functional.max_pool1d_with_indices(*args, **kwargs)[0]
+
+
+def _poles(call: Call) -> torch.Tensor:
+    x: torch.Tensor = call.args[0].detach().double()
+    return (x < 0) & (x == x.floor())
+
+
+def _bounded_at_poles(outcome: Outcome, _case: Case, call: Call) -> Outcome:
+    def bound(items: list[Any]) -> list[Any]:
+        return [x.where(~_poles(call), x.clamp(-_HUGE, _HUGE).to(x.dtype)) for x in items]
+
+    return _with_each_part(outcome, bound)
 
 
 # The position of `dim` among the arguments of each entry that orders a tensor along it.
@@ -58,6 +79,7 @@ _ORDERINGS = {
     "argsort": 1,
     "kthvalue": 2,
     "median": 1,
+    "mode": 1,
     "msort": 1,
     "nanmedian": 1,
     "sort": 1,
@@ -96,7 +118,7 @@ EXEMPTIONS = (
     ),
     Exemption(
         "random draws",
-        "",
+        "*",
         "Where eager moves its generator, Rushlight draws other numbers.",
         "all but the values, which must repeat under the same seed",
         _without_values,
@@ -111,12 +133,30 @@ EXEMPTIONS = (
         _has_open_ties,
     ),
     Exemption(
+        "poles of trigamma",
+        "digamma polygamma.* special.polygamma.*",
+        "At a negative integer it is infinite. Eager divides by the rounding error of `sin(pi x)`.",
+        "at those elements, values up to a million, and the sign beyond that",
+        _bounded_at_poles,
+        lambda _case, call, _eager: bool(_poles(call).any()),
+    ),
+    Exemption(
         "a derivative that PyTorch lacks",
         "floor_divide",
-        "Eager's `backward` raises. `compile` gives zeros, as both do for `div` that rounds down.",
-        "the forward pass",
-        _without_backward,
-        _lacks_derivative,
+        "Eager's `backward` raises. To find that out, `compile` would have to leave the forward "
+        "pass to PyTorch in every model that rounds a quotient down.",
+        'everything, with `div(rounding_mode="floor")`',
+        applies=_is_not_implemented,
+        alternative=functools.partial(torch.div, rounding_mode="floor"),
+    ),
+    Exemption(
+        "a kernel that PyTorch chooses by a tensor's class",
+        "nn.functional.max_pool1d",
+        "Eager rejects integers, but sends any subclass, such as a lazy tensor, to the form with "
+        "indices, which takes them.",
+        "everything, with that form",
+        applies=_is_not_implemented,
+        alternative=_max_pool_by_indices,
     ),
 )
 
@@ -125,6 +165,6 @@ def exemptions_for(case: Case, call: Call, eager: Outcome) -> list[Exemption]:
     return [
         exemption
         for exemption in EXEMPTIONS
-        if (not exemption.entries or case.job.entry in exemption.entries.split())
+        if any(fnmatch.fnmatchcase(case.job.entry, name) for name in exemption.entries.split())
         and exemption.applies(case, call, eager)
     ]

@@ -138,7 +138,7 @@ def _checks(tallies: list[Tally]) -> str:
 def _exemptions() -> str:
     def row(name: str, entries: str, reason: str, instead: str) -> list[str]:
         names = ", ".join(f"`{entry}`" for entry in entries.replace("nn.functional.", "F.").split())
-        return [name, names or "any", reason, instead]
+        return [name, names, reason, instead]
 
     return _table(
         ["exception", "entries", "reason", "what is compared"],

@@ -50,6 +50,9 @@ class Outcome:
     draws: bool = False  # random numbers
 
 
+PARTS = ("results", "arguments", "gradients")  # of an outcome, which hold values
+
+
 def observe(
     way: Way, function: Callable[..., Any], case: Case, call: Call, *, in_double: bool = False
 ) -> Outcome:

@@ -66,6 +66,8 @@ def test_the_harness_reports_each_kind_of_fault_and_survives_a_crash(tmp_path, p
         lambda i: torch.logaddexp(i, i),
         lambda i: F.hardshrink(i),  # noqa: PLW0108
         lambda i: i.round(decimals=2),
+        lambda i: i.hypot(i),
+        lambda i: i.narrow_copy(1, 0, 1),
         lambda i: (i > 0).diag().trace(),
         lambda i: torch.take(i + 1, i, out=i),
         lambda i: torch.cat([i[:0] + 1, i], out=i),
@@ -79,6 +81,23 @@ def test_what_pytorch_rejects_is_rejected(function, way):
         return function(rushlight.lazy.wrap(i)).cpu()
 
     assert error_of(ours, torch.arange(3)) == error_of(function, torch.arange(3))
+
+
+@pytest.mark.filterwarnings("ignore::rushlight.Warning")
+@pytest.mark.parametrize("function", [torch.Tensor.add_, lambda a, b: torch.neg(a, out=b)])
+def test_a_write_may_not_overlap_another_argument_in_part(function):
+    fast, x = rushlight.compile(function), torch.arange(4)
+    check_call(fast, function, x[:2].clone(), x[2:].clone())
+    assert error_of(fast, x[:2], x[1:3]) == error_of(function, x[:2], x[1:3])
+    check_call(rushlight.compile(function, fullgraph=True), function, x[:2], x[2:])
+
+
+@pytest.mark.filterwarnings("ignore::rushlight.Warning")
+@pytest.mark.usefixtures("gradients_on")
+def test_a_gradient_that_pytorch_lacks_in_16_bits_raises():
+    y = rushlight.compile(torch.special.i1)(torch.ones((), dtype=torch.bfloat16).requires_grad_())
+    with pytest.raises(NotImplementedError, match="BFloat16"):
+        y.backward()
 
 
 def test_an_elementwise_operator_may_write_over_its_operand():

@@ -58,13 +58,18 @@ def asinh(x: Value) -> Value:
     return is_large.where(unless(~is_large, size).map("log") + math.log(2), near) * _sign(x)
 
 
-@function("hypot")
-def hypot(x: Value, y: Value) -> Value:
+def _hypot(x: Value, y: Value) -> Value:
     width, height = x.map("abs"), y.map("abs")
     longer = width.map("max", height).detach()
     unit = longer.equals(0).where(1, longer)
     length = ((x / unit) * (x / unit) + (y / unit) * (y / unit)).map("sqrt") * unit
     return (width.equals(math.inf) | height.equals(math.inf)).where(math.inf, length)
+
+
+@rows("hypot", order=like_operands)
+def hypot(x: Value, y: Value) -> Value:
+    require(x.dtype.is_floating_point or y.dtype.is_floating_point)
+    return on_floats(_hypot)(x, y)
 
 
 @function("copysign.Tensor copysign.Scalar")
@@ -222,4 +227,9 @@ def _bessel_integral(x: Value, weight: Callable[[float], float]) -> Value:
 
 
 function("i0")(lambda x: _bessel_integral(x, lambda _: 1))
-function("special_i1")(lambda x: x * _bessel_integral(x, lambda t: math.sin(t) ** 2))
+rows.add(
+    "special_i1",
+    on_floats(lambda x: x * _bessel_integral(x, lambda t: math.sin(t) ** 2)),
+    order=like_operands,
+    gradient_obstacle=lambda x: "it has no 16-bit gradient" if x.itemsize == 2 else None,
+)

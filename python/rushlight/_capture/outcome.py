@@ -103,7 +103,11 @@ class Outcome:
         is_differentiated = records_gradients() and (self._reads_gradient or target.needs_grad)
         if is_differentiated or (value.shape, value.dtype) != (target.shape, target.dtype):
             raise Decline("no native form for this `out`")
-        sharers = [other for other in self._operands if other.storage is target.storage]
+        sharers = [
+            other
+            for other in self._operands
+            if other.storage is target.storage or target.overlaps_in_part(other)
+        ]
         if any(other is not target or not self._out_may_be_operand for other in sharers):
             raise Decline("`out` shares memory with an operand")
         target.overwrite(value.detach() if value.dtype.is_floating_point else value)

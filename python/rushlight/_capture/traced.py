@@ -235,6 +235,18 @@ class Storage:
         """Where offset 0 is in eager's storage, which may be larger. None if that is not known."""
         return 0 if self.input is None else self.input.storage_offset()
 
+    def distance_to(self, other: Storage) -> int | None:
+        """In bytes, if both lie in one piece of memory, as two inputs may in the recorded call."""
+        if other is self:
+            return 0
+        if not (self.input and other.input):
+            return None
+        here, there = self.input.tensor, other.input.tensor
+        if not torch._C._is_alias_of(here, there):  # type: ignore[attr-defined]
+            return None
+        address = torch._C.TensorBase.data_ptr  # past the recorder's patch
+        return address(there) - address(here)
+
     def doubt(self, other: Storage, *, decidable: bool) -> None:
         """Note that this copy of another storage may be a view of it in eager."""
         for a, b in ((self, other), (other, self)):
@@ -407,16 +419,20 @@ class Traced:
 
     def overlaps_in_part(self, other: Traced) -> bool:
         """Whether eager would refuse to write one of these while it reads the other."""
-        if other.storage is not self.storage or other is self:
+        distance = self.storage.distance_to(other.storage)
+        if distance is None or other is self:
             return False
         if not (self.is_dense(self.order) and other.is_dense(other.order)):
             return False
-        (start, end), (other_start, other_end) = (
-            (hint(t.offset), hint(t.offset + product(t.shape))) for t in (self, other)
-        )
+        (start, end), (other_start, other_end) = self._bytes(0), other._bytes(distance)
         if (start, end) == (other_start, other_end):
             return start < end and self.rank == other.rank and self.order != other.order
         return max(start, other_start) < min(end, other_end)
+
+    def _bytes(self, base: int) -> list[int]:
+        """Where a dense tensor starts and ends, if its storage starts there."""
+        ends = self.offset, self.offset + product(self.shape)
+        return [base + hint(end) * self.dtype.itemsize for end in ends]
 
     def _view(self, step: Step, strides: Sequence[Int], offset: Int) -> Traced:
         value = step.read(self.value)

@@ -39,7 +39,13 @@ def _with_strides(x: Tensor, shape: Sequence[int], strides: Sequence[int], **opt
 
 
 def _copy_of(view: Any) -> Callable[..., Tensor]:
-    return lambda *args: view(*args).clone(memory_format=torch.contiguous_format)
+    def copy(*args: Any) -> Any:
+        try:
+            return view(*args).clone(memory_format=torch.contiguous_format)
+        except IndexError:  # for which PyTorch's copying form may raise another class
+            return NotImplemented
+
+    return copy
 
 
 def _written(view: Any, base: Tensor, part: Tensor, *where: Any) -> Tensor:
