@@ -8,6 +8,7 @@ import fnmatch
 import itertools
 import json
 import os
+import random
 import sys
 import time
 import warnings
@@ -34,24 +35,31 @@ def parse() -> argparse.Namespace:
     add("--dtype", action="append", choices=DTYPES, help="default: all")
     add("--mode", action="append", choices=MODES + FURTHER_MODES, help="default: the first five")
     add("--samples", type=int, help="try this many samples of each entry, dtype and mode")
-    add("--seed", type=int, default=0, help="of the values, and of the choice of samples")
+    add("--share", type=float, default=1, help="try this share of the entries, dtypes and modes")
+    add("--seed", type=int, default=0, help="of the values, and of both choices")
     add("--processes", type=int, default=len(os.sched_getaffinity(0)))
     add("--results", type=Path, help="add to this file, and skip what it already holds")
-    add("--seconds", type=float, help="start no more work after this long")
-    add("--page", type=Path, help="write the manual's page here, once every job is done")
+    add("--page", type=Path, help="write the manual's page here, from a whole run")
     add("--left", action="store_true", help="list what each entry leaves to PyTorch")
     add("--verbose", action="store_true", help="show every failure")
     options = parser.parse_args()
     for pattern in options.entries:
         if not fnmatch.filter(ENTRIES, pattern):
             parser.error(f"no entry matches {pattern}")
+    if not 0 < options.share <= 1 or options.processes < 1:
+        parser.error("--share must be above 0 and at most 1, and --processes at least 1")
+    choices = "entries", "way", "dtype", "mode", "samples", "share"
+    if options.page and any(getattr(options, name) != parser.get_default(name) for name in choices):
+        parser.error("--page needs a whole run")
     return options
 
 
 def choose_jobs(options: argparse.Namespace) -> list[Job]:
     names = [n for n in ENTRIES if any(fnmatch.fnmatchcase(n, p) for p in options.entries)]
     choices = itertools.product(names, options.dtype or DTYPES, options.mode or MODES)
-    return list(filter(exists, map(Job._make, choices)))
+    jobs = filter(exists, map(Job._make, choices))
+    dice = random.Random(options.seed)
+    return [job for job in jobs if dice.random() < options.share]
 
 
 def read_results(path: Path | None) -> list[Tally]:
@@ -84,12 +92,8 @@ def main() -> int:
     settings = Settings(tuple(options.way or ("compile", "lazy")), options.seed, options.samples)
     tallies = read_results(options.results)
     done = {Job(tally.entry, tally.dtype, tally.mode) for tally in tallies}
-    jobs = [job for job in choose_jobs(options) if job not in done]
-    deadline = start + (options.seconds or float("inf"))
-    timely = itertools.takewhile(lambda _: time.monotonic() < deadline, jobs)
-    remaining = len(jobs)
-    for batch in pool.run(timely, settings, options.processes):
-        remaining -= 1
+    jobs = (job for job in choose_jobs(options) if job not in done)
+    for batch in pool.run(jobs, settings, options.processes):
         tallies += batch
         for tally in batch:
             show_failures(tally, verbose=options.verbose)
@@ -98,13 +102,11 @@ def main() -> int:
                 file.writelines(json.dumps(dataclasses.asdict(tally)) + "\n" for tally in batch)
     if options.left:
         show_left(tallies)
-    if options.page and not remaining:
+    if options.page:
         options.page.write_text(report.page(tallies))
     failures = sum(len(tally.failures) for tally in tallies)
-    print(
-        f"{sum(tally.samples for tally in tallies)} checks, {failures} failed, "
-        f"{remaining} jobs not started, in {time.monotonic() - start:.0f} s"
-    )
+    checks = sum(tally.samples for tally in tallies)
+    print(f"{checks} checks, {failures} failed, in {time.monotonic() - start:.0f} s")
     return int(failures > 0)
 
 

@@ -66,7 +66,7 @@ class _Worker:
 
 
 def run(jobs: Iterator[Job], settings: Settings, processes: int) -> Iterator[list[Tally]]:
-    """Each job's tallies, as it ends. A job is taken only when a process is free for it."""
+    """Each job's tallies, as it ends."""
     gc.freeze()  # or each collection would walk the whole database
     idle = [_Worker(settings) for _ in range(processes)]
     busy: list[_Worker] = []

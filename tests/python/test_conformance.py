@@ -132,6 +132,16 @@ def test_a_16_bit_quotient_by_one_number_is_not_rounded_before_it_is_cut(mode):
 
 
 @as_in_eager
+def test_a_cosine_whose_gradient_cancels_in_16_bits_or_whose_norm_is_clamped(compile):
+    x = torch.tensor(-5.125, dtype=torch.bfloat16, requires_grad=True)
+    y = compile(F.cosine_similarity)(x, x.detach() - 1, dim=0)
+    yield y, torch.autograd.grad(y, x, y.new_tensor(1.54))
+    x = torch.tensor([[0.0, 0], [0.1, 0.2], [3, 4]], requires_grad=True)
+    y = compile(F.cosine_similarity)(x, torch.randn(2), eps=0.5)
+    yield y, torch.autograd.grad(y.sum(), x)
+
+
+@as_in_eager
 def test_the_gradient_of_nearest_pixels_ignores_the_scale_of_a_side_that_doubles(compile):
     x = torch.randn(1, 2, 54, 5, requires_grad=True)
     for image, scale in [(x, (2.015, 9.0)), (x[..., 0], 2.015)]:

@@ -9,9 +9,18 @@ from typing import Any
 import torch
 
 from rushlight._aten.gradients import differentiated_as, flat_at_zero, held
-from rushlight._aten.table import Rows, along_last, axes_of, axis_of, floating, like_first, require
+from rushlight._aten.table import (
+    Rows,
+    along_last,
+    axes_of,
+    axis_of,
+    floating,
+    like_first,
+    promote,
+    require,
+)
 from rushlight._ir.sizes import Int, product
-from rushlight._ir.values import Value
+from rushlight._ir.values import Value, broadcast_shape
 
 rows = Rows()
 
@@ -209,6 +218,21 @@ def vector_norm(
     else:
         norm = _power(_power(size, order).reduce("sum", axes), 1 / order)
     return _finish(norm.cast(dtype), axes, keepdim)
+
+
+@rows("cosine_similarity")
+def cosine_similarity(x: Value, y: Value, dim: int = 1, eps: float = 1e-8) -> Value:
+    """Rounded once, since the two terms of its gradient cancel for vectors that are alike."""
+    x, y = promote(x, y)
+    require(x.dtype.is_floating_point and eps >= 0)
+    shape = broadcast_shape([x.shape, y.shape])
+
+    def unit(vectors: Value) -> Value:
+        wide = vectors.widen().expand(shape)
+        norm = vector_norm(wide, 2, dim, keepdim=True)
+        return wide / differentiated_as(norm.map("max", eps), lambda: norm)
+
+    return _total("sum")(unit(x) * unit(y), dim).cast(x.dtype)
 
 
 @rows("logsumexp")
