@@ -204,7 +204,7 @@ static void a_few_rows_stream_a_large_matrix(void **state) {
     (void)state;
     static const int64_t shapes[][3] = {{1, 384, 256}, {1, 1543, 67}, {1, 3, 33000}, {2, 67, 1543},
                                         {3, 401, 250}, {4, 200, 515}, {5, 770, 131}, {6, 131, 770},
-                                        {7, 320, 320}, {8, 65, 4200}};
+                                        {7, 320, 320}, {8, 65, 4200}, {1, 6208, 70}, {1, 20, 6208}};
     static const char *const chains[] = {NULL, "bt", "br"};
     rng r = {13};
     for (int i = 0; i < COUNT_OF(shapes); i++)

@@ -13,6 +13,10 @@ enum {
     COLUMN_STREAMS = 4,
     /* What a stream has on its way from memory. */
     AHEAD_FLOATS = 768,
+    /* One row can keep to one stream, which Zen 5 reads a tenth faster, if the vector that it
+     * returns to fits the first-level cache. */
+    LONE_RUN_MAX = VEC_LANES < 16 ? 0 : 6144,
+    LONE_AHEAD_FLOATS = 2 * AHEAD_FLOATS,
     /* The rows whose dot products stay in registers, and the depth after which others have a turn.
      */
     DOT_ROWS = VEC_REGISTERS * 3 / 16,
@@ -25,6 +29,10 @@ static int64_t distance_ahead(int64_t run, int64_t stride) {
     if (run == stride || run >= 8 * AHEAD_FLOATS)
         return AHEAD_FLOATS;
     return piece_count(AHEAD_FLOATS, run) * stride;
+}
+
+static bool is_lone_stream(const block_product *p, int64_t run) {
+    return p->rows == 1 && run == p->b_stride && run <= LONE_RUN_MAX && run % TILE_COLUMNS == 0;
 }
 
 /* c += a x b, over a depth of at most STEP_DEPTH and one tile's columns. */
@@ -115,7 +123,28 @@ static void clear_result(const block_product *p) {
         memset(p->c + r * p->c_stride, 0, (size_t)p->columns * sizeof(float));
 }
 
+static void stream_rows_alone(const block_product *p) {
+    const float *b = p->b;
+    float *const first = p->c;
+    float *const end = first + p->columns;
+    clear_result(p);
+    for (int64_t k = 0; k < p->depth; k++) {
+        const vec factor = vec_broadcast(p->a[k]);
+        for (float *c = first; c < end; c += TILE_COLUMNS, b += TILE_COLUMNS) {
+            UNROLL
+            for (int i = 0; i < TILE_COLUMNS; i += VEC_LANES) {
+                __builtin_prefetch(b + LONE_AHEAD_FLOATS + i);
+                vec_store(c + i, vec_fma(factor, vec_load(b + i), vec_load(c + i)));
+            }
+        }
+    }
+}
+
 void KERNEL(dense_stream_rows)(const block_product *p) {
+    if (is_lone_stream(p, p->columns)) {
+        stream_rows_alone(p);
+        return;
+    }
     const int64_t steps = p->depth / STEP_DEPTH;
     const tile_run across = {p->columns / TILE_COLUMNS, TILE_COLUMNS, TILE_COLUMNS};
     const int64_t whole = across.count * TILE_COLUMNS;
@@ -207,7 +236,31 @@ static void add_dots_of_all_rows(const block_product *p, vec *lanes, const float
     }
 }
 
+static void stream_columns_alone(const block_product *p) {
+    const float *b = p->b;
+    const float *const first = p->a;
+    const float *const end = first + p->depth;
+    for (int64_t j = 0; j < p->columns; j++) {
+        vec sums[TILE_VECTORS] = {0};
+        for (const float *a = first; a < end; a += TILE_COLUMNS, b += TILE_COLUMNS) {
+            UNROLL
+            for (int v = 0; v < TILE_VECTORS; v++) {
+                __builtin_prefetch(b + LONE_AHEAD_FLOATS + v * VEC_LANES);
+                accumulate(&sums[v], vec_load(a + v * VEC_LANES), vec_load(b + v * VEC_LANES));
+            }
+        }
+        UNROLL
+        for (int v = 1; v < TILE_VECTORS; v++)
+            sums[0] += sums[v];
+        p->c[j] = vec_sum(sums[0]);
+    }
+}
+
 void KERNEL(dense_stream_columns)(const block_product *p) {
+    if (is_lone_stream(p, p->depth)) {
+        stream_columns_alone(p);
+        return;
+    }
     const int64_t gap = piece_count(p->columns, COLUMN_STREAMS);
     const int64_t whole = p->depth / VEC_LANES * VEC_LANES;
     const int64_t rest = p->depth - whole;
