@@ -26,6 +26,7 @@ import torch
 
 from bench import (
     batching,
+    chart,
     cold_start,
     engines,
     generation,
@@ -34,10 +35,11 @@ from bench import (
     precision,
     race,
     report,
+    targets,
     updates,
     worker,
 )
-from bench.peers import PEERS, Peer, Setting
+from bench.peers import EVERY_PEER, PEERS, Peer, Setting
 from bench.ragged import RAGGED, Ragged
 from bench.results import Race, Results
 from bench.steps import STEPS
@@ -75,12 +77,17 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     names = ", ".join([*GROUPS, *NAMED])
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"of {names}; default all")
-    add("--peers", nargs="+", choices=PEERS, metavar="PEER", help=f"of {', '.join(PEERS)}")
+    add(
+        "--peers", nargs="+", choices=EVERY_PEER, metavar="PEER", help=f"of {', '.join(EVERY_PEER)}"
+    )
     add("--quick", action="store_true", help="for tuning: Rushlight and one rival, 3 rounds")
     add("--threads", type=positive, default=torch.get_num_threads(), help="default %(default)s")
-    add("--rounds", type=positive, help="turns that each peer takes; default 15")
+    add(
+        "--rounds", type=positive, help="turns that each peer takes; default 15, or 9 for inference"
+    )
     add("--profile", action="store_true", help="show Rushlight's time by kernel")
     add("--markdown", type=Path, metavar="FILE", help="also write the report here")
+    add("--chart", type=Path, metavar="FILE", help="write the inference ratios here, as SVG")
     add("--json", type=Path, metavar="FILE", help="write the measurements here")
     add(
         "--cache",
@@ -109,6 +116,7 @@ def parse_arguments() -> argparse.Namespace:
     options.precision = precision.NAME in (options.workloads or GROUPS)
     options.generation = generation.NAME in (options.workloads or GROUPS)
     options.workloads = list(dict.fromkeys(chosen))
+    options.inference_rounds = options.rounds or (3 if options.quick else 9)
     options.rounds = options.rounds or (3 if options.quick else 15)
     return options
 
@@ -146,11 +154,15 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
             continue
         inductor_cache = store.folder if options.reuse_inductor else scratch / name
         setting = Setting(store, options.threads, inductor_cache / "inductor")
-        peers = choose_peers(options, training=name in STEPS)
-        finished = race.run(workload, peers, setting, options.rounds, options.profile)
+        peers = choose_peers(options, name)
+        rounds = options.rounds if name in STEPS else options.inference_rounds
+        finished = race.run(workload, peers, setting, rounds, options.profile)
         (results.steps if name in STEPS else results.races).append(finished)
         # Again after each workload, in case the earlier moments were noisy.
-        results.peak = max(results.peak, meter.measure(), key=lambda peak: peak.flops)
+        results.peak = meter.measure(results.peak)
+        if "avx2" in finished.peers:
+            avx2_meter = machine.PeakMeter(scratch, options.threads, "-mavx2 -mfma")
+            results.avx2_peak = avx2_meter.measure(avx2_meter.measure())
         if name in cold_start.WORKLOADS and not options.quick:
             for peer in (peer.name for peer in peers if peer.name in cold_start.PEERS):
                 race.progress(f"  cold start, {peer}")
@@ -189,10 +201,17 @@ def race_update(workload: Update, setting: Setting, rounds: int, results: Result
         results.soak = race.run_soak(workload, setting)
 
 
-def choose_peers(options: argparse.Namespace, training: bool) -> list[Peer]:
-    quick = QUICK_TRAINING_PEERS if training else QUICK_PEERS
-    chosen = options.peers or (quick if options.quick else PEERS)
-    return [peer for name, peer in PEERS.items() if name in chosen]
+def choose_peers(options: argparse.Namespace, name: str) -> list[Peer]:
+    usual = list(PEERS)
+    if options.quick:
+        usual = QUICK_TRAINING_PEERS if name in STEPS else QUICK_PEERS
+    elif name in targets.LARGE:
+        usual += ["one_thread"]
+        usual += ["avx2"] if name == targets.AVX2_WORKLOAD and "avx2" in machine.flags() else []
+    chosen = set(options.peers or usual)
+    if "one_thread" in chosen:
+        chosen.add("frozen" if options.threads == 2 else "two_threads")
+    return [peer for peer in EVERY_PEER.values() if peer.name in chosen]
 
 
 def rushlight_failed(results: Results) -> bool:
@@ -200,7 +219,7 @@ def rushlight_failed(results: Results) -> bool:
         measurement
         for each in results.races + results.steps
         for peer, measurement in each.peers.items()
-        if PEERS[peer].package == "rushlight"
+        if EVERY_PEER[peer].package == "rushlight"
     ]
     ours += [
         each.peers[peer.name]
@@ -225,6 +244,8 @@ def main() -> int:
     print(f"\n{text}", end="")
     if options.markdown:
         options.markdown.write_text(text)
+    if options.chart:
+        options.chart.write_text(chart.svg(results))
     if options.json:
         options.json.write_text(json.dumps(asdict(results), indent=2) + "\n")
     return int(rushlight_failed(results))

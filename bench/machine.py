@@ -5,6 +5,7 @@ import platform
 import re
 import shlex
 import subprocess
+import tempfile
 from pathlib import Path
 
 from bench.results import Peak
@@ -34,12 +35,14 @@ def build_program(program: Path, *flags: str | Path) -> None:
 
 
 class PeakMeter:
-    def __init__(self, folder: Path, threads: int) -> None:
-        self.program = folder / "fma_peak"
+    def __init__(self, folder: Path, threads: int, target: str = "-march=native") -> None:
+        """`target` holds the compiler's flags for the instruction set."""
+        self.program = Path(tempfile.mkdtemp(dir=folder)) / "fma_peak"
         self.environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-        build_program(self.program, "-march=native", "-ffp-contract=fast", "-fopenmp")
+        build_program(self.program, *target.split(), "-ffp-contract=fast", "-fopenmp")
 
-    def measure(self) -> Peak:
+    def measure(self, earlier: Peak | None = None) -> Peak:
+        """Keeps an earlier peak that is higher, since noise can only lower one."""
         output = subprocess.check_output([self.program], env=self.environment, text=True)
         flops, instruction_set = output.split()
-        return Peak(float(flops), instruction_set)
+        return Peak(max(float(flops), earlier.flops if earlier else 0), instruction_set)

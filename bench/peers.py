@@ -100,6 +100,16 @@ class Rushlight(Eager):
         return str(rushlight.explain(self.fast, profile=True))
 
 
+class Restricted(Rushlight):
+    """Frozen, with its own count of threads or a cap on the instruction set."""
+
+    def __init__(self, setting: Setting, threads: int = 0, instruction_set: str = "") -> None:
+        super().__init__(setting, freeze=True)
+        torch.set_num_threads(threads or setting.threads)
+        if instruction_set:
+            os.environ["RUSHLIGHT_ISA"] = instruction_set
+
+
 class OnnxRuntime(Runner):
     def __init__(self, setting: Setting, fused: bool) -> None:
         super().__init__(setting)
@@ -154,3 +164,13 @@ PEERS = {
         Peer("frozen", "Rushlight frozen", "rushlight", partial(Rushlight, freeze=True)),
     ]
 }
+# These join the races of some workloads, and are compared only with Rushlight and the peak.
+VARIANTS = {
+    name: Peer(name, f"Rushlight frozen, {title}", "rushlight", runner)
+    for name, title, runner in [
+        ("one_thread", "one thread", partial(Restricted, threads=1)),
+        ("two_threads", "two threads", partial(Restricted, threads=2)),
+        ("avx2", "AVX2 alone", partial(Restricted, instruction_set="avx2")),
+    ]
+}
+EVERY_PEER = PEERS | VARIANTS

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from statistics import geometric_mean, median, quantiles
 
 from bench import batching, precision, targets, updates
-from bench.peers import PEERS, Peer
+from bench.peers import EVERY_PEER, PEERS, Peer
 from bench.results import Engines, FirstAnswers, Generations, Measurement, Precisions, Race, Results
 
 RIVALS = {
@@ -12,6 +12,7 @@ RIVALS = {
     "Inductor": ("inductor",),
     "ORT": targets.ORT,
     "OpenVINO": ("openvino",),
+    "best": targets.BEST_PEER,
 }
 
 
@@ -20,6 +21,7 @@ def markdown(results: Results, brief: bool) -> str:
     sections = [_heading(results)]
     if races := results.races:
         sections += [_times(races, "call"), _speedups(races), _shares_of_peak(results)]
+        sections += [_scaling(races), _avx2(results)]
         if not brief:
             sections += [_compile_times(races), _memory(races), _errors(races)]
             sections += [_cold_starts(results)]
@@ -110,7 +112,7 @@ def _speedups(races: list[Race]) -> str:
         return ""
     note = (
         "The median of the rounds' ratios: above 1, Rushlight is faster.\n"
-        "ORT is the faster of ONNX Runtime's two exports."
+        "ORT is the faster of ONNX Runtime's two exports, and best the fastest rival but eager."
     )
     return _table("Rushlight's speed", note, [list(row) for row in zip(*columns, strict=True)])
 
@@ -123,6 +125,31 @@ def _shares_of_peak(results: Results) -> str:
         row.insert(1, cell)
     note = "Counts matmuls, direct convolutions and attention."
     return _table("Share of the FMA peak", note, rows)
+
+
+def _scaling(races: list[Race]) -> str:
+    rows = [
+        [race.title, _milliseconds(race, race.peers["one_thread"]), f"{race.scaling:.2f}"]
+        for race in races
+        if race.scaling
+    ]
+    header = ["workload", "ms on one thread", "speed of two over one"]
+    note = "Rushlight frozen. The ratio is the median of the rounds'."
+    return _table("Threads", note, [header, *rows]) if rows else ""
+
+
+def _avx2(results: Results) -> str:
+    if not (peak := results.avx2_peak):
+        return ""
+    rows = [
+        [race.title, _milliseconds(race, race.peers["avx2"]), f"{share:.0%}"]
+        for race in results.races
+        if (share := race.share_of_peak("avx2", peak))
+    ]
+    note = (
+        f"Rushlight frozen, with RUSHLIGHT_ISA=avx2. That peak is {peak.flops / 1e9:.0f} GFLOP/s."
+    )
+    return _table("AVX2 alone", note, [["workload", "ms", "share of the AVX2 peak"], *rows])
 
 
 def _compile_times(races: list[Race]) -> str:
@@ -324,7 +351,7 @@ def _profiles(results: Results) -> Iterator[str]:
 
 def _failures(results: Results) -> str:
     lines = [
-        f"- {race.title}, {PEERS[peer].title}: {each.failure}"
+        f"- {race.title}, {EVERY_PEER[peer].title}: {each.failure}"
         for race in results.races + results.steps
         for peer, each in race.peers.items()
         if each.failure

@@ -49,6 +49,12 @@ class Race:
             return None
         return median(b / a for a, b in zip(ours.rounds, theirs.rounds, strict=True))
 
+    @property
+    def scaling(self) -> float | None:
+        """The speed of two threads over one's. A run on two threads needs no peer for them."""
+        two = "two_threads" if "two_threads" in self.peers else "frozen"
+        return self.speedup(two, "one_thread")
+
     def share_of_peak(self, peer: str, peak: "Peak") -> float | None:
         seconds = self.seconds(peer)
         return self.flops / seconds / peak.flops if seconds else None
@@ -211,3 +217,4 @@ class Results:
     updates: list[Race] = field(default_factory=list)  # of steps on lazy tensors
     soak: Soak | None = None
     generation: Generations | None = None
+    avx2_peak: Peak | None = None

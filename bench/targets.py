@@ -7,14 +7,21 @@ from dataclasses import dataclass
 from statistics import geometric_mean, median
 
 from bench.peers import PEERS
-from bench.results import Engines, Generations, HookCost, Precisions, Race, Results, Soak
+from bench.results import Engines, Generations, HookCost, Peak, Precisions, Race, Results, Soak
 from bench.steps import STEPS
 from bench.updates import UPDATES
 from bench.workloads import WORKLOADS
 
 ORT = ("ort", "ort_fused")  # the faster of the two counts
 NEAR_PEAK = 0.85  # a workload at this share of the FMA peak has met its ratio
-MEAN_SPEEDUP = 1.2
+COMPILERS = {"ONNX Runtime": ORT, "OpenVINO": ("openvino",), "Inductor": ("inductor",)}
+BEST_PEER = tuple(peer for peers in COMPILERS.values() for peer in peers)
+MEAN_OVER_ORT = 1.4
+MEAN_OVER_BEST = 1.15
+PEAK_WORKLOADS, PEAK_SHARE = ("bert", "vit"), 0.8
+AVX2_WORKLOAD, AVX2_SHARE = "bert", 0.75
+LARGE = ("minilm_batch", "bert", "gpt2", "vit", "resnet18", "resnet50")  # over 1 GFLOP
+SCALING = 1.8  # of two threads over one
 HOOK_COST = 0.05
 GENERATION_SPEEDUP = 2
 BANDWIDTH_SHARE = 0.7
@@ -225,11 +232,20 @@ def _judge_engines(engines: Engines) -> Iterator[Verdict]:
 def _judge_inference(results: Results) -> Iterator[Verdict]:
     races = results.races
     transformers = [(race, race.rows) for race in races if race.rows]
+    yield _mean_speedup(results, "ONNX Runtime's", ORT, MEAN_OVER_ORT)
     yield _every(
-        "Frozen: no workload is slower than ONNX Runtime",
-        [_ratio(results, race, "frozen", ORT, 1.0) for race in races],
+        "Frozen: no workload is slower than the fastest of ONNX Runtime, OpenVINO and Inductor",
+        [_ratio(results, race, "frozen", BEST_PEER, 1.0) for race in races],
     )
-    yield _mean_speedup(results)
+    yield _mean_speedup(results, "that fastest peer's", BEST_PEER, MEAN_OVER_BEST)
+    for name in PEAK_WORKLOADS:
+        yield _share_of_peak(results, name, "frozen", "the FMA peak", results.peak, PEAK_SHARE)
+    avx2 = "the AVX2 peak with AVX2 alone"
+    yield _share_of_peak(results, AVX2_WORKLOAD, "avx2", avx2, results.avx2_peak, AVX2_SHARE)
+    yield _every(
+        f"Frozen: two threads are at least {SCALING} times as fast as one on the large workloads",
+        [_scaling(race) for race in races if race.name in LARGE],
+    )
     yield _every(
         "Live: transformers take at most 15% longer than frozen, or 35% below 128 rows",
         [
@@ -265,7 +281,35 @@ def _ratio(results: Results, race: Race, peer: str, over: tuple[str, ...], least
     if speedup is None:
         return Check(None, race.title)
     met = speedup >= least or _near_peak(results, race, peer)
+    if met and not _all_entered(race, over):
+        return Check(None, race.title)
     return Check(met, f"{race.title} takes {1 / speedup - 1:.0%} longer")
+
+
+def _all_entered(race: Race, rivals: tuple[str, ...]) -> bool:
+    """Whether none was left out of the run. One that failed has lost."""
+    return all(rival in race.peers or PEERS[rival].fused for rival in rivals)
+
+
+def _share_of_peak(
+    results: Results, name: str, peer: str, title: str, peak: Peak | None, least: float
+) -> Verdict:
+    target = f"Frozen: {WORKLOADS[name].title} reaches {least:.0%} of {title}"
+    race = next((race for race in results.races if race.name == name), None)
+    if race is None or peer not in race.peers or peak is None:
+        return Verdict(target, None, "")
+    share = race.share_of_peak(peer, peak)
+    if share is None:
+        return Verdict(target, False, "it failed")
+    return Verdict(target, share >= least, f"{share:.1%} of {peak.flops / 1e9:.0f} GFLOP/s")
+
+
+def _scaling(race: Race) -> Check:
+    if "one_thread" not in race.peers:
+        return Check(None, race.title)
+    if race.scaling is None:
+        return Check(False, f"{race.title} failed")
+    return Check(race.scaling >= SCALING, f"{race.title} {race.scaling:.2f}")
 
 
 def _every(target: str, checks: list[Check]) -> Verdict:
@@ -280,18 +324,18 @@ def _every(target: str, checks: list[Check]) -> Verdict:
     return Verdict(target, True, f"on {len(checks)} of {len(checks)}")
 
 
-def _mean_speedup(results: Results) -> Verdict:
-    target = f"Frozen: the geometric mean is at least {MEAN_SPEEDUP} times ONNX Runtime's speed"
+def _mean_speedup(results: Results, whose: str, rivals: tuple[str, ...], least: float) -> Verdict:
+    target = f"Frozen: the geometric mean is at least {least} times {whose} speed"
     measured, credited = [], []
     for race in results.races:
-        if speedup := race.speedup("frozen", *ORT):
+        if (speedup := race.speedup("frozen", *rivals)) and _all_entered(race, rivals):
             measured.append(speedup)
             near_peak = _near_peak(results, race, "frozen")
-            credited.append(max(speedup, MEAN_SPEEDUP) if near_peak else speedup)
+            credited.append(max(speedup, least) if near_peak else speedup)
     if len(measured) < len(WORKLOADS):
         return Verdict(target, None, f"{len(measured)} of {len(WORKLOADS)} workloads compared")
     mean = geometric_mean(credited)
     detail = f"{geometric_mean(measured):.2f}"
     if credited != measured:
-        detail += f", or {mean:.2f} counting {MEAN_SPEEDUP} for those at {NEAR_PEAK:.0%} of peak"
-    return Verdict(target, round(mean, 9) >= MEAN_SPEEDUP, detail)
+        detail += f", or {mean:.2f} counting {least} for those at {NEAR_PEAK:.0%} of peak"
+    return Verdict(target, round(mean, 9) >= least, detail)

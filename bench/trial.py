@@ -19,7 +19,8 @@ TOLERANCE = 1e-4  # of the largest magnitude in eager's output
 SMALL_GRADIENT = 1e-4  # of the longest; one that is 0 but for rounding counts as this long
 SAMPLE_SECONDS = 0.002  # quicker calls are timed in loops this long
 WARM_UP_SECONDS = 0.02
-TURN_SECONDS = 0.2
+TURN_SECONDS = 0.1
+SLOW_SECONDS = 0.2  # a call this long gains nothing from a warm-up
 
 
 def checked_error(actual: Tensor, expected: Tensor, tolerance: float | None = None) -> float:
@@ -99,7 +100,8 @@ class Trial:
     def take_turn(self) -> list[float]:
         """Wake the threads and fill the caches, then return samples of the seconds per call."""
         quickest = min(self._sample(1, WARM_UP_SECONDS))
-        samples = self._sample(max(1, round(SAMPLE_SECONDS / quickest)), TURN_SECONDS)
+        loop = max(1, round(SAMPLE_SECONDS / quickest))
+        samples = [quickest] if quickest > SLOW_SECONDS else self._sample(loop, TURN_SECONDS)
         wait_until_idle()
         return samples
 

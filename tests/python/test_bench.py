@@ -1,13 +1,16 @@
 """The benchmark judges fairly: a wrong answer is a failure, and a target is met only if it is."""
 
 import json
+import re
 import subprocess
 import sys
+from itertools import pairwise
+from xml.etree import ElementTree as ET
 
 import pytest
 import torch
 
-from bench import report, targets
+from bench import chart, report, targets
 from bench.results import (
     ColdStart,
     Engines,
@@ -27,8 +30,10 @@ from bench.results import (
 from bench.trial import allocated_bytes, checked_error, checked_gradient_error, forget_peak
 from bench.workloads import WORKLOADS
 
-PASSING = {"eager": 4.0, "inductor": 3.0, "ort": 2.6, "ort_fused": 2.5, "live": 2.1, "frozen": 2.0}
-VERDICTS = ["not slower", "mean", "live near frozen", "beats eager", "beats inductor", "cold start"]
+PASSING = {"eager": 4, "inductor": 3, "ort": 2, "ort_fused": 1.8, "openvino": 1.5, "live": 1.3}
+PASSING |= {"frozen": 1.2, "one_thread": 2.3, "avx2": 2.6}
+VERDICTS = ["over ORT", "not slower", "over best", "BERT", "ViT", "AVX2", "scaling"]
+VERDICTS += ["live near frozen", "beats eager", "beats inductor", "cold start"]
 
 
 def results(**changes):
@@ -42,29 +47,55 @@ def results(**changes):
         }
         races.append(Race(name, workload.title, workload.rows, 100, peers))
     start = ColdStart("BERT", "live", first_seconds=changes.get("first", 0.49), eager_seconds=0.2)
-    return Results("a CPU", 2, {}, Peak(100, "AVX2"), races, [start])
+    return Results("a CPU", 2, {}, Peak(100, "AVX-512"), races, [start], avx2_peak=Peak(50, "AVX2"))
 
 
 @pytest.mark.parametrize(
     ("changes", "exceptions"),
     [
         ({}, {}),
-        ({"mlp": {"ort": 1.9}}, {"not slower": False}),
-        ({"every": {"ort_fused": 2.3}}, {"mean": False}),
+        ({"mlp": {"openvino": 1.1}}, {"not slower": False}),
+        ({"every": {"ort_fused": 1.6}}, {"over ORT": False}),
+        ({"every": {"openvino": 1.3}}, {"over best": False}),
         ({"every": {"ort": 1.0, "frozen": 1.1, "live": 1.1}}, {}),  # over 85% of the peak
-        ({"bert": {"live": 2.4}}, {"live near frozen": False}),
-        ({"minilm": {"live": 2.6}, "resnet50": {"live": 2.9}}, {}),
-        ({"minilm": {"live": 2.8}}, {"live near frozen": False}),
-        ({"mlp": {"inductor": 2.0}}, {"beats inductor": False}),
+        ({"vit": {"frozen": 1.26}}, {"ViT": False}),
+        ({"bert": {"avx2": 2.7}}, {"AVX2": False}),
+        ({"bert": {"avx2": None}}, {"AVX2": False}),
+        ({"resnet18": {"one_thread": 2.1}}, {"scaling": False}),
+        ({"resnet18": {"one_thread": 2.1, "two_threads": 1.1}, "mlp": {"one_thread": 1}}, {}),
+        ({"bert": {"live": 1.4}}, {"live near frozen": False}),
+        ({"minilm": {"live": 1.6}, "resnet50": {"live": 2.9}}, {}),
+        ({"minilm": {"live": 1.7}}, {"live near frozen": False}),
+        ({"mlp": {"inductor": 1.25}}, {"beats inductor": False}),
         ({"mlp": {"live": None}}, {"beats eager": False, "beats inductor": False}),
         ({"vit": {"ort_fused": None}}, {}),
-        ({"vit": {"ort": None, "ort_fused": None}}, {"not slower": None, "mean": None}),
+        ({"vit": {"ort": None, "ort_fused": None}}, {"over ORT": None}),
         ({"first": 0.51}, {"cold start": False}),
     ],
 )
 def test_each_target_is_met_missed_or_unknown_as_the_times_say(changes, exceptions):
     verdicts = [verdict.met for verdict in targets.judge(results(**changes))]
     assert dict(zip(VERDICTS, verdicts, strict=True)) == dict.fromkeys(VERDICTS, True) | exceptions
+
+
+def test_a_rival_that_was_left_out_is_not_beaten():
+    run = results()
+    del run.races[0].peers["openvino"]
+    verdicts = zip(VERDICTS, targets.judge(run), strict=True)
+    assert [name for name, each in verdicts if each.met is None] == ["not slower", "over best"]
+
+
+def test_the_chart_draws_a_loss_as_long_as_an_equal_win():
+    run = results(mlp={"openvino": 0.8}, vit={"inductor": None})
+    drawing = ET.fromstring(chart.svg(run))
+    assert [each.text for each in drawing].count("not measured") == 1
+    bars = {
+        label.text: (bar.get("fill"), float(re.search("h([-.0-9]+)", bar.get("d"))[1]))
+        for bar, label in pairwise(drawing)
+        if bar.get("d", "").endswith("z")
+    }
+    assert bars["1.50"] == (chart.FASTER, pytest.approx(29.2))
+    assert bars["0.67"] == (chart.SLOWER, pytest.approx(-29.2))
 
 
 def measured(seconds, megabytes=100):
@@ -226,7 +257,8 @@ def test_peak_memory_counts_what_was_freed_since_the_restart_and_nothing_before(
 
 def test_benchmark_runs_a_workload_from_the_command_line(tmp_path, pytestconfig):
     output = tmp_path / "results.json"
-    options = ["mlp", "--peers", "eager", "live", "frozen", "--rounds", "2", "--profile"]
+    peers = ["eager", "live", "frozen", "one_thread"]
+    options = ["mlp", "--peers", *peers, "--rounds", "2", "--threads", "2", "--profile"]
     command = [sys.executable, "-m", "bench", *options, "--cache", tmp_path, "--json", output]
     subprocess.run(command, cwd=pytestconfig.rootpath, check=True)
     (race,) = json.loads(output.read_text())["races"]
@@ -234,5 +266,5 @@ def test_benchmark_runs_a_workload_from_the_command_line(tmp_path, pytestconfig)
     outcomes = {
         name: (peer["failure"], len(peer["rounds"])) for name, peer in race["peers"].items()
     }
-    assert outcomes == dict.fromkeys(["eager", "live", "frozen"], (None, 2))
+    assert outcomes == dict.fromkeys(peers, (None, 2))
     assert race["peers"]["live"]["profile"]
