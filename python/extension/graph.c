@@ -2,6 +2,7 @@
 #include "extension.h"
 
 #include "cpu/cpu.h"
+#include "cpu/stock.h"
 #include "ir/rewrite.h"
 #include "passes/grad/grad.h"
 
@@ -250,8 +251,12 @@ static PyObject *graph_object_compile(graph_object *self, PyObject *args) {
     const backend *be;
     program *p = NULL;
     status code = cpu_backend(&be);
-    if (code == RUSH_OK)
+    if (code == RUSH_OK) {
+        data_stock stock;
+        cpu_stock_open(&stock, part);
         code = program_create(part, be, &p);
+        data_stock_close(&stock);
+    }
     graph_destroy(part);
     return code == RUSH_OK ? program_wrap(p) : raise_status(code);
 }

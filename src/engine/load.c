@@ -1,5 +1,6 @@
 /* Opening an engine file, checking all that it claims, and compiling it as its weights are read. */
 #include "cpu/cpu.h"
+#include "cpu/stock.h"
 #include "engine/checksum.h"
 #include "engine/format.h"
 #include "engine/private.h"
@@ -175,35 +176,13 @@ static status read_states(engine *e) {
     return RUSH_OK;
 }
 
-typedef struct touching {
-    char *start;
-    size_t bytes;
-    atomic_size_t claimed;
-} touching;
-
-/* What a fault costs varies widely in a virtual machine, so pages are claimed one at a time. */
-static void touch_share(const void *params, int64_t share, int64_t shares) {
-    enum { SMALLEST_PAGE = 4096 };
-    touching *t = (touching *)params;
-    (void)share;
-    (void)shares;
-    for (size_t at = 0; (at = atomic_fetch_add(&t->claimed, HUGE_PAGE)) < t->bytes;) {
-        for (size_t within = 0; within < HUGE_PAGE; within += SMALLEST_PAGE)
-            t->start[at + within] = 0;
-    }
-}
-
-static void touch_pages(char *start, size_t bytes) {
-    cpu_share_out(touch_share, &(touching){.start = start, .bytes = bytes});
-}
-
 /* Compiling reads each weight that it needs: into its place if kernels read it as it lies, and
  * otherwise through the vault's buffer into its packed form. */
 static status compile(engine *e) {
     const backend *be = NULL;
     TRY(cpu_backend(&be));
-    data_stock stock = {.touch = touch_pages};
-    data_stock_open(&stock, e->private->vault.from.size);
+    data_stock stock;
+    cpu_stock_open(&stock, e->graph);
     status code = program_create_at(e->graph, be, &e->precision, &e->program);
     data_stock_close(&stock);
     return code;
