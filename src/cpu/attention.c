@@ -125,20 +125,25 @@ static void score(const attention *a, const dense_kernels *k, const head *h, int
     }
 }
 
-/* Turns one query's scores for `keys` keys into weights. */
+/* Turns a strip's scores for `keys` keys into weights. */
 static void weigh(const attention *a, const dense_kernels *k, const head *h, int64_t query,
-                  float *scores, int64_t keys) {
-    const int64_t seen =
-        a->in.causal ? larger_of(0, smaller_of(keys, query + 1 - h->first_key)) : keys;
-    const float scale = mask_scores(
-        &a->in, k, h->mask, query * a->in.mask.layout.strides[2] + h->first_key, scores, seen);
-    softmax_state *states = (softmax_state *)(h->local + a->states_at);
-    float *sums = h->local + a->sums_at + (query - h->first) * a->sums_stride;
-    k->softmax_step(&states[query - h->first], scores, seen, scale, sums, a->sums_stride);
-    if (a->in.drops)
-        k->drop(scores, seen, h->kept + query * a->in.kept.layout.strides[2] + h->first_key);
-    if (seen < keys)
-        memset(scores + seen, 0, (size_t)(keys - seen) * sizeof(float));
+                  int64_t rows, int64_t keys) {
+    score_rows s = {.scores = h->local + a->scores_at,
+                    .stride = a->scores_stride,
+                    .rows = rows,
+                    .count = keys,
+                    .seen = a->in.causal ? query + 1 - h->first_key : keys,
+                    .states = (softmax_state *)(h->local + a->states_at) + (query - h->first),
+                    .sums = h->local + a->sums_at + (query - h->first) * a->sums_stride,
+                    .width = a->sums_stride};
+    for (int64_t r = 0; r < rows; r++)
+        s.scale = mask_scores(&a->in, k, h->mask,
+                              (query + r) * a->in.mask.layout.strides[2] + h->first_key,
+                              s.scores + r * s.stride, scores_seen(&s, r));
+    k->softmax_step(&s);
+    for (int64_t r = 0; a->in.drops && r < rows; r++)
+        k->drop(s.scores + r * s.stride, scores_seen(&s, r),
+                h->kept + (query + r) * a->in.kept.layout.strides[2] + h->first_key);
 }
 
 static void sum_values(const attention *a, const dense_kernels *k, const head *h, int64_t query,
@@ -196,8 +201,7 @@ static void attend_to_block(const attention *a, const dense_kernels *k, const he
         if (keys <= 0)
             continue;
         score(a, k, h, query, rows, keys, still_to_fetch(&while_scoring));
-        for (int64_t r = 0; r < rows; r++)
-            weigh(a, k, h, query + r, h->local + a->scores_at + r * a->scores_stride, keys);
+        weigh(a, k, h, query, rows, keys);
         sum_values(a, k, h, query, rows, keys, still_to_fetch(&while_summing));
     }
 }
@@ -309,6 +313,17 @@ static double pair_cycles(const dense_kernels *k, const attention_operands *in) 
     return (double)(in->q.layout.shape[3] + in->v.layout.shape[3] + 32) / (double)(2 * k->lanes);
 }
 
+/* How long the busiest thread works, in strips. Packing a block's keys and values takes about one,
+ * and under a causal mask the last strips take twice as long as the mean. */
+static int64_t longest_share(const attention *a, int64_t query_blocks, int64_t threads) {
+    const int64_t *shape = a->y.layout.shape;
+    const int64_t strips = piece_count(shape[2], STRIP_QUERIES);
+    const int64_t blocks = piece_count(shape[0] * shape[1] * query_blocks, threads);
+    const int64_t each = piece_count(strips, query_blocks);
+    return blocks + piece_count(blocks * strips, query_blocks) +
+           (a->in.causal && query_blocks > 1 ? each : 0);
+}
+
 static void choose_blocks(const planning *p, attention *a) {
     const int64_t *shape = a->y.layout.shape;
     const int64_t heads = shape[0] * shape[1];
@@ -318,9 +333,10 @@ static void choose_blocks(const planning *p, attention *a) {
                                 pair_cycles(p->kernels->dense, &a->in);
     const int64_t wanted = plan_task_count(p, heads * strips, strip_cycles);
     a->query_blocks = piece_count(shape[2], BLOCK_QUERIES);
-    if (wanted > 1 && heads % p->threads != 0)
-        a->query_blocks = smaller_of(
-            strips, larger_of(a->query_blocks, piece_count(4 * (int64_t)p->threads, heads)));
+    const int64_t most = wanted > 1 ? smaller_of(strips, a->query_blocks + p->threads) : 0;
+    for (int64_t trial = a->query_blocks + 1; trial <= most; trial++)
+        if (longest_share(a, trial, p->threads) < longest_share(a, a->query_blocks, p->threads))
+            a->query_blocks = trial;
     a->blocks = heads * a->query_blocks;
     a->tasks = wanted > 1 ? smaller_of(a->blocks, TASKS_PER_THREAD_MAX * (int64_t)p->threads) : 1;
 }

@@ -95,7 +95,12 @@ static void weigh(const attention_grad *a, const worker *w, const block *b, int6
     const void *mask = in->masked ? head_data(w, &in->mask, b->image, b->head) : NULL;
     const float scale = mask_scores(in, k, mask, query * in->mask.layout.strides[2], weights, seen);
     softmax_state state = {.largest = -INFINITY};
-    k->softmax_step(&state, weights, seen, scale, NULL, 0);
+    k->softmax_step(&(score_rows){.scores = weights,
+                                  .rows = 1,
+                                  .count = seen,
+                                  .seen = seen,
+                                  .scale = scale,
+                                  .states = &state});
 
     const uint8_t *kept = NULL;
     if (in->drops) {
@@ -361,13 +366,13 @@ static void weigh_segments_task(const void *params, int64_t task, const worker *
 
 static void segment_grad_task(const void *params, int64_t task, const worker *w) {
     const segment_grad *job = params;
-    int64_t score_rows[BLOCK_QUERIES];
+    int64_t offsets[BLOCK_QUERIES];
     for (unit_walk walk = walk_units(w, &job->load, task); next_units(&walk);) {
         attention_grad a = grad_of_span(job, span_of_segment(&job->all, w, walk.segment));
         lay_out_local(w->kernels->dense, &a);
         for (int64_t row = 0; row < BLOCK_QUERIES; row++)
-            score_rows[row] = row * a.at.stride;
-        a.score_rows = score_rows;
+            offsets[row] = row * a.at.stride;
+        a.score_rows = offsets;
         for (int64_t unit = walk.units.first; unit < walk.units.end; unit++)
             run_unit(&a, w, unit);
     }

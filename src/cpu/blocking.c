@@ -12,6 +12,8 @@
 enum {
     /* A block of the result is read again while it is in cache, but is never cut below this. */
     RESULT_FLOATS_MIN = 32 * 1024,
+    /* Fewer rows do not repay packing the right operand, even if they fit the cache better. */
+    BLOCK_ROWS_MIN = 198,
     /* The fewest rows of tiles that repay a block's reading of the right operand. */
     BLOCK_STRIPS_MIN = 4,
     /* The rows of a large operand that are read side by side for each tile of the left one. */
@@ -89,11 +91,12 @@ static double longest_share(const product *p, const blocking *s, int64_t threads
     return (rows + CUT_ROWS) * (double)piece_count(blocks * units, s->column_blocks);
 }
 
-/* Cuts the rows further if that shortens the longest share by a twentieth. */
-static void balance_rows(const product *p, blocking *s, int64_t threads) {
+/* Takes another count of blocks of rows if that shortens the longest share by a twentieth. */
+static void balance_rows(const product *p, blocking *s, int64_t fewest, int64_t threads) {
     const int64_t most = smaller_of(piece_count(p->rows, s->row_unit), s->row_blocks + threads);
     double shortest = longest_share(p, s, threads);
-    for (blocking trial = *s; ++trial.row_blocks <= most;) {
+    blocking trial = *s;
+    for (trial.row_blocks = fewest; trial.row_blocks <= most; trial.row_blocks++) {
         const double share = longest_share(p, &trial, threads);
         if (share < 0.95 * shortest) {
             shortest = share;
@@ -108,6 +111,7 @@ static void divide_blocks(const product *p, blocking *s, int64_t wanted, int64_t
     const int64_t batch = batch_count(p);
     const int64_t strips = piece_count(p->rows, s->row_unit);
     const int64_t units = piece_count(p->columns, s->column_unit);
+    const int64_t fewest = s->row_blocks;
     const int64_t evenly = is_balanced(batch, threads) ? 1 : threads;
     if (s->rows_outermost)
         s->row_blocks = larger_of(
@@ -117,7 +121,13 @@ static void divide_blocks(const product *p, blocking *s, int64_t wanted, int64_t
     if (s->row_blocks % evenly != 0)
         s->column_blocks = round_up(s->column_blocks, evenly);
     s->column_blocks = smaller_of(units, s->column_blocks);
-    balance_rows(p, s, threads);
+    balance_rows(p, s, fewest, threads);
+}
+
+/* Of the left operand, whose part takes up to five eighths of the second-level cache. */
+static int64_t rows_in_cache(const dense_kernels *k, const blocking *s) {
+    const int64_t rows = this_processor()->second_cache_floats / 8 * 5 / s->piece_depth;
+    return smaller_of(k->block_rows, larger_of(BLOCK_ROWS_MIN, rows));
 }
 
 /* What the left operand's part and two pieces leave of three quarters of the second-level cache. */
@@ -130,7 +140,7 @@ static int64_t result_floats(const blocking *s, int64_t block_rows) {
 static void choose_blocks(const planning *plan, const product *p, blocking *s) {
     const dense_kernels *k = plan->kernels->dense;
     const int64_t units = piece_count(p->columns, s->column_unit);
-    s->row_blocks = piece_count(p->rows, round_up(k->block_rows, s->row_unit));
+    s->row_blocks = piece_count(p->rows, round_up(rows_in_cache(k, s), s->row_unit));
     const int64_t block_rows = piece_count(p->rows, s->row_blocks);
     s->column_blocks = piece_count(
         units, larger_of(1, result_floats(s, block_rows) / (block_rows * s->column_unit)));

@@ -41,6 +41,9 @@ typedef struct lookahead {
      * these panels and on. `lines` then counts rows. */
     float *panels;
     int64_t panel_stride;
+
+    /* If set, the same rate in bytes for each step, at which a tall tile fetches as it goes. */
+    int64_t pace;
 } lookahead;
 
 static inline lookahead lookahead_of(const float *start, int64_t runs, int64_t run_floats,
@@ -111,6 +114,20 @@ typedef struct softmax_state {
     float largest, sum;
 } softmax_state;
 
+/* Rows of scores that have room for whole vectors. Row r sees its first `seen + r`, of `count`. */
+typedef struct score_rows {
+    float *scores;
+    int64_t stride, rows, count, seen;
+    float scale; /* positive */
+    softmax_state *states;
+    float *sums; /* of the earlier weights: `width` for each row */
+    int64_t width;
+} score_rows;
+
+static inline int64_t scores_seen(const score_rows *s, int64_t row) {
+    return larger_of(0, smaller_of(s->count, s->seen + row));
+}
+
 /* sums += factors x rows, for `depth` rows of f64 or i64 that are `stride` elements apart. */
 typedef void add_rows_fn(void *sums, const void *factors, const void *rows, int64_t stride,
                          int64_t depth, int64_t columns);
@@ -155,10 +172,9 @@ typedef struct dense_kernels {
     void (*depthwise)(const depthwise_row *row);
     void (*add_products)(const pixel_products *p);
 
-    /* Turns `count` scores into weights exp(scale * score - largest), and scales the `width` sums
-     * of the earlier weights to match. `scale` is positive. */
-    void (*softmax_step)(softmax_state *state, float *scores, int64_t count, float scale,
-                         float *sums, int64_t width);
+    /* Turns the scores into weights exp(scale * (score - largest)), or 0 where they are not seen,
+     * and scales the sums to match. */
+    void (*softmax_step)(const score_rows *s);
 
     /* scores = scores * scale + mask, where a bool mask adds 0 or -infinity. */
     void (*add_mask)(float *scores, int64_t count, float scale, const float *mask);

@@ -4,6 +4,7 @@
 #include "cpu/deep_product.h"
 #include "cpu/narrow.h"
 #include "cpu/streamed_product.h"
+#include "cpu/turned_product.h"
 #include "cpu/wide.h"
 
 static weight_layout matrix_layout(const layout *b) {
@@ -178,6 +179,8 @@ void plan_matmul(planning *p) {
         plan_deep_product(p, &what);
     else if (product_is_streamed(p->kernels->dense, &what))
         plan_streamed_product(p, &what);
+    else if (product_is_turned(p->kernels->dense, &what))
+        plan_turned_product(p, &what);
     else
         plan_product(p, &what);
     plan_finish(p, &c);

@@ -30,7 +30,6 @@ void plan_phase(planning *p, task_fn *run, const void *params, size_t params_byt
                                           .params = kept,
                                           .first = s->task_count,
                                           .tasks = tasks,
-                                          .after = s->task_count,
                                           .step = s->step_count - 1};
     s->task_count += tasks;
 

@@ -5,7 +5,7 @@
 
 /* Lines fetched in one burst, few enough that they do not fill the queue of misses; and the fewest
  * steps between two bursts. */
-enum { PAUSE_LINES = 4, PAUSE_STEPS = 8 };
+enum { PAUSE_LINES = 4, PAUSE_STEPS = 8, PACED_STEPS_MIN = 16 };
 
 typedef struct product_plan {
     blocking cut;
@@ -79,6 +79,20 @@ void pace_lookahead(lookahead *ahead, int64_t tiles, int64_t depth) {
     if (ahead->panels)
         ahead->lines = piece_count(ahead->runs, larger_of(1, tiles) * pauses);
     ahead->steps = larger_of(1, depth / pauses / PAUSE_STEPS) * PAUSE_STEPS;
+}
+
+void pace_tiles(const dense_kernels *k, lookahead *ahead, int64_t tiles, int64_t depth) {
+    pace_lookahead(ahead, tiles, depth);
+    if (ahead->panels || ahead->runs == 0)
+        return;
+    const int64_t pace = piece_count(ahead->runs * ahead->run_bytes, larger_of(tiles * depth, 1));
+    if (pace > k->tile_columns || ahead->run_bytes < PACED_STEPS_MIN * pace)
+        return;
+    ahead->pace = pace;
+    if (ahead->stride > 0 && ahead->stride <= ahead->run_bytes) {
+        ahead->run_bytes += (ahead->runs - 1) * ahead->stride;
+        ahead->runs = 1;
+    }
 }
 
 const float *packed_piece(const product *of, int64_t width, const piece *p) {
@@ -194,7 +208,7 @@ static lookahead look_past(const product_plan *s, const worker *w, const block *
         ahead.panel_stride = next.depth * s->cut.width;
     }
     const int64_t strips = piece_count(b->rows, s->cut.row_unit);
-    pace_lookahead(&ahead, strips * piece_count(now->columns, k->tile_columns), now->depth);
+    pace_tiles(k, &ahead, strips * piece_count(now->columns, k->tile_columns), now->depth);
     return ahead;
 }
 

@@ -81,4 +81,7 @@ static inline int64_t tile_count(const dense_kernels *k, int64_t rows, int64_t c
 /* Spreads the fetching that `ahead` describes over so many tiles of that depth. */
 void pace_lookahead(lookahead *ahead, int64_t tiles, int64_t depth);
 
+/* The same for `multiply`, whose tiles need no pauses if the runs are long and the rate is low. */
+void pace_tiles(const dense_kernels *k, lookahead *ahead, int64_t tiles, int64_t depth);
+
 #endif

@@ -117,7 +117,7 @@ static void join_wave(schedule *s, const step *what) {
         !wave_clashes(w, what->operands, operands, false) &&
         !wave_clashes(w, &what->result, 1, true) &&
         !wave_clashes(w, what->byproducts, what->byproduct_count, true))
-        latest->after = latest[-1].after;
+        latest->joins_wave = true;
     else
         w->count = 0;
     wave_add(w, what->operands, operands, false);

@@ -9,7 +9,7 @@ typedef struct phase {
     opening_fn *opening; /* or NULL */
     const void *params;
     int64_t first, tasks; /* tasks are numbered through the whole schedule */
-    int64_t after;        /* how many must have ended before it begins: `first`, or fewer */
+    bool joins_wave;      /* it may begin when the phase before it does */
     size_t step;
 } phase;
 

@@ -1,7 +1,7 @@
 /* Runs a schedule on a team of threads. This is the only file that uses OpenMP.
  *
  * A run is one parallel region with no barrier in it. A phase may begin once the count of finished
- * tasks reaches its `after`, so nobody waits for a thread that holds no task: one that
+ * tasks reaches its first task's number, so nobody waits for a thread that holds no task: one that
  * is late, descheduled or never started just finds its share done by the others. */
 #include "base/text.h"
 #include "cpu/dense_kernels.h"
@@ -235,11 +235,22 @@ static int64_t run_share(worker *w, const phase *ph, int owner) {
     return count;
 }
 
-static void join_phase(worker *w, const phase *ph, int thread) {
+/* The last of the phases that begin together with `first`. */
+static const phase *end_of_wave(const schedule *s, const phase *first) {
+    const phase *last = first;
+    while (last + 1 < s->phases + s->phase_count && last[1].joins_wave)
+        last++;
+    return last;
+}
+
+/* A thread runs its own shares of them all before it takes from another's. */
+static void join_phases(worker *w, const phase *first, const phase *last) {
     team *t = w->team;
     int size = t->schedule->team_size;
-    for (int i = 0; i < size && !has_finished(t, ph->first + ph->tasks); i++) {
-        int64_t count = run_share(w, ph, (thread + i) % size);
+    for (int i = 0; i < size && !has_finished(t, last->first + last->tasks); i++) {
+        int64_t count = 0;
+        for (const phase *ph = first; ph <= last; ph++)
+            count += run_share(w, ph, (w->thread + i) % size);
         if (count > 0)
             atomic_fetch_add_explicit(&t->finished, count, memory_order_release);
     }
@@ -257,9 +268,12 @@ static void run_member(team *t, int thread) {
             if (unreported > 0)
                 atomic_fetch_add_explicit(&t->finished, unreported, memory_order_release);
             unreported = 0;
-            if (!await_tasks(t, t->run->seconds ? ph->first : ph->after))
+            if (!await_tasks(t, ph->first))
                 return;
-            join_phase(&w, ph, thread);
+            const phase *first = ph;
+            if (!t->run->seconds) /* a profile times each step apart */
+                ph = end_of_wave(s, first);
+            join_phases(&w, first, ph);
         } else if (thread == 0) {
             if (!await_tasks(t, ph->first - unreported))
                 return;

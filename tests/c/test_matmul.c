@@ -211,6 +211,19 @@ static void a_few_rows_stream_a_large_matrix(void **state) {
         check_sizes(&r, shapes[i][0], shapes[i][1], shapes[i][2], chains[i % 3]);
 }
 
+static void some_tens_of_rows_read_a_linear_layer_in_place(void **state) {
+    (void)state;
+    static const int64_t shapes[][3] = {{13, 131, 80},  {16, 64, 288},  {17, 801, 48},
+                                        {33, 150, 208}, {48, 200, 240}, {64, 260, 304}};
+    static const char *const chains[] = {NULL, "brt", "bsbrz6"};
+    rng r = {14};
+    for (int i = 0; i < 2 * COUNT_OF(shapes); i++) {
+        const int64_t *s = shapes[i / 2];
+        check_case(&r, (matmul_case){s[0], s[1], s[2], RUSH_F32, PLACE_UNALIGNED, PLACE_UNALIGNED,
+                                     true, chains[i % 3], i % 2 ? 5 : 1});
+    }
+}
+
 /* Keeps one row of the first matrix in `every`, in runs of `run`, and gives the rest zeros of
  * either sign. Some that are kept are zeros but for one element. */
 static void zero_rows(rng *r, const sample *s, int64_t every, int64_t run) {
@@ -356,6 +369,7 @@ int main(void) {
         cmocka_unit_test(a_transposed_left_operand_as_in_a_weights_gradient),
         cmocka_unit_test(a_deep_and_narrow_product_is_summed_from_slices_of_its_depth),
         cmocka_unit_test(a_few_rows_stream_a_large_matrix),
+        cmocka_unit_test(some_tens_of_rows_read_a_linear_layer_in_place),
         cmocka_unit_test(rows_of_zeros_change_nothing_and_still_spread_nan),
         cmocka_unit_test(blocks_side_by_side_each_decide_whether_to_skip_zeros),
         cmocka_unit_test(batches_broadcast),

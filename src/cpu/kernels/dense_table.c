@@ -6,17 +6,16 @@ const dense_kernels KERNEL(dense_kernels) = {
     .tile_rows = TILE_ROWS,
     .tile_columns = TILE_COLUMNS,
     .wide_columns = WIDE_COLUMNS,
+    /* Deep tiles that stream their panel from the second level beat shallow ones that keep it in
+     * the first, since they store less often. */
+    .block_depth = 768,
 #if defined(KERNELS_AVX512)
-    /* For 48 KB and at least 1 MB of cache. A panel of useful depth overflows the first level, but
-     * a tile reads only 21 bytes of it in a cycle, which the second level delivers. */
-    .block_depth = 384,
+    /* For 48 KB and at least 1 MB of cache. */
     .block_rows = 258,
     .near_floats = 8192,
-    .dot_rows = 40,
+    .dot_rows = 16,
 #else
-    /* For 32 KB and 512 KB of cache. Deep tiles that stream from the second level beat shallow
-     * ones that stay in the first, since they store less often. */
-    .block_depth = 768,
+    /* For 32 KB and 512 KB of cache. */
     .block_rows = 198,
     .near_floats = 6144,
     .dot_rows = 40,

@@ -3,6 +3,10 @@
 
 enum { STEPS_UNROLLED = 4 };
 
+/* In so many steps a tile fetches as many lines as one of its steps reads, unless it is so low that
+ * it has no loads to spare. */
+enum { FETCHES = (TILE_COLUMNS + LINE_FLOATS - 1) / LINE_FLOATS, PACING_ROWS_MIN = 3 };
+
 /* Shallower rows lie so close together that the processor fetches them by itself. */
 enum { FETCH_DEPTH = 160 };
 
@@ -57,6 +61,30 @@ ALWAYS_INLINE int64_t look_ahead(lookahead *ahead) {
     return ahead->steps;
 }
 
+/* Steps that a tile takes with no pause, and what it fetches in them. */
+typedef struct stretch {
+    int64_t steps;
+    const char *far;
+    int64_t pace; /* in bytes for each step */
+} stretch;
+
+/* Up to the end of the current run. With nothing to fetch, it stays at `idle`. */
+ALWAYS_INLINE stretch next_stretch(lookahead *ahead, int64_t steps, const void *idle, bool paces) {
+    if (!paces || !ahead || ahead->pace == 0 || ahead->runs == 0)
+        return (stretch){smaller_of(steps, look_ahead(ahead)), idle, 0};
+    stretch s = {steps, ahead->run + ahead->done, ahead->pace};
+    const int64_t left = ahead->run_bytes - ahead->done;
+    if (steps * s.pace < left) {
+        ahead->done += steps * s.pace;
+        return s;
+    }
+    s.steps = (uint32_t)(left + s.pace - 1) / (uint32_t)s.pace;
+    ahead->run += ahead->stride;
+    ahead->done = 0;
+    ahead->runs--;
+    return s;
+}
+
 ALWAYS_INLINE void step_in_depth(vec *sums, const float *const *a, int64_t at, const float *b,
                                  int rows, int vectors) {
     vec panel_row[TILE_VECTORS];
@@ -85,11 +113,16 @@ ALWAYS_INLINE void sum_tile(const block_product *p, vec *sums, const float *cons
     const int64_t *offsets = p->depth_offsets;
     const int64_t b_stride = p->b_stride;
     const int64_t unrolled = p->depth & -STEPS_UNROLLED;
+    const int fetches = rows >= PACING_ROWS_MIN ? FETCHES : 0;
     int64_t k = 0;
     while (k < unrolled) {
-        const int64_t pause = smaller_of(k + look_ahead(p->ahead), unrolled);
+        stretch s = next_stretch(p->ahead, unrolled - k, b, fetches > 0);
+        const int64_t pause = k + s.steps;
         ROLLED
         do {
+            UNROLL
+            for (int i = 0; i < fetches; i++, s.far += s.pace * (STEPS_UNROLLED / FETCHES))
+                fetch_far(s.far);
             UNROLL
             for (int i = 0; i < STEPS_UNROLLED; i++, b += b_stride)
                 step_in_depth(sums + i % sets * count, a, gathers ? offsets[k + i] : k + i, b, rows,
@@ -124,13 +157,18 @@ static NEVER_INLINE void store_ragged(const block_product *p, const vec *sums, i
 }
 
 /* Fetches the place of the tile below this one, in the result or in the residual. */
-ALWAYS_INLINE void fetch_below(const float *tile_start, int64_t stride, int rows, int vectors) {
+ALWAYS_INLINE void fetch_below(const float *tile_start, int64_t stride, int rows, int vectors,
+                               bool writes) {
     const float *line = tile_start + rows * stride;
     UNROLL
     for (int r = 0; r < rows; r++, line += stride) {
         UNROLL
-        for (int j = 0; j < vectors * VEC_LANES; j += LINE_FLOATS)
-            __builtin_prefetch(line + j);
+        for (int j = 0; j < vectors * VEC_LANES; j += LINE_FLOATS) {
+            if (writes)
+                fetch_to_write(line + j);
+            else
+                __builtin_prefetch(line + j);
+        }
     }
 }
 
@@ -141,10 +179,10 @@ ALWAYS_INLINE void multiply_tile(const block_product *p, const float *const *a, 
     float *c = p->c + row * stride + column;
     if (p->fetches_result) {
         const finish *f = p->finish;
-        fetch_below(c, stride, rows, vectors);
+        fetch_below(c, stride, rows, vectors, true);
         if (f && f->residual)
             fetch_below(f->residual + row * f->residual_stride + column, f->residual_stride, rows,
-                        vectors);
+                        vectors, false);
     }
     sum_tile(p, sums, a, b, rows, vectors, gathers);
 

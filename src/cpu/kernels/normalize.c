@@ -1,9 +1,10 @@
 /* Softmax and the norms, on floats. */
 #include "cpu/kernels/install.h"
 #include "cpu/kernels/moments.h"
+#include "cpu/kernels/tiles.h"
 
-ALWAYS_INLINE void finish_vector(const norm_job *job, opcode op, float *y, const float *x,
-                                 standardizer s, int64_t at, int64_t lanes) {
+ALWAYS_INLINE void normalize_vector(const norm_job *job, opcode op, float *y, const float *x,
+                                    standardizer s, int64_t at, int64_t lanes) {
     vec v = vec_load_up_to(x + at, lanes);
     vec weight = vec_load_up_to((const float *)job->weight + at, lanes);
     if (op == OP_LAYER_NORM)
@@ -18,6 +19,8 @@ ALWAYS_INLINE void norm_batch(norm_job job, opcode op) {
     const float *in = job.in;
     int64_t length = job.length;
     standardizer each[BATCH_ROWS];
+    /* The next batch, much of which lies in other cores' caches. */
+    const int64_t ahead = job.rows * length;
     for (int64_t row = 0; row < job.rows; row++)
         each[row] = row_standardizer(op, in + row * length, length, job.epsilon);
     for (int64_t row = 0; row < job.rows; row++) {
@@ -26,10 +29,13 @@ ALWAYS_INLINE void norm_batch(norm_job job, opcode op) {
         standardizer s = each[row];
         int64_t at = 0;
         UNROLL_TWICE
-        for (; at + VEC_LANES <= length; at += VEC_LANES)
-            finish_vector(&job, op, y, x, s, at, VEC_LANES);
+        for (; at + VEC_LANES <= length; at += VEC_LANES) {
+            __builtin_prefetch(x + at + ahead);
+            fetch_to_write(y + at + ahead);
+            normalize_vector(&job, op, y, x, s, at, VEC_LANES);
+        }
         if (at < length)
-            finish_vector(&job, op, y, x, s, at, length - at);
+            normalize_vector(&job, op, y, x, s, at, length - at);
     }
 }
 

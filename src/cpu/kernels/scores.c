@@ -54,46 +54,74 @@ void KERNEL(dense_score_gradient)(float *weights, float *gradient, int64_t count
     }
 }
 
-/* Passes over NaN, which reaches the result through its own weight. */
-static float largest_score(const float *scores, int64_t count, float earlier) {
-    vec even = vec_broadcast(earlier);
-    vec odd = even;
-    int64_t i = 0;
-    for (; i + 2 * VEC_LANES <= count; i += 2 * VEC_LANES) {
-        even = vec_max_fast(vec_load(scores + i), even);
-        odd = vec_max_fast(vec_load(scores + i + VEC_LANES), odd);
-    }
-    if (i < count)
-        even = vec_max_fast(vec_load(scores + i), even);
-    return vec_largest(vec_max_fast(even, odd));
+static void hide_scores(float *scores, int64_t seen, int64_t count) {
+    const vec hidden = vec_broadcast(-INFINITY);
+    for (int64_t i = seen / VEC_LANES * VEC_LANES; i < count; i += VEC_LANES)
+        vec_store(scores + i, vec_select(mask_first(seen - i), vec_load(scores + i), hidden));
 }
 
-void KERNEL(dense_softmax_step)(softmax_state *state, float *scores, int64_t count, float scale,
-                                float *sums, int64_t width) {
-    int64_t whole = count / VEC_LANES * VEC_LANES;
-    if (whole < count) {
-        vec last = vec_load(scores + whole);
-        vec_store(scores + whole,
-                  vec_select(mask_first(count - whole), last, vec_broadcast(-INFINITY)));
-        whole += VEC_LANES;
-    }
-    const float largest = largest_score(scores, whole, state->largest);
-    const float base = largest == -INFINITY ? 0.0F : largest;
+static void shrink_earlier(const score_rows *s, int64_t row, float exponent) {
+    const float shrink = vec_exp2_nonpositive(vec_broadcast(exponent))[0];
+    float *sums = s->sums + row * s->width;
+    KERNEL(dense_scale)(sums, sums, s->width, shrink);
+    s->states[row].sum *= shrink;
+}
 
+/* One row's operations would mostly wait for each other, so some rows go side by side. */
+enum { SOFTMAX_ROWS = 4 };
+
+/* The largest passes over NaN, which reaches the result through its own weight. */
+ALWAYS_INLINE void weigh_rows(const score_rows *s, int64_t first, int rows) {
+    const int64_t count = round_up(s->count, VEC_LANES);
+    const int64_t stride = s->stride;
+    float *scores = s->scores + first * stride;
+    softmax_state *states = s->states + first;
+    vec peaks[SOFTMAX_ROWS];
+    UNROLL
+    for (int r = 0; r < rows; r++)
+        peaks[r] = vec_broadcast(states[r].largest);
+    for (int64_t i = 0; i < count; i += VEC_LANES) {
+        UNROLL
+        for (int r = 0; r < rows; r++)
+            peaks[r] = vec_max_fast(vec_load(scores + r * stride + i), peaks[r]);
+    }
+
+    float largest[SOFTMAX_ROWS];
+    vec bases[SOFTMAX_ROWS];
+    vec totals[SOFTMAX_ROWS];
+    UNROLL
+    for (int r = 0; r < rows; r++) {
+        largest[r] = vec_largest(peaks[r]);
+        bases[r] = vec_broadcast(largest[r] == -INFINITY ? 0.0F : largest[r]);
+        totals[r] = vec_zero();
+    }
     /* The difference comes first, as it is exact even under a mask near the largest float. */
-    const float to_exponent = scale * LOG2_E;
-    vec total = vec_zero();
-    for (int64_t i = 0; i < whole; i += VEC_LANES) {
-        vec weight = vec_exp2_nonpositive((vec_load(scores + i) - base) * to_exponent);
-        vec_store(scores + i, weight);
-        total += weight;
+    const float to_exponent = s->scale * LOG2_E;
+    for (int64_t i = 0; i < count; i += VEC_LANES) {
+        UNROLL
+        for (int r = 0; r < rows; r++) {
+            float *at = scores + r * stride + i;
+            const vec weight = vec_exp2_nonpositive((vec_load(at) - bases[r]) * to_exponent);
+            vec_store(at, weight);
+            totals[r] += weight;
+        }
     }
-    if (largest > state->largest && state->largest != -INFINITY) {
-        float shrink =
-            vec_exp2_nonpositive(vec_broadcast((state->largest - base) * to_exponent))[0];
-        KERNEL(dense_scale)(sums, sums, width, shrink);
-        state->sum *= shrink;
+
+    UNROLL
+    for (int r = 0; r < rows; r++) {
+        const float total = vec_sum(totals[r]);
+        if (states[r].largest != -INFINITY && largest[r] > states[r].largest)
+            shrink_earlier(s, first + r, (states[r].largest - largest[r]) * to_exponent);
+        states[r] = (softmax_state){largest[r], states[r].sum + total};
     }
-    state->largest = largest;
-    state->sum += vec_sum(total);
+}
+
+void KERNEL(dense_softmax_step)(const score_rows *s) {
+    for (int64_t row = 0; row < s->rows; row++)
+        hide_scores(s->scores + row * s->stride, scores_seen(s, row), s->count);
+    int64_t row = 0;
+    for (; row + SOFTMAX_ROWS <= s->rows; row += SOFTMAX_ROWS)
+        weigh_rows(s, row, SOFTMAX_ROWS);
+    for (; row < s->rows; row++)
+        weigh_rows(s, row, 1);
 }

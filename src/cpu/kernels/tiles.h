@@ -43,6 +43,15 @@ ALWAYS_INLINE void fetch_far(const void *address) {
     __builtin_prefetch(address, 0, 2);
 }
 
+/* Takes the line from other cores' caches now, so that a later store need not wait for that. */
+ALWAYS_INLINE void fetch_to_write(const void *address) {
+#if defined(KERNELS_AVX2) || defined(KERNELS_AVX512)
+    __asm__ volatile("prefetchw %a0" : : "p"(address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 /* Finishes `count` sums that start at that row and column. */
 ALWAYS_INLINE vec finish_vector(const finish *f, vec sum, int64_t row, int64_t column,
                                 int64_t count) {
@@ -114,8 +123,7 @@ bool KERNEL(dense_vanishes)(const float *x, int64_t count, float factor);
 void KERNEL(dense_add)(float *to, const float *from, int64_t count);
 void KERNEL(dense_depthwise)(const depthwise_row *row);
 void KERNEL(dense_add_products)(const pixel_products *p);
-void KERNEL(dense_softmax_step)(softmax_state *state, float *scores, int64_t count, float scale,
-                                float *sums, int64_t width);
+void KERNEL(dense_softmax_step)(const score_rows *s);
 void KERNEL(dense_add_mask)(float *scores, int64_t count, float scale, const float *mask);
 void KERNEL(dense_keep_mask)(float *scores, int64_t count, float scale, const uint8_t *mask);
 void KERNEL(dense_drop)(float *weights, int64_t count, const uint8_t *kept);
