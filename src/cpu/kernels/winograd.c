@@ -13,14 +13,6 @@ ALWAYS_INLINE void fetch_pair(const float *pair) {
         __builtin_prefetch(pair + i);
 }
 
-ALWAYS_INLINE void fetch_to_write(const float *line) {
-#if defined(__x86_64__) && !defined(KERNELS_PORTABLE)
-    __asm__ volatile("prefetchw (%0)" : : "r"(line));
-#else
-    __builtin_prefetch(line, 1);
-#endif
-}
-
 ALWAYS_INLINE void transform_pixels(const vec d[PATCH], vec out[PATCH]) {
     vec near_even = minus(d[4], FAR2, d[2]);
     vec near_odd = minus(d[3], FAR2, d[1]);
