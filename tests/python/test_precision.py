@@ -113,6 +113,53 @@ def test_an_outlier_under_int8_harms_only_its_own_row_or_channel(way):
     assert error(actual[1:, 0], expected[1:, 0]) < ERROR_MAX["int8"]
 
 
+def vocabulary_head():
+    """As in GPT-2's, a few terms are alike in all channels, and have very large activations."""
+    head, x = nn.Linear(256, 4096, bias=False), torch.randn(5, 256)
+    head.weight[:, [3, 100, 255]] = 0.05 + 1e-4 * torch.randn(4096, 3)
+    x[:, [3, 100, 255]] += 300
+    return head, x
+
+
+def centred(scores):
+    return scores - scores.mean(-1, keepdim=True)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8"])
+@each_own_way
+def test_outliers_that_move_all_of_a_vocabularys_scores_do_not_swamp_them(way, precision):
+    head, x = vocabulary_head()
+    fast = way(head, x, precision=precision)
+    for rows in (x, x.flip(0)):
+        assert error(centred(fast(rows)), centred(head(rows))) < ERROR_MAX[precision] / 2
+
+
+def test_a_vocabulary_keeps_its_exact_terms_in_a_loop_and_in_its_file():
+    head, x = vocabulary_head()
+
+    def total(rows):
+        scores = rows.new_zeros(4096)
+        for row in rows:
+            scores = scores + head(row + scores[:256].sin() / 100)
+        return centred(scores)
+
+    xs, expected = rushlight.BatchTensor([x, x[:2]]), torch.stack([total(x), total(x[:2])])
+    live = rushlight.batch(total, precision="int8", fullgraph=True)
+    engine = rushlight.lower(rushlight.trace(rushlight.batch(total), xs), precision="int8")
+    for fast in (live, through_file(engine), rushlight.lower(engine, precision="int8")):
+        assert error(torch.stack(fast(xs).unbind()), expected) < ERROR_MAX["int8"]
+    sizes = {name.rpartition(".")[2]: t.nbytes // 4096 for name, t in stored(engine).items()}
+    assert sizes == {"weight": 256, "scale": 4, "exact": 7 * 4}
+
+
+@pytest.mark.parametrize("name", ["live", "frozen"])
+@pytest.mark.usefixtures("native_training")
+def test_gradients_pass_through_a_vocabularys_exact_terms(name):
+    head, x, seed = nn.Linear(256, 4096), torch.randn(5, 256).requires_grad_(), torch.randn(5, 4096)
+    (actual,) = torch.autograd.grad(WAYS[name](head, x, precision="int8")(x), x, seed)
+    assert error(actual, seed @ head.weight.detach()) < ERROR_MAX["int8"] / 2
+
+
 @each_own_way
 def test_rows_and_channels_of_zeros_under_int8_give_the_bias(way):
     model, x = nn.Linear(64, 16), torch.randn(6, 64)

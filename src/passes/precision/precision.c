@@ -14,8 +14,6 @@
 /* The most deferred views in a row, which bounds the recursion. */
 enum { DEFERRED_MAX = 16 };
 
-#define SCALES_SUFFIX ".scale"
-
 typedef struct narrow_form {
     struct narrow_form *next;
     axis_set summed;
@@ -120,6 +118,16 @@ static value declared(scope *s, value v) {
 
 static narrow_weight narrowed(scope *s, value v, axis_set summed);
 
+static void name_after(scope *s, value part, value weight, const char *suffix) {
+    if (!part || !weight->name)
+        return;
+    const size_t room = strlen(weight->name) + strlen(suffix) + 1;
+    char *name = graph_scratch(s->to, &s->walk->memory, room, 1);
+    if (name)
+        (void)snprintf(name, room, "%s%s", weight->name, suffix);
+    graph_set_name(s->to, part, name);
+}
+
 static narrow_weight narrow_constant(scope *s, value v, axis_set summed) {
     graph *g = s->to;
     const dtype to = s->walk->precision->weights;
@@ -129,13 +137,7 @@ static narrow_weight narrow_constant(scope *s, value v, axis_set summed) {
     if (!narrow_weight_is_finite(g, w))
         return (narrow_weight){0};
     graph_set_name(g, w.elements, v->name);
-    if (w.scales && v->name) {
-        const size_t room = strlen(v->name) + sizeof SCALES_SUFFIX;
-        char *name = graph_scratch(g, &s->walk->memory, room, 1);
-        if (name)
-            (void)snprintf(name, room, "%s" SCALES_SUFFIX, v->name);
-        graph_set_name(g, w.scales, name);
-    }
+    name_after(s, w.scales, v, ".scale");
     return w;
 }
 
@@ -172,6 +174,26 @@ static narrow_weight narrowed(scope *s, value v, axis_set summed) {
     *form = (narrow_form){e->forms, summed, make_narrow(s, v, summed)};
     e->forms = form;
     return form->weight;
+}
+
+/* A matrix that is any other view of a weight than its transpose has none. */
+static exact_terms exact_terms_of(scope *s, value v, int axis) {
+    const entry *e = &s->entries[v->id];
+    if (e->outer) {
+        const exact_terms terms = exact_terms_of(s->parent, e->outer, axis);
+        value positions = import(s, terms.positions);
+        return (exact_terms){positions, import(s, terms.weights)};
+    }
+    if (v->constant) {
+        const exact_terms terms = constant_exact_terms(s->to, s->walk->target, v->constant, axis);
+        name_after(s, terms.weights, v, ".exact");
+        return terms;
+    }
+    if (!e->deferred)
+        return emit_exact_terms(s->to, made(s, v), axis);
+    if (v->is.op == OP_PERMUTE)
+        return exact_terms_of(s, v->is.operands[0], (int)v->is.attrs[axis]);
+    return node_is_elementwise(v) ? exact_terms_of(s, v->is.operands[0], axis) : (exact_terms){0};
 }
 
 /* ---- Products and lookups. Each gives NULL if the node is to stay in f32. */
@@ -217,7 +239,14 @@ static value narrow_matmul(scope *s, value n) {
     narrow_weight w = narrowed(s, b, 1U << (b->type.rank - 2));
     if (!w.elements)
         return NULL;
-    return scaled(s->to, emit_matmul(s->to, wide(s, n->is.operands[0]), w.elements), w.scales);
+    graph *g = s->to;
+    value x = wide(s, n->is.operands[0]);
+    exact_terms terms = {0};
+    if (is_weight(s->entries[b->id].use) && wants_exact_terms(b, s->walk->precision->weights))
+        terms = exact_terms_of(s, b, 0);
+    value share = terms.weights && !graph_failed(g) ? emit_exact_share(g, &x, terms) : NULL;
+    value y = scaled(g, emit_matmul(g, x, w.elements), w.scales);
+    return share ? emit_add(g, y, share) : y;
 }
 
 static value transposed(graph *g, value x) {

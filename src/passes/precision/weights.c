@@ -4,12 +4,17 @@
 
 #include "passes/grad/emit.h"
 #include "passes/passes.h"
+#include "passes/views.h"
 
 #include <float.h>
 #include <math.h>
 
 enum { DEPTH_MIN = 8, QUANTUM_MAX = 127 };
+enum { EXACT_TERMS = DEPTH_MIN - 1, EXACT_DEPTH_MIN = 256, VOCABULARY_RATIO = 16 };
+
+/* Of a narrow weight, and of exact terms. */
 enum { ELEMENTS, SCALES, PARTS };
+enum { POSITIONS, WEIGHTS };
 
 static bool is_deep(dim depth) {
     return !dim_is_number(depth) || depth >= DEPTH_MIN;
@@ -48,6 +53,45 @@ narrow_weight emit_narrow_weight(graph *g, value weight, axis_set summed, dtype 
     return (narrow_weight){emit_cast(g, steps, RUSH_I8), scales};
 }
 
+bool wants_exact_terms(value matrix, dtype to) {
+    const type *w = &matrix->type;
+    return to != RUSH_F16 && to != w->dtype && w->rank == 2 && dims_are_numbers(w->shape, 2) &&
+           w->shape[0] >= EXACT_DEPTH_MIN && w->shape[1] / VOCABULARY_RATIO >= w->shape[0];
+}
+
+exact_terms emit_exact_terms(graph *g, value matrix, int axis) {
+    value most = emit_widen(g, emit_along(g, OP_AMAX, matrix, 1 - axis));
+    value least = emit_widen(g, emit_along(g, OP_AMIN, matrix, 1 - axis));
+    const dim depth = size_along(g, matrix, axis);
+    value spans = emit_reshape(g, emit_sub(g, most, least), 1, &depth);
+    value positions = emit_node(g, OP_ARGSORT, &spans, 1, (dim[]){EXACT_TERMS, false}, 2);
+    value weights = emit_widen(g, emit_take(g, matrix, positions, axis));
+    return (exact_terms){positions, axis == 0 ? weights : emit_transpose(g, weights, 0, 1)};
+}
+
+value emit_exact_share(graph *g, value *x, exact_terms terms) {
+    const int last = (*x)->type.rank - 1;
+    value share = emit_matmul(g, emit_take(g, *x, terms.positions, last), terms.weights);
+    value places = emit_iota(g, size_along(g, *x, last), 0, 1);
+    value matches = emit_binary(g, OP_EQ, emit_unsqueeze(g, terms.positions, 1), places);
+    *x = emit_where(g, emit_along(g, OP_AMAX, matches, 0), emit_number(g, *x, 0), *x);
+    return share;
+}
+
+/* Constants. In what follows, converting to f32 stands for finding the exact terms. */
+
+static void emit_parts(graph *g, value weight, axis_set summed, dtype to, value parts[PARTS]) {
+    if (to == RUSH_F32) {
+        const exact_terms terms = emit_exact_terms(g, weight, __builtin_ctz(summed));
+        parts[POSITIONS] = terms.positions;
+        parts[WEIGHTS] = terms.weights;
+    } else {
+        const narrow_weight w = emit_narrow_weight(g, weight, summed, to);
+        parts[ELEMENTS] = w.elements;
+        parts[SCALES] = w.scales;
+    }
+}
+
 /* Names a blob that is derived from another. It is compared as bytes, so it has no padding. */
 typedef struct conversion {
     int64_t part, from, to, summed, offset, rank;
@@ -69,10 +113,10 @@ static status evaluate(const target *t, const constant *c, axis_set summed, dtyp
     graph *trial = graph_create(NULL);
     if (!trial)
         return RUSH_NO_MEMORY;
-    narrow_weight w = emit_narrow_weight(trial, graph_constant(trial, c), summed, to);
-    graph_output(trial, w.elements);
-    if (w.scales)
-        graph_output(trial, w.scales);
+    value parts[PARTS];
+    emit_parts(trial, graph_constant(trial, c), summed, to, parts);
+    for (int i = 0; i < PARTS && parts[i]; i++)
+        graph_output(trial, parts[i]);
     status code = graph_take_error(trial);
     if (code == RUSH_OK)
         code = rewrite(&trial, t, fuse); /* or each step would store the whole weight in f32 */
@@ -85,7 +129,7 @@ static status evaluate(const target *t, const constant *c, axis_set summed, dtyp
 /* The row-major parts, which live as long as the weight's blob. */
 static status find_or_convert(const target *t, const constant *c, axis_set summed, dtype to,
                               blob *parts[PARTS]) {
-    const int count = to == RUSH_I8 ? PARTS : 1;
+    const int count = dtype_is_half(to) ? 1 : PARTS;
     conversion keys[PARTS];
     bool is_known = true;
     for (int i = 0; i < count; i++) {
@@ -131,6 +175,20 @@ narrow_weight convert_constant(graph *g, const target *t, const constant *weight
                              layout_dense(RUSH_F32, l->rank, scales_shape, order)};
     return (narrow_weight){graph_constant(g, &elements),
                            scales.blob ? graph_constant(g, &scales) : NULL};
+}
+
+exact_terms constant_exact_terms(graph *g, const target *t, const constant *matrix, int axis) {
+    blob *parts[PARTS] = {0};
+    status code = find_or_convert(t, matrix, 1U << axis, RUSH_F32, parts);
+    if (code != RUSH_OK) {
+        value failed = graph_fail(g, code, "%s", status_message());
+        return (exact_terms){failed, failed};
+    }
+    const int64_t shape[] = {EXACT_TERMS, matrix->layout.shape[1 - axis]};
+    const constant positions = {parts[POSITIONS], 0, layout_dense(RUSH_I64, 1, shape, NULL)};
+    const constant weights = {parts[WEIGHTS], 0, layout_dense(RUSH_F32, 2, shape, NULL)};
+    value first = graph_constant(g, &positions);
+    return (exact_terms){first, graph_constant(g, &weights)};
 }
 
 static bool halves_are_finite(const uint16_t *bits, size_t count, dtype t) {

@@ -35,4 +35,24 @@ narrow_weight convert_constant(graph *g, const target *t, const constant *weight
 /* False if such constants have an infinity or a NaN. */
 bool narrow_weight_is_finite(graph *g, narrow_weight w);
 
+/* A few terms of a product's sums, which are kept in f32.
+ *
+ * A weight that scores a vocabulary often has terms in which all its channels nearly agree. They
+ * move every score alike, so training lets their activations grow to hundreds of times the others,
+ * and rounding them or their weights would swamp the rest. */
+typedef struct exact_terms {
+    value positions; /* i64[terms], along the summed axis */
+    value weights;   /* f32[terms, channels] */
+} exact_terms;
+
+/* Whether this [depth, channels] matrix has so many channels that it should keep some. */
+bool wants_exact_terms(value matrix, dtype to);
+
+/* Those whose weights span the least. `axis` is the matrix's summed one. */
+exact_terms emit_exact_terms(graph *g, value matrix, int axis);
+exact_terms constant_exact_terms(graph *g, const target *t, const constant *matrix, int axis);
+
+/* Takes the terms out of `*x`, a product's left operand, and gives their share of its result. */
+value emit_exact_share(graph *g, value *x, exact_terms terms);
+
 #endif
