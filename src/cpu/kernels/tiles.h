@@ -46,7 +46,7 @@ ALWAYS_INLINE void fetch_far(const void *address) {
 /* Takes the line from other cores' caches now, so that a later store need not wait for that. */
 ALWAYS_INLINE void fetch_to_write(const void *address) {
 #if defined(KERNELS_AVX2) || defined(KERNELS_AVX512)
-    __asm__ volatile("prefetchw %a0" : : "p"(address));
+    __asm__ volatile("prefetchw (%0)" : : "r"(address));
 #else
     __builtin_prefetch(address, 1);
 #endif
