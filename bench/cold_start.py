@@ -45,8 +45,10 @@ def _time_first_call(store: Store, peer: str, threads: int) -> dict[str, float]:
     import rushlight  # noqa: F401
 
     imported = time.perf_counter()
+    system = os.times().system
     output = runner.compile(example.input)()
     answered = time.perf_counter()
+    system = os.times().system - system
     runner.check(calls=1)
     checked_error(output, example.expected)
     # Eager comes second, so that it warms nothing up, and its own slow first call is left out.
@@ -55,6 +57,7 @@ def _time_first_call(store: Store, peer: str, threads: int) -> dict[str, float]:
         "import_seconds": imported - start,
         "first_seconds": answered - imported,
         "eager_seconds": median(eager),
+        "system_seconds": system,
     }
 
 

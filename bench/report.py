@@ -217,12 +217,18 @@ def _hooks(results: Results) -> str:
 def _cold_starts(results: Results) -> str:
     if not results.cold_starts:
         return ""
-    rows = [["workload", "import", "compile and first call", "eager call", "limit"]]
+    rows = [["workload", "import", "compile and first call", "eager call", "limit", "system time"]]
     for start in results.cold_starts:
         times = start.import_seconds, start.first_seconds, start.eager_seconds, start.limit_seconds
-        cells = ["failed" if start.failure else _figure(seconds * 1e3) for seconds in times]
+        cells = [
+            "failed" if start.failure else _figure(seconds * 1e3)
+            for seconds in (*times, start.system_seconds)
+        ]
         rows.append([f"{start.title}, {start.peer}", *cells])
-    note = "A fresh process with no compiler on PATH. The limit is two eager calls and 100 ms."
+    note = (
+        "A fresh process with no compiler on PATH. The limit is two eager calls and 100 ms. The\n"
+        "system time, of all threads in the compile and first call, goes mostly to page faults."
+    )
     return _table("Cold start in milliseconds", note, rows)
 
 

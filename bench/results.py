@@ -76,6 +76,7 @@ class ColdStart:
     import_seconds: float = 0.0
     first_seconds: float = 0.0  # the compile and the first call
     eager_seconds: float = 0.0
+    system_seconds: float = 0.0  # that all threads spent in the kernel before the first answer
 
     @property
     def limit_seconds(self) -> float:
