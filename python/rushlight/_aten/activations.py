@@ -72,7 +72,7 @@ def hardtanh(x: Value, least: float = -1, most: float = 1) -> Value:
 def threshold(x: Value, limit: Scalar, value: Scalar) -> Value:
     require(x.dtype != torch.bool)
     least, filling = settings_like(x, (limit, value))
-    return (x <= least).where(filling, x)
+    return x.map("le", least).where(filling, x)
 
 
 @activation("gelu")

@@ -12,6 +12,7 @@ import torch
 from rushlight._aten.factories import assume
 from rushlight._aten.gradients import differentiated_as, gradient_of, untracked
 from rushlight._aten.indexing import as_positions, flat
+from rushlight._aten.loops import repeat
 from rushlight._aten.losses import MEAN, reduced
 from rushlight._aten.table import Rows, require
 from rushlight._capture.tape import Tape
@@ -61,23 +62,17 @@ def _log_sum(*logs: Value) -> Value:
     return is_impossible.where(-math.inf, is_impossible.where(1, total).map("log") + peak)
 
 
-def _reach(emissions: Value, may_skip: Value, frames: Value) -> tuple[Value, Value]:
+def _reach(emissions: Value, may_skip: Value, frames: Value) -> list[Value]:
     """The log-probability of each state after an example's last frame, and after every frame."""
-    graph, steps = emissions.graph, emissions.shape[0]
-    start = graph.iota(may_skip.shape[1]).equals(0).where(emissions.like(0), -math.inf)
-    operands = [start.expand(may_skip.shape), emissions, may_skip, frames]
 
-    body = graph.region()
-    time = body.input(torch.int64, ())
-    before, emitted, skips, ends = (body.input(value.dtype, value.shape) for value in operands)
-    skipping = skips.where(_earlier(before, 2, -math.inf), -math.inf)
-    arrived = _log_sum(before, _earlier(before, 1, -math.inf), skipping) + emitted.take(time)
-    after = (time < ends).where(arrived, before)
-    body.set_outputs([body.scalar(True, torch.bool), after, after])
+    def step(time: Value, before: Value, emitted: Value, skips: Value, ends: Value) -> list[Value]:
+        skipping = skips.where(_earlier(before, 2, -math.inf), -math.inf)
+        arrived = _log_sum(before, _earlier(before, 1, -math.inf), skipping) + emitted.take(time)
+        return [(time < ends).where(arrived, before)] * 2
 
-    go = graph.scalar(True, torch.bool)
-    loop = graph.emit("while", [go, *operands], (1, steps, steps), regions=[body])
-    return loop.emit("result", at=(0,)), loop.emit("result", at=(1,))
+    start = frames.graph.iota(may_skip.shape[1]).equals(0).where(emissions.like(0), -math.inf)
+    fixed = [emissions, may_skip, frames]
+    return repeat(step, emissions.shape[0], [start.expand(may_skip.shape)], fixed)
 
 
 @rows("_ctc_loss _ctc_loss.Tensor", takes_tape=True)

@@ -9,6 +9,7 @@ import torch
 
 from rushlight._aten.factories import all_of, assert_true
 from rushlight._aten.indexing import flat, scatter, scatter_add, true_positions
+from rushlight._aten.loops import repeat
 from rushlight._aten.table import Function, Rows, axis_of, promote, require
 from rushlight._capture.tape import Tape
 from rushlight._ir.sizes import Int, known_equal, known_less, product, smaller
@@ -35,16 +36,11 @@ def _sorting_order(lines: Value) -> Value:
     graph, (count, width) = lines.graph, lines.shape
     if known_equal(width, 1):
         return flat(lines).emit("argsort", at=(count, False))
-    operands = [graph.iota(count), lines.transpose().flip(0)]
-    body = graph.region()
-    turn = body.input(torch.int64, ())
-    order, columns = (body.input(value.dtype, value.shape) for value in operands)
-    keys = columns.take(turn).take(order)
-    go_on = body.scalar(True, torch.bool)
-    body.set_outputs([go_on, order.take(keys.emit("argsort", at=(count, False)))])
-    go = graph.scalar(True, torch.bool)
-    loop = graph.emit("while", [go, *operands], (1, width, width), regions=[body])
-    return loop.emit("result", at=(0,))
+
+    def sort_by_one(turn: Value, order: Value, columns: Value) -> list[Value]:
+        return [order.take(columns.take(turn).take(order).emit("argsort", at=(count, False)))]
+
+    return repeat(sort_by_one, width, [graph.iota(count)], [lines.transpose().flip(0)])[0]
 
 
 def _starts_run(lines: Value) -> Value:

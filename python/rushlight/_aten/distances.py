@@ -10,6 +10,7 @@ import torch
 
 from rushlight._aten.gradients import differentiated_as, flat_at_zero, gradient_of
 from rushlight._aten.indexing import flat
+from rushlight._aten.loops import repeat
 from rushlight._aten.table import Rows, require, same_dtype
 from rushlight._ir.sizes import hint, known_less, larger, product
 from rushlight._ir.values import Value, broadcast_shape
@@ -39,16 +40,13 @@ def _over_coordinates(
         terms = term(a.unsqueeze(-2) - b.unsqueeze(-3), *(each.unsqueeze(-1) for each in pairs))
         return terms.reduce("amax" if largest else "sum", [-1]).squeeze(-1).map("max", 0)
 
-    graph, columns = a.graph, [a.unsqueeze(-2), b.unsqueeze(-3)]
-    operands = [graph.full(shape, 0, a.dtype), *(_last_axis_first(x) for x in columns), *pairs]
-    body = graph.region()
-    turn = body.input(torch.int64, ())
-    total, left, right, *others = (body.input(value.dtype, value.shape) for value in operands)
-    total = total.map(join, term(left.take(turn) - right.take(turn), *others))
-    body.set_outputs([body.scalar(True, torch.bool), total])
-    go = graph.scalar(True, torch.bool)
-    loop = graph.emit("while", [go, *operands], (1, width, width), regions=[body])
-    return loop.emit("result", at=(0,))
+    def add_one(
+        turn: Value, total: Value, left: Value, right: Value, *others: Value
+    ) -> list[Value]:
+        return [total.map(join, term(left.take(turn) - right.take(turn), *others))]
+
+    columns = map(_last_axis_first, (a.unsqueeze(-2), b.unsqueeze(-3)))
+    return repeat(add_one, width, [a.graph.full(shape, 0, a.dtype)], [*columns, *pairs])[0]
 
 
 def _last_axis_first(x: Value) -> Value:

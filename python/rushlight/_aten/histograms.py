@@ -27,7 +27,7 @@ def _row(names: str) -> Callable[[Function], Function]:
 class _Axis(NamedTuple):
     """One coordinate of the points."""
 
-    count: Int  # of bins
+    size: Int  # in bins
     bins: Value  # of each point, as floats or integers
     is_inside: Value
 
@@ -39,10 +39,10 @@ class _Axis(NamedTuple):
 
 def _heights(axes: Sequence[_Axis], weights: Value | None) -> Value:
     """One bin more takes what lies outside."""
-    shape = [axis.count for axis in axes]
+    shape = [axis.size for axis in axes]
     total, (_, places, is_inside) = product(shape), axes[0]
     for axis in axes[1:]:
-        places = places.cast(torch.int64) * axis.count + axis.bins.cast(torch.int64)
+        places = places.cast(torch.int64) * axis.size + axis.bins.cast(torch.int64)
         is_inside &= axis.is_inside
     places = is_inside.where(places, total).cast(torch.int64)
     return tally(places, total + 1, weights).slice(0, 0, total).reshape(shape)

@@ -8,6 +8,7 @@ from typing import TypeAlias
 import torch
 
 from rushlight._aten.gradients import differentiable
+from rushlight._aten.loops import repeat
 from rushlight._aten.matmul import linear
 from rushlight._aten.random import drop
 from rushlight._aten.table import Rows, require, same_dtype
@@ -46,27 +47,20 @@ def _run(
     cell: Cell, x: Value, state: Sequence[Value], weights: Sequence[Value], *, biased: bool
 ) -> tuple[Value, list[Value]]:
     """One layer in one direction, over [time, batch, features]."""
-    graph, steps = x.graph, x.shape[0]
     input_weight, state_weight, *rest = weights
     projected = linear(x, input_weight, rest.pop(0) if biased else None)
-    operands = [*state, projected, state_weight, *rest]
 
-    body = graph.region()
-    time = body.input(torch.int64, ())
-    inner = [body.input(value.dtype, value.shape) for value in operands]
-    before, (inputs, weight, *others) = inner[: len(state)], inner[len(state) :]
-    from_state = linear(before[0], weight, others.pop(0) if biased else None)
-    after = cell(inputs.emit("take", time, at=(0,)), from_state, before)
-    if others:
-        after[0] = linear(after[0], others[0])
-    # The gradient reads what the loop stacks, and would have to compute these again.
-    stacked = [*after, from_state] if differentiable(x) else after[:1]
-    body.set_outputs([body.scalar(True, torch.bool), *after, *stacked])
+    def step(time: Value, *inner: Value) -> list[Value]:
+        before, (inputs, weight, *others) = inner[: len(state)], inner[len(state) :]
+        from_state = linear(before[0], weight, others.pop(0) if biased else None)
+        after = cell(inputs.take(time), from_state, before)
+        if others:
+            after[0] = linear(after[0], others[0])
+        # The gradient reads what the loop stacks, and would have to compute these again.
+        return [*after, *after, from_state] if differentiable(x) else [*after, after[0]]
 
-    go = graph.scalar(True, torch.bool)
-    loop = graph.emit("while", [go, *operands], (len(state), steps, steps), regions=[body])
-    *last, outputs = (loop.emit("result", at=(index,)) for index in range(len(state) + 1))
-    return outputs, last
+    results = repeat(step, x.shape[0], state, [projected, state_weight, *rest])
+    return results[len(state)], results[: len(state)]
 
 
 def _stacked(cell: Cell) -> Callable[..., tuple[Traced | Value, ...]]:
@@ -142,7 +136,9 @@ def onednn_layer(
     """The last result is oneDNN's workspace. Autograd wants one, though no row reads it."""
     require(mode == ONEDNN_LSTM and not batch_sizes)
     weights = (input_weight, state_weight, input_bias, state_bias)[: 4 if biased else 2]
-    return *lstm_layer(x, hidden, memory, *weights, reverse=reverse), x.graph.full((0,), 0, torch.uint8)
+    return *lstm_layer(x, hidden, memory, *weights, reverse=reverse), x.graph.full(
+        (0,), 0, torch.uint8
+    )
 
 
 def _one_step(cell: Cell) -> Callable[..., Value | tuple[Value, ...]]:
