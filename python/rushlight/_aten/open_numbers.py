@@ -54,7 +54,7 @@ class OpenNumber(Real):
         return self != 0
 
     __lt__, __le__, __gt__, __ge__ = map(_noted, _COMPARISONS[:2] + _COMPARISONS[4:])
-    __eq__, __ne__ = map(_noted, _COMPARISONS[2:4])  # type: ignore[assignment]
+    __eq__, __ne__ = map(_noted, _COMPARISONS[2:4])
     __hash__ = None  # type: ignore[assignment]
 
 

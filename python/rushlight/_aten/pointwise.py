@@ -299,7 +299,7 @@ def power(x: Value | Scalar, y: Value | Scalar) -> Value:
         for special, formula in _POWERS.items():
             if y == special:
                 return formula(base.widen()).cast(base.dtype)
-    elif is_guarded_size(base.graph, y):
+    elif is_guarded_size(y, base.graph):
         require(base.dtype.is_floating_point or y >= 0)
     return base.map("pow", exponent)
 

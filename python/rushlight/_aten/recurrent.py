@@ -136,9 +136,8 @@ def onednn_layer(
     """The last result is oneDNN's workspace. Autograd wants one, though no row reads it."""
     require(mode == ONEDNN_LSTM and not batch_sizes)
     weights = (input_weight, state_weight, input_bias, state_bias)[: 4 if biased else 2]
-    return *lstm_layer(x, hidden, memory, *weights, reverse=reverse), x.graph.full(
-        (0,), 0, torch.uint8
-    )
+    workspace = x.graph.full((0,), 0, torch.uint8)
+    return *lstm_layer(x, hidden, memory, *weights, reverse=reverse), workspace
 
 
 def _one_step(cell: Cell) -> Callable[..., Value | tuple[Value, ...]]:

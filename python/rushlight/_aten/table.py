@@ -177,7 +177,7 @@ def promote(*operands: Value | Scalar, dtype: torch.dtype | None = None) -> list
     return [as_value(graph, operand, dtype) for operand in operands]
 
 
-def is_guarded_size(graph: Graph, operand: object) -> TypeGuard[Size]:
+def is_guarded_size(operand: object, graph: Graph) -> TypeGuard[Size]:
     """Whether it is a size that may be tested. A trace could not record the other outcome."""
     return isinstance(operand, Size) and isinstance(graph, Tape) and not graph.is_closed
 
@@ -192,7 +192,7 @@ def fill_value(graph: Graph, operand: Value | Scalar, dtype: torch.dtype) -> Val
             require(not (most < operand < math.inf or -math.inf < operand < -most))
         else:
             require(torch.iinfo(dtype).min <= operand <= torch.iinfo(dtype).max)
-    elif is_guarded_size(graph, operand) and dtype in _HELD_INTS:
+    elif is_guarded_size(operand, graph) and dtype in _HELD_INTS:
         require(_HELD_INTS[dtype][0] <= operand <= _HELD_INTS[dtype][1])
     return as_value(graph, operand, dtype)
 
