@@ -171,11 +171,6 @@ static bool is_padded(const conv_axis *a) {
     return a->before > 0 || padded_size(a) > a->input;
 }
 
-/* Pixels lie an odd number of cache lines apart, or those of a window would crowd a few sets. */
-static int64_t spread_pixel_stride(int64_t channels) {
-    return channels % (8 * LINE_FLOATS) == 0 ? channels + LINE_FLOATS : channels;
-}
-
 static view plan_padded(planning *p, const conv_shape *s, const view *image) {
     const layout *l = &image->layout;
     const bool planar = l->dtype == RUSH_F32 && l->strides[3] == 1 && l->shape[1] < LINE_FLOATS;
@@ -271,7 +266,7 @@ void plan_windows(planning *p, const conv_shape *s, product *what) {
                           !nest_is_even(&what->window, &depth_stride) || depth_stride != 1);
 }
 
-static void plan_as_product(planning *p, const conv_shape *s, bool flipped, const view *y) {
+product plan_conv_product(planning *p, const conv_shape *s, bool flipped, const view *y) {
     product what = {.rows = s->images * s->y.output * s->x.output,
                     .columns = s->outputs,
                     .depth = s->inputs * s->y.window * s->x.window,
@@ -284,6 +279,11 @@ static void plan_as_product(planning *p, const conv_shape *s, bool flipped, cons
         plan_flipped_filters(p, s, &what);
     else
         plan_filters(p, s, &what);
+    return what;
+}
+
+static void plan_as_product(planning *p, const conv_shape *s, bool flipped, const view *y) {
+    product what = plan_conv_product(p, s, flipped, y);
     if (winograd_pays(p->kernels->dense, s)) {
         plan_winograd(p, s, &what);
         return;

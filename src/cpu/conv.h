@@ -40,6 +40,14 @@ static inline item_range conv_outputs_inside(const conv_axis *a, int64_t tap) {
         .end = smaller_of(a->output, piece_count(larger_of(a->input - start, 0), a->stride))};
 }
 
+/* The taps of an output that lie inside the image. It may be empty, as that may. */
+static inline item_range conv_taps_inside(const conv_axis *a, int64_t output) {
+    const int64_t start = conv_source(a, output, 0);
+    return (item_range){
+        .first = piece_count(larger_of(-start, 0), a->dilation),
+        .end = smaller_of(a->window, piece_count(larger_of(a->input - start, 0), a->dilation))};
+}
+
 /* The outputs phase, phase + stride, ... of a transposed convolution are a plain one of stride 1,
  * whose window is the taps first_tap, first_tap + tap_step, ... It may have none. */
 typedef struct conv_phase {
@@ -54,9 +62,21 @@ static inline int64_t odd_lines(int64_t floats) {
     return (piece_count(floats, LINE_FLOATS) | 1) * LINE_FLOATS;
 }
 
+/* Pixels lie an odd number of cache lines apart, or those of a window would crowd a few sets. */
+static inline int64_t spread_pixel_stride(int64_t channels) {
+    return channels % (8 * LINE_FLOATS) == 0 ? channels + LINE_FLOATS : channels;
+}
+
+static inline float *local_floats(const worker *w, int64_t at) {
+    return (float *)w->local + at;
+}
+
 /* With the step's attributes. `window` is a pair. */
 conv_shape describe_conv(const step *s, const layout *input, const layout *output,
                          const int64_t *window);
+
+/* All of a direct convolution's product but its left operand. */
+product plan_conv_product(planning *p, const conv_shape *s, bool flipped, const view *y);
 
 /* Sets a product's left operand: the step's first, read through its windows. */
 void plan_windows(planning *p, const conv_shape *s, product *what);

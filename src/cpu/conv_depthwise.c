@@ -30,9 +30,7 @@ static void convolve(const depthwise *d, const worker *w, int64_t row, int64_t f
     const conv_phase *down = &d->down.list[row % s->y.output % d->down.count];
     const int64_t gap = down->plain.dilation;
     const int64_t top = conv_source(&down->plain, row % s->y.output / d->down.count, 0);
-    const int64_t first_tap = top < 0 ? piece_count(-top, gap) : 0;
-    const int64_t end_tap =
-        smaller_of(down->plain.window, piece_count(larger_of(s->y.input - top, 0), gap));
+    const item_range taps = conv_taps_inside(&down->plain, row % s->y.output / d->down.count);
     const int64_t pixel = row * s->x.output;
     float *y = place_to_write(w, &d->y) + pixel * all_channels + first_channel;
 
@@ -54,11 +52,11 @@ static void convolve(const depthwise *d, const worker *w, int64_t row, int64_t f
                               .y_pixel_stride = d->across.count * all_channels,
                               .y_width = across->plain.output,
                               .finish = &terms};
-        if (first_tap < end_tap && call.window_width > 0 && s->x.input > 0) {
-            const int64_t tap_row = down->first_tap + first_tap * down->tap_step;
-            call.window_rows = end_tap - first_tap;
+        if (taps.first < taps.end && call.window_width > 0 && s->x.input > 0) {
+            const int64_t tap_row = down->first_tap + taps.first * down->tap_step;
+            call.window_rows = taps.end - taps.first;
             call.x = (const float *)view_data(w, &d->x) + row / s->y.output * strides[0] +
-                     (top + first_tap * gap) * strides[2] + first_channel;
+                     (top + taps.first * gap) * strides[2] + first_channel;
             call.weights = place_to_read(w, &d->weights) +
                            (tap_row * s->x.window + across->first_tap) * all_channels +
                            first_channel;

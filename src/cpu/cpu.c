@@ -98,6 +98,7 @@ static kernel_table *offer(cpu_isa isa, const char *name) {
         .prepare = prepare,
         .takes_packed_right = takes_packed_right,
         .pack_right = pack_right,
+        .takes_feeder = conv_takes_feeder,
         .schedule_create = create_schedule,
         .schedule_destroy = cpu_schedule_destroy,
         .schedule_step = cpu_schedule_step,

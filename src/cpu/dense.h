@@ -12,6 +12,10 @@ status prepare_conv(const kernel_table *kernels, value n, arena *lasting, prepar
 bool matmul_takes_packed_right(const kernel_table *kernels, value n);
 size_t matmul_pack_right(const kernel_table *kernels, const tensor *matrix, void *packed);
 
+/* As the back end's takes_feeder, and the planner of a step that has a feeder. */
+bool conv_takes_feeder(value n, value feeder, bool is_fed);
+void plan_fed_conv(planning *p);
+
 void plan_matmul(planning *p);
 void plan_conv(planning *p);
 void plan_conv_weight_grad(planning *p);

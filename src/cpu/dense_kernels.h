@@ -93,6 +93,8 @@ typedef struct depthwise_row {
     int64_t channels;
     const float *x; /* the first image row that the window covers */
     int64_t x_row_stride, x_pixel_stride, x_width;
+    /* If the rows lie in a ring, which is in cache: its size, and the first row past its end. */
+    int64_t ring_floats, ring_turn;
     const float *weights; /* the window's row that lies on `x` */
     int64_t tap_stride, tap_row_stride;
     int64_t window_rows; /* that lie inside the image */

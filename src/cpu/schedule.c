@@ -128,7 +128,7 @@ static void join_wave(schedule *s, const step *what) {
 
 status cpu_schedule_step(schedule *s, const step *what) {
     opcode op = node_main(what->node)->is.op;
-    planner_fn *plan = planner_of(op);
+    planner_fn *plan = what->feeder ? plan_fed_conv : planner_of(op);
     if (!plan)
         return fail(RUSH_UNSUPPORTED, "%s: the CPU has no kernel for it", op_table[op].name);
 
@@ -137,7 +137,8 @@ status cpu_schedule_step(schedule *s, const step *what) {
     TRY(begin_step(s, record, what, &p));
     const size_t phases = s->phase_count;
     plan(&p);
-    if ((op == OP_MATMUL || op == OP_CONV) && s->phase_count == phases + 1 && !p.has_scratch)
+    if ((op == OP_MATMUL || op == OP_CONV) && s->phase_count == phases + 1 && !what->feeder &&
+        !p.has_scratch)
         join_wave(s, what);
     return p.error;
 }

@@ -82,10 +82,6 @@ static inline int64_t phase_weight_floats(const winograd *s) {
     return WINOGRAD_POINTS * s->point_floats;
 }
 
-static inline float *local_floats(const worker *w, int64_t at) {
-    return (float *)w->local + at;
-}
-
 void describe_block(const winograd *s, int64_t number, tile_block *b);
 
 /* The plain weights of some channels, from that column to the end of its packed panel's rows. */

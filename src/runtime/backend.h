@@ -55,7 +55,13 @@ struct step {
     /* A new buffer, aligned to MEMORY_ALIGNMENT, that lives for this step only. */
     status (*scratch)(const step *self, size_t bytes, int *buffer);
     void *planner;
+
+    /* NULL, or the step that computes operand 0, which nothing else reads. It is planned with this
+     * one, and that value has a layout but no buffer. */
+    const step *feeder;
 };
+
+enum { FEEDERS_MAX = 2 };
 
 /* A back end's plan for one native segment at one set of sizes. Immutable once it is built, so any
  * number of threads may run it at once, each with its own buffers. */
@@ -97,6 +103,10 @@ struct backend {
 
     /* Runs the steps in order, allocating nothing, and stops at the first that fails. */
     status (*schedule_run)(const schedule *s, const schedule_run *run);
+
+    /* Whether the sole reader `n` should be planned with `feeder`, its operand 0. `is_fed` says if
+     * that has a feeder too. No step has more than FEEDERS_MAX in a row. */
+    bool (*takes_feeder)(value n, value feeder, bool is_fed);
 };
 
 #endif

@@ -20,6 +20,10 @@ struct placed {
     int64_t offset;  /* in bytes, within the storage */
     placed *storage; /* the value whose buffer it lies in; itself unless it is a view */
 
+    int reads;    /* of the value itself; more than one if it leaves the segment */
+    value feeder; /* or NULL: the node before it, whose step waits for its own */
+    bool feeds;
+
     /* The rest is of a storage. */
     value node; /* or NULL if it is incoming */
     int buffer;
@@ -136,9 +140,40 @@ static status place_node(planner *p, value n) {
             *here = (placed){seen.layout, seen.offset, seen.storage, .buffer = NO_BUFFER};
     }
     here->last_read = n->id;
-    for (int i = 0; i < n->is.operand_count; i++)
-        find(p, n->is.operands[i])->storage->last_read = n->id;
+    for (int i = 0; i < n->is.operand_count; i++) {
+        placed *x = find(p, n->is.operands[i]);
+        x->reads++;
+        x->storage->last_read = n->id;
+    }
     return RUSH_OK;
+}
+
+/* A feeder's step moves down to its reader's, so its operands are read until then. */
+static void link_feeder(planner *p, value n) {
+    placed *here = find(p, n);
+    placed *x = find(p, n->is.operands[0]);
+    if (!x->node || x->reads != 1 || layout_count(&x->layout) == 0 ||
+        layout_count(&here->layout) == 0 || !p->plan->backend->takes_feeder(n, x->node, x->feeder))
+        return;
+    here->feeder = x->node;
+    x->feeds = true;
+    for (value f = here->feeder; f; f = find(p, f)->feeder) {
+        for (int i = 0; i < f->is.operand_count; i++) {
+            placed *storage = find(p, f->is.operands[i])->storage;
+            storage->last_read = storage->last_read > n->id ? storage->last_read : n->id;
+        }
+    }
+}
+
+static void link_feeders(planner *p) {
+    const segment *part = p->segment;
+    for (int i = 0; i < part->output_count; i++)
+        find(p, p->graph->outputs[part->outputs[i]])->reads += 2;
+    for (int i = 0; i < part->outgoing_count; i++)
+        find(p, part->outgoing[i])->reads += 2;
+    for (int id = part->first; id < part->end; id++)
+        if (node_is_native(p->graph->nodes[id]) && p->graph->nodes[id]->is.operand_count > 0)
+            link_feeder(p, p->graph->nodes[id]);
 }
 
 /* Buffers that outlive the segment. */
@@ -311,7 +346,7 @@ static void free_if_last_read(planner *p, placed *storage, int id) {
 
 static status add_copy(planner *p, value copied, const view *to) {
     view source = view_of(find(p, copied));
-    p->plan->steps[p->plan->step_count++] = (step_source){copied, true};
+    p->plan->steps[p->plan->step_count++] = (step_source){.node = copied, .is_copy = true};
     return p->plan->backend->schedule_copy(p->open.schedule, to, &source);
 }
 
@@ -333,24 +368,49 @@ static status add_byproducts(planner *p, value n, view *views, int *count) {
     return RUSH_OK;
 }
 
-static status add_kernel(planner *p, value n, const placed *here) {
-    view *byproducts = p->operands + n->is.operand_count;
-    int byproduct_count = 0;
-    TRY(add_byproducts(p, n, byproducts, &byproduct_count));
+/* Its operands and attributes lie in the planner's room for them. */
+static status describe_step(planner *p, value n, step *what) {
     TRY(evaluate_attrs(p, n));
     for (int i = 0; i < n->is.operand_count; i++)
         p->operands[i] = view_of(find(p, n->is.operands[i]));
-    step what = {.graph = p->graph,
-                 .node = n,
-                 .prepared = p->stage->routine->prepared[n->id],
-                 .attrs = p->attrs,
-                 .operands = p->operands,
-                 .result = view_of(here),
-                 .byproducts = byproducts,
-                 .byproduct_count = byproduct_count,
-                 .scratch = take_scratch,
-                 .planner = p};
-    p->plan->steps[p->plan->step_count++] = (step_source){n, false};
+    *what = (step){.graph = p->graph,
+                   .node = n,
+                   .prepared = p->stage->routine->prepared[n->id],
+                   .attrs = p->attrs,
+                   .operands = p->operands,
+                   .result = view_of(find(p, n)),
+                   .scratch = take_scratch,
+                   .planner = p};
+    return RUSH_OK;
+}
+
+/* Fills `steps` with the feeders of the source's node, the latest first. */
+static status describe_feeders(planner *p, step_source *source, step *steps) {
+    value f = find(p, source->node)->feeder;
+    for (int i = 0; f; i++, f = find(p, f)->feeder) {
+        source->feeders[i] = f;
+        TRY(describe_step(p, f, &steps[i]));
+        steps[i].attrs = arena_copy(&p->scratch, p->attrs,
+                                    (size_t)node_main(f)->is.attr_count * sizeof(int64_t));
+        steps[i].operands =
+            arena_copy(&p->scratch, p->operands, (size_t)f->is.operand_count * sizeof(view));
+        if (!steps[i].attrs || !steps[i].operands)
+            return RUSH_NO_MEMORY;
+        steps[i].feeder = find(p, f)->feeder ? &steps[i + 1] : NULL;
+    }
+    return RUSH_OK;
+}
+
+static status add_kernel(planner *p, value n) {
+    step_source *source = &p->plan->steps[p->plan->step_count++];
+    *source = (step_source){.node = n};
+    step what;
+    step feeders[FEEDERS_MAX];
+    TRY(describe_feeders(p, source, feeders));
+    TRY(describe_step(p, n, &what));
+    what.feeder = source->feeders[0] ? feeders : NULL;
+    what.byproducts = p->operands + n->is.operand_count;
+    TRY(add_byproducts(p, n, p->operands + n->is.operand_count, &what.byproduct_count));
     TRY(p->plan->backend->schedule_step(p->open.schedule, &what));
     for (; p->step_buffer_count > 0; p->step_buffer_count--)
         temporaries_give(&p->temporaries,
@@ -388,19 +448,20 @@ static placed *find_overwritable(const planner *p, value n, const layout *result
 static status add_node(planner *p, value n) {
     placed *here = find(p, n);
     if (n->is.op == OP_GUARD)
-        return add_kernel(p, n, here);
-    if (here->storage != here || layout_count(&here->layout) == 0 || n->is.op == OP_BYPRODUCT)
+        return add_kernel(p, n);
+    if (here->storage != here || layout_count(&here->layout) == 0 || n->is.op == OP_BYPRODUCT ||
+        here->feeds)
         return RUSH_OK;
     placed *overwritten = here->buffer == NO_BUFFER ? find_overwritable(p, n, &here->layout) : NULL;
     if (overwritten) {
         here->buffer = overwritten->buffer;
-        TRY(add_kernel(p, n, here));
+        TRY(add_kernel(p, n));
         overwritten->buffer = NO_BUFFER;
         return RUSH_OK;
     }
     TRY(give_buffer(p, here));
     if (n->is.op != OP_RESHAPE)
-        return add_kernel(p, n, here);
+        return add_kernel(p, n);
     const layout *l = &find(p, n->is.operands[0])->layout;
     view row_major = {layout_dense(l->dtype, l->rank, l->shape, NULL), here->buffer, 0};
     return add_copy(p, n->is.operands[0], &row_major);
@@ -436,8 +497,9 @@ static status add_steps(planner *p) {
         }
         TRY(add_node(p, n));
         TRY(add_outputs(p, id, &next_output));
-        for (int i = 0; i < n->is.operand_count; i++)
-            free_if_last_read(p, find(p, n->is.operands[i])->storage, id);
+        for (value f = n; f; f = find(p, f)->feeder)
+            for (int i = 0; i < f->is.operand_count; i++)
+                free_if_last_read(p, find(p, f->is.operands[i])->storage, id);
         free_if_last_read(p, find(p, n), id);
     }
     TRY(add_outputs(p, p->segment->end, &next_output));
@@ -489,6 +551,7 @@ static status plan_segment(planner *p, const held *slots, const call *c) {
     for (int id = p->segment->first; id < p->segment->end; id++)
         if (node_is_native(p->graph->nodes[id]))
             TRY(place_node(p, p->graph->nodes[id]));
+    link_feeders(p);
     place_replacements(p, c);
     place_outputs(p);
     place_outgoing(p);

@@ -17,6 +17,7 @@ typedef struct held {
 typedef struct step_source {
     value node;
     bool is_copy;
+    value feeders[FEEDERS_MAX]; /* the latest first, and then NULL */
 } step_source;
 
 /* A plan numbers its buffers in this order:

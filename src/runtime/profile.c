@@ -77,11 +77,30 @@ static void append_names(value n, text *label) {
     }
 }
 
+/* Steps that were planned as one are named by their main operators, and what goes in and out. */
+static void describe_fed_step(const sizing *at, const step_source *source, text *label,
+                              profile_row *row) {
+    value first = NULL;
+    for (int i = FEEDERS_MAX - 1; i >= -1; i--) {
+        value n = i >= 0 ? source->feeders[i] : source->node;
+        if (!n)
+            continue;
+        text_append(label, first ? ">%s" : "%s", op_table[node_main(n)->is.op].name);
+        first = first ? first : n;
+        row->flops += count_flops(at, n);
+    }
+    append_shape(at, " ", first->is.operands[0], label);
+    append_shape(at, " to ", source->node, label);
+    row->node = source->node;
+}
+
 static status describe_step(const sizing *at, const step_source *source, profile_row *row) {
     value n = source->node;
     text label = {0};
     if (source->is_copy) {
         append_shape(at, "copy ", n, &label);
+    } else if (source->feeders[0]) {
+        describe_fed_step(at, source, &label, row);
     } else {
         op_family family = op_table[node_main(n)->is.op].family;
         append_names(n, &label);

@@ -11,6 +11,10 @@ typedef struct pixel_run {
     int64_t x_first; /* the left edge of its first window */
 } pixel_run;
 
+ALWAYS_INLINE int64_t row_offset(const depthwise_row *d, int64_t row) {
+    return row * d->x_row_stride - (row >= d->ring_turn ? d->ring_floats : 0);
+}
+
 /* For a window and stride known when compiling: each input pixel is loaded once for every row.
  * Only the half window at either end of the run may be padding. */
 ALWAYS_INLINE void sum_sliding(const depthwise_row *d, const pixel_run *run, vec *sums,
@@ -24,7 +28,7 @@ ALWAYS_INLINE void sum_sliding(const depthwise_row *d, const pixel_run *run, vec
         UNROLL
         for (int j = 0; j < window; j++, taps += d->tap_stride)
             weights[j] = vec_load(taps);
-        int64_t at = i * d->x_row_stride + run->x_first * pixel_stride + channel;
+        int64_t at = row_offset(d, i) + run->x_first * pixel_stride + channel;
         UNROLL
         for (int column = 0; column < span; column++) {
             bool is_edge = column < window / 2 || column >= span - window / 2;
@@ -45,7 +49,7 @@ ALWAYS_INLINE void sum_sliding(const depthwise_row *d, const pixel_run *run, vec
 ALWAYS_INLINE void sum_any(const depthwise_row *d, const pixel_run *run, vec *sums, int64_t channel,
                            int64_t count) {
     for (int64_t i = 0; i < d->window_rows; i++) {
-        const float *x = d->x + i * d->x_row_stride + channel;
+        const float *x = d->x + row_offset(d, i) + channel;
         for (int64_t j = 0; j < d->window_width; j++) {
             int64_t tap = i * d->tap_row_stride + j * d->tap_stride;
             vec weight = vec_load_up_to(d->weights + tap + channel, count);
@@ -85,34 +89,37 @@ ALWAYS_INLINE void store_run(const depthwise_row *d, const pixel_run *run, vec *
         vec_store(y, sums[p]);
 }
 
-/* Convolves the whole vectors of channels, and returns how many channels that is. */
-ALWAYS_INLINE int64_t convolve_sliding(const depthwise_row *d, const pixel_run *run, int window,
-                                       int stride) {
+/* Returns false, having done nothing, if the run has too much padding. */
+ALWAYS_INLINE bool convolve_sliding(const depthwise_row *d, const pixel_run *run, int window,
+                                    int stride) {
     const int span = (RUN_PIXELS - 1) * stride + window;
     if (run->x_first + window / 2 < 0 || run->x_first + span - window / 2 > d->x_width)
-        return 0;
+        return false;
     /* Of the next run's pixels, only the lowest rows are new to the cache. */
     int64_t ahead =
         (d->window_rows - 1) * d->x_row_stride + (run->x_first + span) * d->x_pixel_stride;
-    int64_t channel = 0;
-    for (; channel + VEC_LANES <= d->channels; channel += VEC_LANES) {
+    for (int64_t next = 0; next < d->channels; next += VEC_LANES) {
+        /* The last vector overlaps the one before it, to be whole. */
+        const int64_t channel = smaller_of(next, d->channels - VEC_LANES);
         vec sums[RUN_PIXELS] = {0};
         sum_sliding(d, run, sums, channel, window, stride);
-        UNROLL
-        for (int i = 0; i < RUN_PIXELS * stride * VEC_LANES; i += LINE_FLOATS) {
+        if (d->ring_floats == 0) {
             UNROLL
-            for (int row = 0; row < stride; row++)
-                fetch_far(d->x + ahead - row * d->x_row_stride + i);
+            for (int i = 0; i < RUN_PIXELS * stride * VEC_LANES; i += LINE_FLOATS) {
+                UNROLL
+                for (int row = 0; row < stride; row++)
+                    fetch_far(d->x + ahead - row * d->x_row_stride + i);
+            }
         }
         ahead += RUN_PIXELS * stride * VEC_LANES;
         store_run(d, run, sums, channel, VEC_LANES);
     }
-    return channel;
+    return true;
 }
 
-#define SLIDING(window, stride)                                                                \
-    static int64_t sliding_##window##_##stride(const depthwise_row *d, const pixel_run *run) { \
-        return convolve_sliding(d, run, window, stride);                                       \
+#define SLIDING(window, stride)                                                             \
+    static bool sliding_##window##_##stride(const depthwise_row *d, const pixel_run *run) { \
+        return convolve_sliding(d, run, window, stride);                                    \
     }
 SLIDING(1, 1)
 SLIDING(2, 1)
@@ -122,7 +129,7 @@ SLIDING(5, 1)
 SLIDING(5, 2)
 SLIDING(7, 1)
 
-typedef int64_t sliding_fn(const depthwise_row *d, const pixel_run *run);
+typedef bool sliding_fn(const depthwise_row *d, const pixel_run *run);
 
 /* By window and stride. The first two are phases of a transposed convolution. */
 static sliding_fn *const slidings[WINDOW_MAX + 1][3] = {
@@ -136,7 +143,7 @@ static sliding_fn *const slidings[WINDOW_MAX + 1][3] = {
 void KERNEL(dense_depthwise)(const depthwise_row *row) {
     sliding_fn *sliding = NULL;
     if (row->window_rows > 0 && row->window_width <= WINDOW_MAX && row->stride <= 2 &&
-        row->dilation == 1)
+        row->dilation == 1 && row->channels >= VEC_LANES)
         sliding = slidings[row->window_width][row->stride];
     for (int64_t next = 0; next < row->y_width; next += RUN_PIXELS) {
         /* The last run overlaps the one before it, to be whole. */
@@ -144,8 +151,9 @@ void KERNEL(dense_depthwise)(const depthwise_row *row) {
         const pixel_run run = {.first = first,
                                .pixels = smaller_of(RUN_PIXELS, row->y_width - first),
                                .x_first = first * row->stride - row->before};
-        int64_t channel = sliding ? sliding(row, &run) : 0;
-        for (; channel < row->channels; channel += VEC_LANES) {
+        if (sliding && sliding(row, &run))
+            continue;
+        for (int64_t channel = 0; channel < row->channels; channel += VEC_LANES) {
             vec sums[RUN_PIXELS] = {0};
             sum_any(row, &run, sums, channel, row->channels - channel);
             store_run(row, &run, sums, channel, row->channels - channel);
