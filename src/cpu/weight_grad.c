@@ -222,14 +222,14 @@ static void join_task(const void *params, int64_t task, const worker *w) {
 }
 
 /* Runs d->units.tasks tasks, and then adds up the results of their parts. */
-static void plan_parts(planning *p, direct *d, task_fn *run, int64_t local_floats) {
+static void plan_parts(planning *p, direct *d, task_fn *run, int64_t floats) {
     d->weights = layout_count(&p->step->result.layout);
     if (d->parts.tasks > 1) {
         const view later =
             plan_scratch(p, RUSH_F32, 2, (int64_t[]){d->parts.tasks - 1, d->weights}, NULL);
         d->later_results = place_of(&later);
     }
-    plan_phase(p, run, d, sizeof *d, d->units.tasks, (size_t)local_floats * sizeof(float));
+    plan_phase(p, run, d, sizeof *d, d->units.tasks, (size_t)floats * sizeof(float));
     d->units = plan_sharing(p, d->weights, 0.3 * (double)d->parts.tasks);
     if (d->parts.tasks > 1)
         plan_phase(p, join_task, d, sizeof *d, d->units.tasks, 0);
