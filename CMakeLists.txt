@@ -75,7 +75,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(RUSH_EMULATE_AVX512)
   message(FATAL_ERROR "RUSH_EMULATE_AVX512 needs an x86-64 target: see cmake/x86_64.cmake")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_kernels(neon)
+  # GCC's first scheduler, which is off on x86, hoists loads until the tiles spill.
+  if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
+    set(neon_flags -fno-schedule-insns)
+  endif()
+  add_kernels(neon ${neon_flags})
 endif()
 include(cmake/extensions.cmake)
 

@@ -45,12 +45,17 @@ ALWAYS_INLINE vec load_part(const uint32_t *at_step, int vector, int part) {
     return (vec)vmovl_s8(vqtbl1_s8(bytes, (uint8x8_t)order));
 }
 
-/* Only the lower 16 registers, "x", can be multiplied by a 16-bit lane. */
+/* A 16-bit lane must lie in the lower 16 registers, "x", where clang puts only whole vectors. */
 ALWAYS_INLINE void multiply_add(vec *sum, vec a, vec b) {
+#if defined(__clang__)
+    const vec pair = a;
+#else
+    const float pair = a[0];
+#endif
     vec held = *sum;
     __asm__ volatile("smlal %0.4s, %1.4h, %2.h[0]\n\tsmlal2 %0.4s, %1.8h, %2.h[1]"
                      : "+&w"(held)
-                     : "w"(b), "x"(a[0]));
+                     : "w"(b), "x"(pair));
     *sum = held;
 }
 
