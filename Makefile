@@ -11,6 +11,7 @@
 #   make example-c-arrays
 #                  train a network and run a ragged LSTM from C alone
 #   make test      the C tests, then the Python tests; ARGS goes to pytest
+#   make test-arm  cross-compile for 64-bit Arm, and test the NEON kernels under qemu
 #   make conformance
 #                  run PyTorch's operator tests, and write docs/operators.md; ARGS runs a part
 #   make bench     time Rushlight beside its peers; ARGS="--help" lists the options
@@ -35,12 +36,13 @@ endif
 EXAMPLES := $(abspath $(BUILD))/examples
 INSTALLED := $(EXAMPLES)/prefix
 C_FILES := $(shell find include src cli python tests bench examples -name '*.[ch]')
+FOREIGN_KERNELS := src/cpu/kernels/$(if $(filter x86_64,$(shell uname -m)),arm,x86)/%
 CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DRUSH_PYTHON=ON \
              -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_INSTALL_LIBDIR:PATH=lib $(CMAKE_FLAGS)
 
 .PHONY: demo examples examples-batching example-c example-fortran test test-c test-python bench \
         lint lint-c lint-python format clean extension libraries installed cmocka \
-        example-c-arrays c-programs conformance
+        example-c-arrays c-programs conformance test-arm
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -78,6 +80,10 @@ test-c: $(VENV)/build-tools cmocka
 	cmake --build $(BUILD) -j $(JOBS)
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
 
+test-arm: $(VENV)/build-tools cmocka
+	$(CONFIGURE) -DRUSH_TESTS=ON
+	.ci/check-arm $(BUILD)
+
 test-python: $(VENV)/extra-test extension
 	$(BIN)/python -m pytest $(ARGS)
 
@@ -97,7 +103,7 @@ lint-python: $(VENV)/extra-lint
 lint-c: $(VENV)/build-tools cmocka
 	clang-format --dry-run --Werror $(C_FILES)
 	$(CONFIGURE) -DRUSH_TESTS=ON
-	printf '%s\n' $(filter-out bench/% examples/% %.h,$(C_FILES)) \
+	printf '%s\n' $(filter-out bench/% examples/% %.h $(FOREIGN_KERNELS),$(C_FILES)) \
 	    | xargs -P $(JOBS) -n 4 clang-tidy --quiet -p $(BUILD)
 	clang-tidy --quiet $(filter bench/%.c examples/%.c,$(C_FILES)) -- -Iinclude -fopenmp
 
