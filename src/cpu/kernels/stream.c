@@ -16,7 +16,7 @@ enum {
     /* One row can keep to one stream, which Zen 5 reads a tenth faster, if the vector that it
      * returns to fits the first-level cache. */
     LONE_RUN_MAX = VEC_LANES < 16 ? 0 : 6144,
-    LONE_AHEAD_FLOATS = 2 * AHEAD_FLOATS,
+    LONE_REACH = 2, /* times as far ahead */
     /* The rows whose dot products stay in registers, and the depth after which others have a turn.
      */
     DOT_ROWS = VEC_REGISTERS * 3 / 16,
@@ -29,10 +29,6 @@ static int64_t distance_ahead(int64_t run, int64_t stride) {
     if (run == stride || run >= 8 * AHEAD_FLOATS)
         return AHEAD_FLOATS;
     return piece_count(AHEAD_FLOATS, run) * stride;
-}
-
-static bool is_lone_stream(const block_product *p, int64_t run) {
-    return p->rows == 1 && run == p->b_stride && run <= LONE_RUN_MAX && run % TILE_COLUMNS == 0;
 }
 
 /* c += a x b, over a depth of at most STEP_DEPTH and one tile's columns. */
@@ -124,24 +120,30 @@ static void clear_result(const block_product *p) {
 }
 
 static void stream_rows_alone(const block_product *p) {
-    const float *b = p->b;
-    float *const first = p->c;
-    float *const end = first + p->columns;
+    const int64_t whole = p->columns / TILE_COLUMNS * TILE_COLUMNS;
+    const int64_t ahead = LONE_REACH * distance_ahead(p->columns, p->b_stride);
+    float *const c = p->c;
     clear_result(p);
     for (int64_t k = 0; k < p->depth; k++) {
         const vec factor = vec_broadcast(p->a[k]);
-        for (float *c = first; c < end; c += TILE_COLUMNS, b += TILE_COLUMNS) {
+        const float *b = p->b + k * p->b_stride;
+        for (int64_t first = 0; first < whole; first += TILE_COLUMNS) {
             UNROLL
-            for (int i = 0; i < TILE_COLUMNS; i += VEC_LANES) {
-                __builtin_prefetch(b + LONE_AHEAD_FLOATS + i);
-                vec_store(c + i, vec_fma(factor, vec_load(b + i), vec_load(c + i)));
+            for (int v = 0; v < TILE_VECTORS; v++) {
+                const int64_t j = first + v * VEC_LANES;
+                __builtin_prefetch(b + j + ahead);
+                vec_store(c + j, vec_fma(factor, vec_load(b + j), vec_load(c + j)));
             }
         }
+        if (whole < p->columns)
+            add_edge(p, (stream_step){.a = p->a + k, .b = b + whole, .c = c + whole}, 1,
+                     p->columns - whole);
     }
 }
 
 void KERNEL(dense_stream_rows)(const block_product *p) {
-    if (is_lone_stream(p, p->columns)) {
+    /* Not by the columns, which follow the threads, since the two ways add in other orders. */
+    if (p->rows == 1 && p->b_stride > 0 && p->b_stride <= LONE_RUN_MAX) {
         stream_rows_alone(p);
         return;
     }
@@ -245,7 +247,7 @@ static void stream_columns_alone(const block_product *p) {
         for (const float *a = first; a < end; a += TILE_COLUMNS, b += TILE_COLUMNS) {
             UNROLL
             for (int v = 0; v < TILE_VECTORS; v++) {
-                __builtin_prefetch(b + LONE_AHEAD_FLOATS + v * VEC_LANES);
+                __builtin_prefetch(b + LONE_REACH * AHEAD_FLOATS + v * VEC_LANES);
                 accumulate(&sums[v], vec_load(a + v * VEC_LANES), vec_load(b + v * VEC_LANES));
             }
         }
@@ -257,7 +259,8 @@ static void stream_columns_alone(const block_product *p) {
 }
 
 void KERNEL(dense_stream_columns)(const block_product *p) {
-    if (is_lone_stream(p, p->depth)) {
+    if (p->rows == 1 && p->depth <= LONE_RUN_MAX && p->depth == p->b_stride &&
+        p->depth % TILE_COLUMNS == 0) {
         stream_columns_alone(p);
         return;
     }
