@@ -77,7 +77,7 @@ class Loop(Eager):
             optimiser.zero_grad()
             with torch.enable_grad():
                 loss: Tensor = model(next(batches))
-                loss.backward()  # type: ignore[no-untyped-call]
+                loss.backward()
             optimiser.step()
             finish()
             return loss

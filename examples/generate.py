@@ -77,7 +77,7 @@ def transcribe(path: str) -> Any:
         if file.getparams()[:3] != (1, 2, SAMPLE_RATE):
             sys.exit(f"{path} is not 16 kHz and 16 bits in one channel")
         samples = torch.frombuffer(bytearray(file.readframes(file.getnframes())), dtype=torch.int16)
-    processor = AutoProcessor.from_pretrained(LISTENER)  # type: ignore[no-untyped-call]
+    processor = AutoProcessor.from_pretrained(LISTENER)
     model = AutoModelForSpeechSeq2Seq.from_pretrained(LISTENER)
     sound = processor((samples / 2**15).numpy(), sampling_rate=SAMPLE_RATE, return_tensors="pt")
     written = compare(LISTENER, model, rushlight.compile(model, fullgraph=True), **sound)

@@ -31,7 +31,7 @@ def main() -> None:
         start = step * BATCH % POINTS
         optimiser.zero_grad()
         loss = F.cross_entropy(model(points[start : start + BATCH]), labels[start : start + BATCH])
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
         schedule.step()

@@ -231,11 +231,11 @@ def test_a_changing_float_costs_no_compile_for_each_value(dtype, shape):
 
 
 def test_a_float_that_an_operator_needs_as_a_number_is_guarded():
-    def function(x, counts, slope):
-        return F.leaky_relu(x, slope), counts * slope
+    def function(x, counts, eps):
+        return F.layer_norm(x, x.shape, eps=eps), counts * eps
 
     x, counts = torch.randn(9), torch.arange(3)
-    check_calls(function, *((x, counts, slope) for slope in (0.1, 0.2, 0.3, 0.2)), dynamic=True)
+    check_calls(function, *((x, counts, eps) for eps in (0.1, 0.2, 0.3, 0.2)), dynamic=True)
     assert count("compiles") == 3
 
 

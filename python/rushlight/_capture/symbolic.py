@@ -164,7 +164,7 @@ class GuardedReal(Real):
     """One that is known before a run, so that comparing it with a number does not pin it."""
 
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("lt", "le", "gt", "ge"))
-    __eq__, __ne__ = map(_comparison, ("eq", "ne"))  # type: ignore[assignment]
+    __eq__, __ne__ = map(_comparison, ("eq", "ne"))
     __hash__ = Real.__hash__
 
 

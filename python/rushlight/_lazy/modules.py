@@ -40,7 +40,7 @@ def make_lazy(module: torch.nn.Module) -> None:
     def convert(tensor: torch.Tensor) -> torch.Tensor:
         if type(tensor) is LazyTensor or tensor.layout != torch.strided:
             return tensor
-        key = torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
+        key = torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage())
         if key not in made:
             made[key] = storage_like(tensor)
         return LazyTensor.at(made[key], Place.of(tensor))

@@ -30,12 +30,9 @@ def _assert(x: LazyTensor, *message: str) -> None:
 def _with_strides(x: Tensor, shape: Sequence[int], strides: Sequence[int], **options: Any) -> Any:
     model = torch.empty_strided(shape, strides, dtype=torch.uint8, device="cpu")
     flat = x.new_empty(model.untyped_storage().nbytes(), **options)
-    is_lazy = type(flat) is LazyTensor
-    return (
-        LazyTensor.at(flat._view.storage, Place.of(model)._replace(dtype=flat.dtype))
-        if is_lazy
-        else flat.as_strided(shape, strides)
-    )
+    if type(flat) is not LazyTensor:
+        return flat.as_strided(shape, strides)
+    return LazyTensor.at(flat._view.storage, Place.of(model)._replace(dtype=flat.dtype))
 
 
 def _copy_of(view: Any) -> Callable[..., Tensor]:

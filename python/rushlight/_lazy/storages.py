@@ -53,7 +53,7 @@ class Place(NamedTuple):
 
 def blank(byte_count: int) -> torch.UntypedStorage:
     """Memory that costs nothing until it is touched."""
-    return torch.UntypedStorage(byte_count, device=_CPU)  # type: ignore[no-untyped-call]
+    return torch.UntypedStorage(byte_count, device=_CPU)
 
 
 def borrowed(storage: _native.Storage) -> torch.UntypedStorage:
@@ -64,7 +64,7 @@ def borrowed(storage: _native.Storage) -> torch.UntypedStorage:
 
 
 def copied(storage: _native.Storage) -> torch.UntypedStorage:
-    return borrowed(storage).clone()  # type: ignore[no-untyped-call, no-any-return]
+    return borrowed(storage).clone()  # type: ignore[no-any-return]
 
 
 def elements(memory: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:

@@ -44,8 +44,8 @@ class LazyTensor(torch.Tensor):
             torch._C.TensorBase.data.__set__(self, model)  # type: ignore[attr-defined]
         self._view = model._view
 
-    @property  # type: ignore[override]
-    def device(self) -> torch.device:
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
         return _OWN_DEVICE
 
     @property
@@ -63,7 +63,7 @@ class LazyTensor(torch.Tensor):
     def cpu(self, memory_format: torch.memory_format = torch.preserve_format) -> torch.Tensor:
         return materialized(self, "cpu()").cpu(memory_format=memory_format)
 
-    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         result: torch.Tensor = super().to(*args, **kwargs)
         device = kwargs.get("device", args[0] if args else None)
         if not isinstance(device, str | torch.device) or device is _OWN_DEVICE:
@@ -85,10 +85,10 @@ class LazyTensor(torch.Tensor):
     def __dlpack__(self, **options: Any) -> Any:
         return materialized(self, "DLPack").__dlpack__(**options)
 
-    def __repr__(self, *, tensor_contents: str | None = None) -> str:
+    def __repr__(self, **options: Any) -> str:
         indent = len(type(self).__name__) + 1
-        contents = torch._tensor_str._tensor_str(readable(self, "printing"), indent)  # type: ignore[no-untyped-call]
-        return super().__repr__(tensor_contents=tensor_contents or contents)  # type: ignore[no-untyped-call, no-any-return]
+        contents = torch._tensor_str._tensor_str(readable(self, "printing"), indent)
+        return super().__repr__(**({"tensor_contents": contents} | options))
 
     def __format__(self, spec: str) -> str:
         return (
@@ -109,7 +109,7 @@ class LazyTensor(torch.Tensor):
         if is_parameter(self):
             plain = torch.nn.Parameter(plain, requires_grad=False)
         plain.__dict__.update(attributes_of(self))
-        return plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def __copy__(self) -> LazyTensor:
         other = LazyTensor.at(self._view.storage, Place.of(self))
@@ -134,7 +134,7 @@ class LazyTensor(torch.Tensor):
     def apply_(self, function: Callable[..., Any]) -> Self:
         return self._changed_by("apply_", function)
 
-    def map_(self, tensor: torch.Tensor, function: Callable[..., Any]) -> Self:  # type: ignore[override]
+    def map_(self, tensor: torch.Tensor, function: Callable[..., Any]) -> Self:
         return self._changed_by("map_", materialized(tensor, "map_()"), function)
 
     def _changed_by(self, method: str, *arguments: Any) -> Self:
@@ -208,7 +208,7 @@ def become(
     with torch.no_grad():
         gradient = None if tensor.grad is None else convert(tensor.grad)
     new = other.data.requires_grad_(tensor.requires_grad)
-    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks  # type: ignore[attr-defined]
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     was_parameter, attributes = is_parameter(tensor), attributes_of(tensor)
     torch._C._swap_tensor_impl(tensor, new)
     kind, tensor.__class__, new.__class__ = type(new), type(new), type(tensor)

@@ -48,7 +48,7 @@ def relative_places(
     places = [Place.of(t) for t in (result if isinstance(result, list | tuple) else [result])]
     if not all(place.dtype == base.dtype and place.window() for place in places):
         return None
-    places = [place._replace(offset=place.offset - base.storage_offset()) for place in places]
+    places = [place._replace(offset=place.offset - Place.of(base).offset) for place in places]
     return places if isinstance(result, list | tuple) else places[0]
 
 
