@@ -231,9 +231,8 @@ def rushlight_failed(results: Results) -> bool:
     if results.precisions:
         names = [peer.name for peer in precision.PEERS if peer.package == "rushlight"]
         ours += [results.precisions.race.peers[name] for name in names]
-    others = [*results.cold_starts, results.hooks, results.engines, results.precisions]
-    others += [results.soak, results.generation]
-    return any(each and each.failure for each in (*ours, *others))
+    groups = results.hooks, results.engines, results.precisions, results.soak, results.generation
+    return any(each and each.failure for each in (*ours, *results.cold_starts, *groups))
 
 
 def main() -> int:

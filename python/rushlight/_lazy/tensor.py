@@ -85,10 +85,10 @@ class LazyTensor(torch.Tensor):
     def __dlpack__(self, **options: Any) -> Any:
         return materialized(self, "DLPack").__dlpack__(**options)
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         indent = len(type(self).__name__) + 1
         contents = torch._tensor_str._tensor_str(readable(self, "printing"), indent)
-        return super().__repr__(**({"tensor_contents": contents} | options))
+        return super().__repr__(**({"tensor_contents": contents} | options))  # type: ignore[no-untyped-call, no-any-return]
 
     def __format__(self, spec: str) -> str:
         return (
