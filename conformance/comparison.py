@@ -60,14 +60,13 @@ def _leaf_difference(
     for trait in ("dtype", "shape", "layout", "device"):
         if getattr(actual, trait) != getattr(expected, trait):
             return f"{trait} {getattr(actual, trait)}, but eager has {getattr(expected, trait)}"
-    if expected.is_meta:
+    if expected.is_meta or _is_plainly_equal(actual, expected):
         return None
     rtol, atol = default_tolerances(expected.dtype)
     actual, expected = _comparable(actual), _comparable(expected)
-    if torch.equal(actual, expected):
-        return None
     if not expected.is_floating_point():
-        return _describe(actual, expected, actual != expected)
+        wrong = actual != expected
+        return _describe(actual, expected, wrong) if wrong.any() else None
     wrong = ~torch.isclose(actual, expected, rtol, atol, equal_nan=True)
     reference = None
     for number in range(1 + NEIGHBOURS):
@@ -82,6 +81,11 @@ def _leaf_difference(
             is_near = torch.isclose(actual, reference, rtol, atol + ERROR_MULTIPLE * error)
             wrong &= ~(is_near & expected.isfinite())
     return _describe(actual, expected, wrong, reference) if wrong.any() else None
+
+
+def _is_plainly_equal(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    is_plain = expected.layout == torch.strided and not expected.is_complex()
+    return is_plain and torch.equal(actual, expected)
 
 
 def _comparable(tensor: torch.Tensor) -> torch.Tensor:
