@@ -47,7 +47,8 @@ def _without_results(outcome: Outcome, _case: Case, _call: Call) -> Outcome:
 
 
 def _with_each_part(outcome: Outcome, change: Callable[[list[Any]], list[Any]]) -> Outcome:
-    return dataclasses.replace(outcome, **{part: change(getattr(outcome, part)) for part in PARTS})
+    parts: dict[str, Any] = {part: change(getattr(outcome, part)) for part in PARTS}
+    return dataclasses.replace(outcome, **parts)
 
 
 def _without_values(outcome: Outcome, _case: Case, _call: Call) -> Outcome:

@@ -264,11 +264,11 @@ def _worst_element(
     misplaced = ours.isnan() != theirs.isnan()
     excess = (error - allowed).nan_to_num(torch.inf, torch.inf)
     ranking = misplaced.byte() if misplaced.any() else excess.where(wrong, -torch.inf)
-    position, index = int(ranking.argmax()), []
+    position = int(ranking.argmax())
+    at: tuple[int, ...] = ()
     for size in reversed(wrong.shape):
         position, coordinate = divmod(position, size)
-        index.insert(0, coordinate)
-    at = tuple(index)
+        at = coordinate, *at
     nans = f", {int(misplaced.sum())} by a NaN on one side" if misplaced.any() else ""
     return (
         f"{int(wrong.sum())} of {wrong.numel()} elements differ{nans}; the worst, at {at}, is "
