@@ -31,7 +31,7 @@
 #define UNROLL
 #define UNROLL_TWICE
 #elif defined(__clang__)
-#define UNROLL _Pragma("unroll")
+#define UNROLL _Pragma("clang loop unroll(full)") /* which waits until inlining gives the count */
 #define UNROLL_TWICE _Pragma("unroll 2")
 #else
 #define UNROLL _Pragma("GCC unroll 32")
