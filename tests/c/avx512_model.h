@@ -91,6 +91,7 @@ MODEL __mmask16 model_cmp_ps_mask(__m512 a, __m512 b, int predicate) {
 #undef _mm512_cmp_ps_mask
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
+#undef _mm512_madd_epi16
 #undef _mm512_mask_storeu_ps
 #undef _mm512_maskz_loadu_ps
 #undef _mm512_reduce_add_ps
@@ -102,6 +103,7 @@ MODEL __mmask16 model_cmp_ps_mask(__m512 a, __m512 b, int predicate) {
 #define _mm512_cvtps_ph(v, rounding)                                       \
     ((rounding) == _MM_FROUND_TO_NEAREST_INT ? (void)0 : __builtin_trap(), \
      model_cvtps_ph_nearest(v))
+#define _mm512_madd_epi16 simde_mm512_madd_epi16 /* whose alias in SIMDe 0.7 takes a mask */
 #define _mm512_mask_storeu_ps model_mask_storeu_ps
 #define _mm512_maskz_loadu_ps model_maskz_loadu_ps
 #define _mm512_reduce_add_ps model_reduce_add_ps
