@@ -4,6 +4,7 @@
  * tasks reaches its first task's number, so nobody waits for a thread that holds no task: one that
  * is late, descheduled or never started just finds its share done by the others. */
 #include "base/text.h"
+#include "cpu/cores.h"
 #include "cpu/dense_kernels.h"
 #include "cpu/schedule.h"
 #include "cpu/undo.h"
@@ -42,6 +43,7 @@ typedef struct failure {
 
 typedef struct team {
     _Alignas(LINE_PAIR) _Atomic int64_t finished;
+    _Atomic int64_t timed; /* in a profile, the tasks whose time the first thread has recorded */
     atomic_bool failed;
 
     _Alignas(LINE_PAIR) const schedule *schedule;
@@ -75,14 +77,23 @@ int cpu_swap_default_threads(int threads) {
     return before;
 }
 
+/* Returns the thread's number in a region that was begun on that core. */
+static int take_place(int first_core) {
+    const int thread = omp_get_thread_num();
+    if (thread > 0)
+        leave_core(first_core, omp_get_num_threads());
+    return thread;
+}
+
 void cpu_share_out(void (*run)(const void *params, int64_t share, int64_t shares),
                    const void *params) {
     if (cpu_default_threads() == 1) {
         run(params, 0, 1);
         return;
     }
+    const int core = current_core();
 #pragma omp parallel
-    run(params, omp_get_thread_num(), omp_get_num_threads());
+    run(params, take_place(core), omp_get_num_threads());
 }
 
 /* The workspace holds a cursor for each thread, then each thread's local memory, then the log. */
@@ -200,19 +211,23 @@ static void relax(void) {
 #endif
 }
 
-static bool has_finished(team *t, int64_t count) {
-    return atomic_load_explicit(&t->finished, memory_order_acquire) >= count;
+static bool has_reached(_Atomic int64_t *counter, int64_t count) {
+    return atomic_load_explicit(counter, memory_order_acquire) >= count;
 }
 
 /* False if the run has failed. */
-static bool await_tasks(team *t, int64_t count) {
-    for (int64_t spins = 0; !has_finished(t, count) && !has_failed(t); spins++) {
+static bool await_count(team *t, _Atomic int64_t *counter, int64_t count) {
+    for (int64_t spins = 0; !has_reached(counter, count) && !has_failed(t); spins++) {
         if (spins < SPINS_BEFORE_YIELD)
             relax();
         else
             sched_yield();
     }
     return !has_failed(t);
+}
+
+static bool await_tasks(team *t, int64_t count) {
+    return await_count(t, &t->finished, count);
 }
 
 /* Runs what is left of one thread's share of a phase, and returns how many tasks that was. */
@@ -247,7 +262,7 @@ static const phase *end_of_wave(const schedule *s, const phase *first) {
 static void join_phases(worker *w, const phase *first, const phase *last) {
     team *t = w->team;
     int size = t->schedule->team_size;
-    for (int i = 0; i < size && !has_finished(t, last->first + last->tasks); i++) {
+    for (int i = 0; i < size && !has_reached(&t->finished, last->first + last->tasks); i++) {
         int64_t count = 0;
         for (const phase *ph = first; ph <= last; ph++)
             count += run_share(w, ph, (w->thread + i) % size);
@@ -271,8 +286,11 @@ static void run_member(team *t, int thread) {
             if (!await_tasks(t, ph->first))
                 return;
             const phase *first = ph;
-            if (!t->run->seconds) /* a profile times each step apart */
+            /* A profile times each step apart, so nobody may run ahead of the clock. */
+            if (!t->run->seconds)
                 ph = end_of_wave(s, first);
+            else if (!await_count(t, &t->timed, ph->first))
+                return;
             join_phases(&w, first, ph);
         } else if (thread == 0) {
             if (!await_tasks(t, ph->first - unreported))
@@ -280,8 +298,10 @@ static void run_member(team *t, int thread) {
             run_task(&w, ph, 0, 1);
             unreported++;
         }
-        if (timing && await_tasks(t, ph->first + ph->tasks - unreported))
+        if (timing && await_tasks(t, ph->first + ph->tasks - unreported)) {
             record_time(t, ph, &mark);
+            atomic_store(&t->timed, ph->first + ph->tasks);
+        }
     }
 }
 
@@ -290,11 +310,12 @@ static void run_together(team *t) {
     int size = t->schedule->team_size;
     for (int i = 0; i < size; i++)
         atomic_init(&cursors[i].next, 0);
+    const int core = current_core();
 
 /* Always the full count: libgomp ends and restarts threads whenever a team's size changes. */
 #pragma omp parallel num_threads(t->schedule->threads)
     {
-        int thread = omp_get_thread_num();
+        int thread = take_place(core);
         if (thread < size)
             run_member(t, thread);
     }
@@ -304,6 +325,7 @@ status cpu_schedule_run(const schedule *s, const schedule_run *run) {
     /* Field by field, so that a short run does not pay for clearing the message. */
     team t;
     atomic_init(&t.finished, 0);
+    atomic_init(&t.timed, 0);
     atomic_init(&t.failed, false);
     atomic_flag_clear_explicit(&t.failure_lock, memory_order_relaxed);
     t.schedule = s;

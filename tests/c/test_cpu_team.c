@@ -1,8 +1,11 @@
 /* The CPU back end as a whole: its choice of instruction set, its planners and its threads. */
+#define _GNU_SOURCE
+#include "cpu/cores.h"
 #include "cpu/schedule.h"
 #include "kernel_check.h"
 
 #include <omp.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -148,6 +151,20 @@ static void a_forked_child_runs_on_one_thread(void **state) {
     assert_int_equal(cpu_usable_threads(4), 4);
 }
 
+static void leaving_a_core_keeps_the_set_of_allowed_ones(void **state) {
+    (void)state;
+    cpu_set_t before;
+    cpu_set_t after;
+    assert_int_equal(sched_getaffinity(0, sizeof before, &before), 0);
+    for (int threads = 1; threads <= CPU_COUNT(&before) + 1; threads++) {
+        const int core = current_core();
+        assert_true(CPU_ISSET((size_t)core, &before));
+        leave_core(core, threads);
+        assert_int_equal(sched_getaffinity(0, sizeof after, &after), 0);
+        assert_true(CPU_EQUAL(&before, &after));
+    }
+}
+
 enum { MASK_LENGTH = 50000, GUARD_ID = 17 };
 
 /* A guard on buffer 0, and then a copy of that buffer into buffer 1. */
@@ -197,6 +214,7 @@ int main(void) {
         cmocka_unit_test(each_task_runs_once_after_the_phase_before),
         cmocka_unit_test(threads_that_never_start_are_not_awaited),
         cmocka_unit_test(a_forked_child_runs_on_one_thread),
+        cmocka_unit_test(leaving_a_core_keeps_the_set_of_allowed_ones),
         cmocka_unit_test(a_failed_guard_gives_its_id_and_stops_the_run),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
