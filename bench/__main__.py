@@ -134,6 +134,10 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
     used += [precision.WORKLOAD] if options.precision else []
     worker.preload(["bench.race", "bench.batching", *(workload.module for workload in used)])
     meter = machine.PeakMeter(scratch, options.threads)
+    entered = {peer.name for name in options.workloads for peer in choose_peers(options, name)}
+    avx2_meter = None
+    if "avx2" in entered:
+        avx2_meter = machine.PeakMeter(scratch, options.threads, "-mavx2 -mfma")
     results = Results(
         machine=machine.describe(),
         threads=options.threads,
@@ -160,9 +164,8 @@ def measure(options: argparse.Namespace, scratch: Path) -> Results:
         (results.steps if name in STEPS else results.races).append(finished)
         # Again after each workload, in case the earlier moments were noisy.
         results.peak = meter.measure(results.peak)
-        if "avx2" in finished.peers:
-            avx2_meter = machine.PeakMeter(scratch, options.threads, "-mavx2 -mfma")
-            results.avx2_peak = avx2_meter.measure(avx2_meter.measure())
+        if avx2_meter:
+            results.avx2_peak = avx2_meter.measure(results.avx2_peak)
         if name in cold_start.WORKLOADS and not options.quick:
             for peer in (peer.name for peer in peers if peer.name in cold_start.PEERS):
                 race.progress(f"  cold start, {peer}")

@@ -38,7 +38,7 @@ class PeakMeter:
     def __init__(self, folder: Path, threads: int, target: str = "-march=native") -> None:
         """`target` holds the compiler's flags for the instruction set."""
         self.program = Path(tempfile.mkdtemp(dir=folder)) / "fma_peak"
-        self.environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+        self.environment = os.environ | {"OMP_NUM_THREADS": str(threads), "OMP_PROC_BIND": "true"}
         build_program(self.program, *target.split(), "-ffp-contract=fast", "-fopenmp")
 
     def measure(self, earlier: Peak | None = None) -> Peak:

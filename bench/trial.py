@@ -2,12 +2,15 @@
 
 import ctypes
 import importlib
+import os
 import re
 import resource
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from threading import get_native_id
 from typing import Any
 
 from torch import Tensor
@@ -77,6 +80,26 @@ def wait_until_idle(window: float = 0.02, limit: float = 2.0) -> None:
             return
 
 
+@contextmanager
+def threads_apart() -> Iterator[None]:
+    """Meanwhile, keep this process's other threads off the calling one's core, unless pinned.
+
+    After a pause Linux may wake them all on one core, and leave them there for longer than a turn.
+    """
+    cores = os.sched_getaffinity(0)
+    own = {min(cores)}
+    moved = []
+    for thread in (int(task.name) for task in Path("/proc/self/task").iterdir()):
+        with suppress(ProcessLookupError):
+            if len(cores) > 1 and os.sched_getaffinity(thread) == cores:
+                os.sched_setaffinity(thread, own if thread == get_native_id() else cores - own)
+                moved.append(thread)
+    yield
+    for thread in moved:
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread, cores)
+
+
 class Trial:
     def __init__(self, peer: Peer, setting: Setting) -> None:
         self.peer = peer
@@ -99,7 +122,8 @@ class Trial:
 
     def take_turn(self) -> list[float]:
         """Wake the threads and fill the caches, then return samples of the seconds per call."""
-        quickest = min(self._sample(1, WARM_UP_SECONDS))
+        with threads_apart():
+            quickest = min(self._sample(1, WARM_UP_SECONDS))
         loop = max(1, round(SAMPLE_SECONDS / quickest))
         samples = [quickest] if quickest > SLOW_SECONDS else self._sample(loop, TURN_SECONDS)
         wait_until_idle()
