@@ -101,6 +101,20 @@ typedef struct division {
     int64_t threads;
 } division;
 
+static int64_t slice_channels(const dense_kernels *k, const conv_shape *s) {
+    return smaller_of(s->groups, round_up(SLICE_CHANNELS, k->tile_columns));
+}
+
+/* Whether bands of so many channels fit the cache and keep the threads busy, each with `own` rows
+ * of the front for every row that it repeats at its edges. A long signal has too few rows. */
+static bool bands_serve(const conv_shape *s, int64_t channels, int64_t threads, int64_t own) {
+    const int64_t pictures = s->images * piece_count(s->groups, channels);
+    const int64_t rows = pictures * s->y.output;
+    const int64_t repeated = pictures % threads == 0 ? 0 : conv_reach(&s->y) - s->y.stride;
+    return conv_reach(&s->y) * s->x.input <= this_processor()->second_cache_floats / channels &&
+           is_balanced(rows, threads) && rows * s->y.stride >= own * repeated * threads;
+}
+
 /* A thread that has some rows needs all the weights, again for each band. */
 static division choose_division(const planning *p, const three_steps *t) {
     const dense_kernels *k = p->kernels->dense;
@@ -116,12 +130,11 @@ static division choose_division(const planning *p, const three_steps *t) {
         step_cycles(k, &t->front) + 2 * step_cycles(k, &t->middle) + step_cycles(k, &t->back);
     d.threads = smaller_of(p->threads, plan_task_count(p, p->threads, cycles / p->threads));
 
-    const int64_t rows = s.images * s.y.output;
-    const int64_t repeated = d.takes_front && d.threads > 1 ? conv_reach(&s.y) - s.y.stride : 0;
     const int64_t weights = (d.takes_front ? weight_count(&t->front) : 0) + weight_count(&t->back);
-    d.by_rows = is_balanced(rows, d.threads) &&
-                rows * s.y.stride >= ROWS_PER_REPEATED_ROW * repeated * d.threads &&
-                weights <= this_processor()->second_cache_floats * 3 / 5;
+    d.by_rows = weights <= this_processor()->second_cache_floats * 3 / 5 &&
+                bands_serve(&s, s.groups, d.threads, d.takes_front ? ROWS_PER_REPEATED_ROW : 0);
+    d.takes_front =
+        d.takes_front && (d.by_rows || bands_serve(&s, slice_channels(k, &s), d.threads, 1));
     d.takes_back = d.by_rows && t->back.node;
     return d;
 }
@@ -157,8 +170,7 @@ static void plan_taps_of(planning *p, separable *s) {
 /* A band's pixels take a quarter of the second-level cache, which they share with the weights. */
 static void choose_bands(const dense_kernels *k, const division *d, separable *s) {
     const conv_shape *shape = &s->shape;
-    s->slice = d->by_rows ? shape->groups
-                          : smaller_of(shape->groups, round_up(SLICE_CHANNELS, k->tile_columns));
+    s->slice = d->by_rows ? shape->groups : slice_channels(k, shape);
     s->pixel_stride = spread_pixel_stride(round_up(s->slice, k->lanes));
     const int64_t pixels = (d->takes_front ? shape->y.stride * shape->x.input : 0) +
                            (d->takes_back ? shape->x.output : 0);

@@ -153,6 +153,7 @@ static void many_bands_slices_and_pieces(void **state) {
         {1, 14, 14, 24, 800, 70, 1, 1, 3, 1, 1, 1, 2, false}, /* a deep back */
         {1, 7, 7, 800, 200, 20, 1, 1, 5, 1, 1, 2, 3, false},  /* a deep front, in slices */
         {3, 12, 12, 32, 32, 16, 3, 1, 3, 1, 1, 1, 2, false},  /* a front by Winograd's method */
+        {1, 1, 3000, 4, 40, 8, 1, 1, 1, 1, 1, 0, 4, false},   /* a signal, which runs apart */
         {1, 3, 90, 8, 128, 8, 1, 1, 1, 1, 1, 9, 7, false}};   /* bands of nothing but padding */
     for (int i = 0; i < COUNT_OF(cases); i++)
         check_block(&cases[i], 1000 + (uint64_t)i);

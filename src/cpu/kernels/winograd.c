@@ -1,8 +1,6 @@
 /* The transforms of Winograd's method: of pixels and weights to points, and of sums back. */
 #include "cpu/kernels/winograd_points.h"
 
-#include <math.h>
-
 enum { TAPS_MAX = 5 };
 
 /* The transforms store so much that the processor runs only a little ahead of them. So they fetch
@@ -150,17 +148,22 @@ ALWAYS_INLINE void evaluate_windows(winograd_windows from, int64_t down, int acr
 
 static void transform_weights(const winograd_windows *from, const winograd_weights *to) {
     const int64_t down = from->taps_down;
-    switch (down == from->taps_across ? -down : from->taps_across) {
-    case -2: evaluate_windows(*from, 2, 2, *to); break;
-    case -3: evaluate_windows(*from, 3, 3, *to); break;
-    case -1:
-    case 1: evaluate_windows(*from, down, 1, *to); break;
-    case 2: evaluate_windows(*from, down, 2, *to); break;
-    case 3: evaluate_windows(*from, down, 3, *to); break;
-    case -4:
-    case 4: evaluate_windows(*from, down, 4, *to); break;
-    default: evaluate_windows(*from, down, TAPS_MAX, *to);
-    }
+    const int64_t across = from->taps_across;
+    /* The usual windows, of 3 x 3 and of its first phase at stride 2, are unrolled both ways. */
+    if (down == 3 && across == 3)
+        evaluate_windows(*from, 3, 3, *to);
+    else if (down == 2 && across == 2)
+        evaluate_windows(*from, 2, 2, *to);
+    else if (across == 1)
+        evaluate_windows(*from, down, 1, *to);
+    else if (across == 2)
+        evaluate_windows(*from, down, 2, *to);
+    else if (across == 3)
+        evaluate_windows(*from, down, 3, *to);
+    else if (across == 4)
+        evaluate_windows(*from, down, 4, *to);
+    else
+        evaluate_windows(*from, down, TAPS_MAX, *to);
 }
 
 ALWAYS_INLINE vec times(float factor, vec x) {
