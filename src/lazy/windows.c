@@ -175,7 +175,7 @@ static status build(const framing *frame, const window *w, const grid *cells, in
     value base = graph_input(g, (type){l->dtype, (int)frame->base_rank, frame->base_shape}, NULL);
     value part = frame->writes ? graph_input(g, (type){l->dtype, l->rank, l->shape}, NULL) : NULL;
     value x = NULL;
-    if (!frame->is_grid)
+    if (!cells)
         x = by_positions(g, base, part, l, count);
     else
         x = part ? write_grid(g, base, part, l, cells) : read_grid(g, base, l, cells);
