@@ -31,7 +31,7 @@ bool product_is_worth_narrowing(value product) {
 }
 
 bool table_is_worth_narrowing(value table) {
-    return table->type.rank == 2 && is_deep(table->type.shape[1]);
+    return table->type.rank == 2 && is_deep(table->type.shape[0]) && is_deep(table->type.shape[1]);
 }
 
 narrow_weight emit_narrow_weight(graph *g, value weight, axis_set summed, dtype to) {
@@ -78,15 +78,20 @@ value emit_exact_share(graph *g, value *x, exact_terms terms) {
     return share;
 }
 
-/* Constants. In what follows, converting to f32 stands for finding the exact terms. */
+/* What to derive from a constant: its exact terms, or else its form in the dtype `to`. */
+typedef struct recipe {
+    axis_set summed;
+    dtype to;
+    bool is_exact;
+} recipe;
 
-static void emit_parts(graph *g, value weight, axis_set summed, dtype to, value parts[PARTS]) {
-    if (to == RUSH_F32) {
-        const exact_terms terms = emit_exact_terms(g, weight, __builtin_ctz(summed));
+static void emit_parts(graph *g, value weight, recipe how, value parts[PARTS]) {
+    if (how.is_exact) {
+        const exact_terms terms = emit_exact_terms(g, weight, __builtin_ctz(how.summed));
         parts[POSITIONS] = terms.positions;
         parts[WEIGHTS] = terms.weights;
     } else {
-        const narrow_weight w = emit_narrow_weight(g, weight, summed, to);
+        const narrow_weight w = emit_narrow_weight(g, weight, how.summed, how.to);
         parts[ELEMENTS] = w.elements;
         parts[SCALES] = w.scales;
     }
@@ -94,13 +99,18 @@ static void emit_parts(graph *g, value weight, axis_set summed, dtype to, value 
 
 /* Names a blob that is derived from another. It is compared as bytes, so it has no padding. */
 typedef struct conversion {
-    int64_t part, from, to, summed, offset, rank;
+    int64_t part, from, to, summed, is_exact, offset, rank;
     int64_t shape[RANK_MAX], strides[RANK_MAX];
 } conversion;
 
-static conversion describe(const constant *c, axis_set summed, dtype to, int part) {
-    conversion key = {part, c->layout.dtype, to, summed, (int64_t)c->offset, c->layout.rank, {0},
-                      {0}};
+static conversion describe(const constant *c, recipe how, int part) {
+    conversion key = {.part = part,
+                      .from = c->layout.dtype,
+                      .to = how.to,
+                      .summed = how.summed,
+                      .is_exact = how.is_exact,
+                      .offset = (int64_t)c->offset,
+                      .rank = c->layout.rank};
     for (int axis = 0; axis < c->layout.rank; axis++) {
         key.shape[axis] = c->layout.shape[axis];
         key.strides[axis] = c->layout.strides[axis];
@@ -108,13 +118,12 @@ static conversion describe(const constant *c, axis_set summed, dtype to, int par
     return key;
 }
 
-static status evaluate(const target *t, const constant *c, axis_set summed, dtype to,
-                       constant *results) {
+static status evaluate(const target *t, const constant *c, recipe how, constant *results) {
     graph *trial = graph_create(NULL);
     if (!trial)
         return RUSH_NO_MEMORY;
     value parts[PARTS];
-    emit_parts(trial, graph_constant(trial, c), summed, to, parts);
+    emit_parts(trial, graph_constant(trial, c), how, parts);
     for (int i = 0; i < PARTS && parts[i]; i++)
         graph_output(trial, parts[i]);
     status code = graph_take_error(trial);
@@ -127,20 +136,19 @@ static status evaluate(const target *t, const constant *c, axis_set summed, dtyp
 }
 
 /* The row-major parts, which live as long as the weight's blob. */
-static status find_or_convert(const target *t, const constant *c, axis_set summed, dtype to,
-                              blob *parts[PARTS]) {
-    const int count = dtype_is_half(to) ? 1 : PARTS;
+static status find_or_convert(const target *t, const constant *c, recipe how, blob *parts[PARTS]) {
+    const int count = how.is_exact || how.to == RUSH_I8 ? PARTS : 1;
     conversion keys[PARTS];
     bool is_known = true;
     for (int i = 0; i < count; i++) {
-        keys[i] = describe(c, summed, to, i);
+        keys[i] = describe(c, how, i);
         parts[i] = blob_find_derived(c->blob, &keys[i], sizeof keys[i]);
         is_known &= parts[i] != NULL;
     }
     if (is_known)
         return RUSH_OK;
     constant made[PARTS] = {0};
-    TRY(evaluate(t, c, summed, to, made));
+    TRY(evaluate(t, c, how, made));
     status code = RUSH_OK;
     for (int i = 0; i < count; i++) {
         parts[i] = made[i].blob;
@@ -167,7 +175,7 @@ narrow_weight convert_constant(graph *g, const target *t, const constant *weight
         scales_shape[axis] = summed >> axis & 1U ? 1 : l->shape[axis];
     }
     blob *parts[PARTS] = {0};
-    status code = find_or_convert(t, &lying, lying_summed, to, parts);
+    status code = find_or_convert(t, &lying, (recipe){lying_summed, to, false}, parts);
     if (code != RUSH_OK)
         return (narrow_weight){graph_fail(g, code, "%s", status_message()), NULL};
     const constant elements = {parts[ELEMENTS], 0, layout_dense(to, l->rank, l->shape, order)};
@@ -179,7 +187,7 @@ narrow_weight convert_constant(graph *g, const target *t, const constant *weight
 
 exact_terms constant_exact_terms(graph *g, const target *t, const constant *matrix, int axis) {
     blob *parts[PARTS] = {0};
-    status code = find_or_convert(t, matrix, 1U << axis, RUSH_F32, parts);
+    status code = find_or_convert(t, matrix, (recipe){1U << axis, RUSH_F32, true}, parts);
     if (code != RUSH_OK) {
         value failed = graph_fail(g, code, "%s", status_message());
         return (exact_terms){failed, failed};
