@@ -7,7 +7,7 @@
 /* What lazy_connect is given. _native.pyi describes each. */
 typedef struct python_side {
     PyObject *lazy_type, *plain_types, *option_types;
-    PyObject *make_wrapper, *default_dtype, *is_inference_mode;
+    PyObject *make_wrapper, *hide_address, *default_dtype, *is_inference_mode, *increment_versions;
     PyObject *variable_arguments, *learn, *leave, *flush, *origin, *draw_seed;
     PyObject *view_name; /* the attribute in which a lazy tensor has its View */
 } python_side;

@@ -134,8 +134,11 @@ static PyObject *make_tensor(const product *p, storage_object *storage, int64_t 
     PyObject *where = view_wrap(storage, &place);
     PyObject *args = where ? wrapper_arguments(p, place.offset) : NULL;
     PyObject *wrapper = args ? PyObject_Call(python.make_wrapper, args, NULL) : NULL;
-    if (wrapper && PyObject_SetAttr(wrapper, python.view_name, where) < 0)
+    PyObject *none =
+        wrapper ? PyObject_CallFunctionObjArgs(python.hide_address, wrapper, NULL) : NULL;
+    if (!none || PyObject_SetAttr(wrapper, python.view_name, where) < 0)
         Py_CLEAR(wrapper);
+    Py_XDECREF(none);
     Py_XDECREF(args);
     Py_XDECREF(where);
     return wrapper;
@@ -175,11 +178,27 @@ static PyObject *make_result(const recording *c, PyObject *form) {
     return result;
 }
 
+/* Autograd counts the writes of an operator that returns what it wrote. A list operator returns
+ * nothing, and must count its own, or a step between a forward pass and its backward goes unseen.
+ */
+static PyObject *count_writes(const recipe_object *r, const arguments *a) {
+    PyObject *list = PyList_New(r->written_count);
+    for (int i = 0; list && i < r->written_count; i++)
+        PyList_SetItem(list, i, Py_NewRef(a->operands[r->written[i]].tensor));
+    PyObject *none =
+        list ? PyObject_CallFunctionObjArgs(python.increment_versions, list, NULL) : NULL;
+    Py_XDECREF(list);
+    return none;
+}
+
 static PyObject *record_and_make(recording *c) {
     if (!ask_python(c))
         return NULL;
     status code = record(c, queue_enter());
-    return code == RUSH_OK ? make_result(c, c->recipe->result) : raise_status(code);
+    if (code != RUSH_OK)
+        return raise_status(code);
+    PyObject *form = c->recipe->result;
+    return form == Py_None ? count_writes(c->recipe, c->arguments) : make_result(c, form);
 }
 
 PyObject *recipe_follow(const recipe_object *r, const arguments *a) {

@@ -84,6 +84,7 @@ class _LazySide(Protocol):
     option_types: tuple[type, ...]  # arguments of few values, which are told apart by equality
     view_name: str  # the attribute in which a lazy tensor has its View
     make_wrapper: Callable[..., torch.Tensor]
+    hide_address: Callable[[Any], None]  # so that native code gets an error, and not NULL
     default_dtype: Callable[[], torch.dtype]
     is_inference_mode: Callable[[], bool]
     # The positions and names of the arguments whose numbers an operator's recipe may leave open.
@@ -94,6 +95,7 @@ class _LazySide(Protocol):
     flush: Callable[[], None]  # too much is pending
     origin: Callable[[], str | None]  # a string that is never freed
     draw_seed: Callable[[], int]
+    increment_versions: Callable[[list[Any]], None]  # tells autograd that these were written
 
 def lazy_connect(side: _LazySide, /) -> None: ...
 def lazy_dispatch(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any:

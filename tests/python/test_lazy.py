@@ -116,6 +116,38 @@ def test_reading_gives_what_eager_does_and_computes_only_what_it_needs(read):
     assert "add" in lazy.to_text(unrelated)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool, torch.complex64])
+def test_a_list_of_lazy_numbers_makes_a_tensor(dtype):
+    numbers = torch.tensor([3, 0, 1]).to(dtype)
+    assert torch.equal(torch.tensor(list(wrap(numbers))), numbers)
+
+
+def test_a_float_is_refused_as_an_index_with_no_sync():
+    with pytest.raises(TypeError, match="only integer tensors"):
+        range(wrap(torch.ones(())) + 1)
+    assert count("syncs") == 0
+
+
+def test_native_code_is_refused_the_address():
+    x = wrap(torch.ones(2))
+    for tensor in (x, x + 1):
+        with pytest.raises(RuntimeError, match="data pointer"):
+            torch.utils.dlpack.to_dlpack(tensor)
+
+
+def test_is_set_to_tells_aliases_from_copies():
+    x = wrap(torch.ones(2))
+    others = x.detach(), x[:1], x.clone(), torch.ones(2)
+    assert [x.is_set_to(other) for other in others] == [True, False, False, False]
+
+
+def test_the_report_has_a_sync_that_raised():
+    bad = wrap(torch.ones(2))[wrap(torch.tensor([2]))]
+    with pytest.raises(IndexError):
+        bad.tolist()
+    assert "1 x tolist(), which raised, in test_the_report_has" in lazy.report()
+
+
 def test_printing_shows_the_values():
     x = wrap(torch.tensor([1.0, 2.0], requires_grad=True))
     assert repr(x * 2) == "LazyTensor([2., 4.])"

@@ -7,11 +7,12 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import rushlight
-from checks import count
+from checks import count, left_to_pytorch
 from rushlight import lazy
 from rushlight.lazy import is_lazy, sync, wrap
 
@@ -65,6 +66,45 @@ def test_a_write_to_a_saved_tensor_is_noticed():
     sync()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("make", [torch.optim.SGD, torch.optim.Adam])
+def test_a_step_between_forward_and_backward_is_noticed(make):
+    x = wrap(torch.ones(2, requires_grad=True))
+    loss, x.grad = (x * x).sum(), wrap(torch.ones(2))
+    make([x]).step()
+    sync()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_forward_mode_and_the_anomaly_check_leave_nothing_to_pytorch():
+    x, tangent = torch.randn(2, 3)
+    same(torch.func.jvp(torch.sin, (wrap(x),), (wrap(tangent),))[1], x.cos() * tangent)
+    with torch.autograd.set_detect_anomaly(True), pytest.raises(RuntimeError, match="nan values"):
+        wrap(-torch.ones(1)).requires_grad_().sqrt().backward()
+    assert left_to_pytorch() == {}
+
+
+def test_transforms_pass_through_a_plain_copy():
+    x, y = torch.randn(2, 3)
+    ours = wrap(y)
+    same(torch.func.grad(lambda a: (a * ours.cpu()).sum())(x), y)
+    same(torch.func.vmap(lambda a: a * ours.cpu())(x), x.outer(y))
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(wrap(x), ours).sin().cpu()
+        tangent = forward_ad.unpack_dual(dual).tangent
+    assert not is_lazy(tangent)
+    same(tangent, x.cos() * y)
+
+
+def test_a_module_that_turns_in_inference_mode_still_trains():
+    model = nn.BatchNorm1d(2)
+    for turn in (wrap, lazy.materialize):
+        with torch.inference_mode():
+            turn(model)
+        model(torch.randn(3, 2)).sum().backward()
+    same(model.bias.grad, torch.full((2,), 6.0))
 
 
 class Reverse(torch.autograd.Function):
@@ -146,6 +186,7 @@ def test_an_optimiser_records_one_operator_and_keeps_its_options(make):
     options = optimiser.state_dict()["param_groups"]
     with pytest.raises(ZeroDivisionError):
         optimiser.step(lambda: 1 / 0)
+    assert optimiser.state_dict()["param_groups"] == options
     for _ in range(2):
         for parameter in parameters:
             parameter.grad = wrap(torch.ones(2))

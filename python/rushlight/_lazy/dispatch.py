@@ -102,6 +102,7 @@ def connect() -> None:
         option_types=(torch.dtype, torch.device, torch.layout, torch.memory_format, str),
         view_name=sys.intern("_view"),
         make_wrapper=torch.Tensor._make_wrapper_subclass,
+        hide_address=torch._C._set_throw_on_mutable_data_ptr,
         default_dtype=torch.get_default_dtype,
         is_inference_mode=torch.is_inference_mode_enabled,
         variable_arguments=recipes.variable_arguments,
@@ -110,5 +111,6 @@ def connect() -> None:
         flush=syncing.flush,
         origin=syncing.origin,
         draw_seed=recipes.draw_seed,
+        increment_versions=torch._C._increment_version,
     )
     _native.lazy_connect(side)

@@ -107,9 +107,12 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -
     name = func._schema.name
     operands = [t._view.storage for t in tensors_in((args, kwargs)) if type(t) is LazyTensor]
     compute(operands, f"{name} ({reason})")
-    call = _Call(written_arguments(func, args, kwargs))
+    written = written_arguments(func, args, kwargs)
+    call = _Call(written)
     result = func(*map_leaves(call.real, args), **map_leaves(call.real, kwargs))
     call.commit()
+    if result is None:  # a list operator, which tells autograd of its writes by itself
+        torch.autograd.graph.increment_version(written)
     if func not in _MOVES:
         _account(name, reason, is_expected=torch.Tag.dynamic_output_shape in func.tags)
     return map_leaves(call.present, result)

@@ -22,9 +22,13 @@ def check_wrappable(tensor: torch.Tensor, name: str) -> None:
 def _convert(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """A parameter stays the same object. A buffer is replaced, as `Module.to` replaces it."""
     for parameter in module.parameters():
-        if (new := convert(parameter)) is not parameter:
-            become(parameter, new, convert)
-    replaced = {buffer: convert(buffer) for buffer in module.buffers()}
+        with torch.inference_mode(parameter.is_inference()):
+            if (new := convert(parameter)) is not parameter:
+                become(parameter, new, convert)
+    replaced = {}
+    for tensor in module.buffers():
+        with torch.inference_mode(tensor.is_inference()):
+            replaced[tensor] = convert(tensor)
     for part in module.modules():
         for name, buffer in part._buffers.items():
             if buffer is not None and (new := replaced.get(buffer, buffer)) is not buffer:

@@ -65,6 +65,8 @@ def _before_step(optimiser: Optimizer, *_call: object) -> None:
         if isinstance(state, dict):
             _move_state(parameter, state)
     if type(optimiser) in _LISTING and (groups := list(filter(_is_open, optimiser.param_groups))):
+        if optimiser not in _chosen:  # a checkpoint is often taken after an interrupted step
+            optimiser.register_state_dict_pre_hook(_after_step)
         _chosen[optimiser] = [(group, _form(optimiser, group)) for group in groups]
         for group, option in _chosen[optimiser]:
             group[option] = True
@@ -72,7 +74,8 @@ def _before_step(optimiser: Optimizer, *_call: object) -> None:
 
 def _after_step(optimiser: Optimizer, *_call: object) -> None:
     if not torch.compiler.is_compiling():
-        for group, option in _chosen.pop(optimiser, ()):
+        while _chosen.get(optimiser):
+            group, option = _chosen[optimiser].pop()
             group[option] = None
 
 

@@ -23,6 +23,19 @@ def _equal(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool((a == b).all())
 
 
+def _is_set_to(a: Tensor, b: Tensor) -> bool:
+    if type(a) is not LazyTensor or type(b) is not LazyTensor:
+        return False
+    places = [(x._view.storage, x.shape, x.stride(), x.storage_offset()) for x in (a, b)]
+    return places[0] == places[1]
+
+
+def _storage_size(x: Tensor) -> int:
+    """In elements."""
+    size = x._view.storage.describe()[1] if type(x) is LazyTensor else x.untyped_storage().nbytes()
+    return size // x.itemsize
+
+
 def _assert(x: LazyTensor, *message: str) -> None:
     torch._assert_async(readable(x, "an assertion"), *message)
 
@@ -105,6 +118,10 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     aten._assert_async.default: _assert,
     aten._assert_async.msg: _assert,
     aten.is_same_size.default: lambda a, b: a.shape == b.shape,
+    aten.is_set_to.default: _is_set_to,
+    aten._has_same_storage_numel.default: lambda a, b: _storage_size(a) == _storage_size(b),
+    aten._is_any_true.default: torch.any,
+    aten._is_all_true.default: torch.all,
     aten.is_pinned.default: lambda *_args: False,
     aten.new_empty_strided.default: _with_strides,
     aten.as_strided_copy.default: _copy_of(aten.as_strided.default),

@@ -7,6 +7,7 @@ import torch
 from rushlight import _native
 from rushlight._capture.origins import Origins, within
 from rushlight._counters import counts, events
+from rushlight._errors import Error
 
 _EVENTS_MAX = 1000
 _OTHERS = "others, past the first thousand entries"
@@ -29,7 +30,12 @@ def note(kind: str, description: str) -> None:
 
 def compute(storages: list[_native.Storage] | None, cause: str) -> None:
     """Compute these, or with None all that is pending."""
-    outcome = _native.lazy_evaluate(storages, torch.get_num_threads())
+    try:
+        outcome = _native.lazy_evaluate(storages, torch.get_num_threads())
+    except Error:
+        counts["syncs"] += 1
+        note(SYNCS, f"{cause}, which raised{within(_origins.current())}")
+        raise
     if outcome is None:
         return
     operators, novelty = outcome

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 import sys
 import weakref
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any, NoReturn, Self
 import torch
 
 from rushlight import _native
+from rushlight._capture.inputs import obstacle
 from rushlight._errors import UnsupportedError
 from rushlight._lazy.storages import Place, borrowed, copied, storage_like
 from rushlight._lazy.syncing import compute
@@ -33,6 +35,7 @@ class LazyTensor(torch.Tensor):
         tensor: LazyTensor = torch.Tensor._make_wrapper_subclass(
             *place.wrapper_arguments(LazyTensor)
         )
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
         place.mark(tensor)
         tensor._view = _native.View(storage, place.window())
         return tensor
@@ -75,6 +78,22 @@ class LazyTensor(torch.Tensor):
 
     def __bool__(self) -> bool:
         return bool(readable(self, "bool()"))
+
+    # `torch.tensor([x, y])` calls these four with the dispatch to subclasses turned off.
+
+    def __float__(self) -> float:
+        return float(readable(self, "float()"))
+
+    def __int__(self) -> int:
+        return int(readable(self, "int()"))
+
+    def __complex__(self) -> complex:
+        return complex(readable(self, "complex()"))
+
+    def __index__(self) -> int:
+        if self.is_floating_point() or self.is_complex() or self.numel() != 1:
+            return super().__index__()  # raises, and callers that only try it cause no sync
+        return operator.index(readable(self, "use as an index"))
 
     def tolist(self) -> Any:
         return readable(self, "tolist()").tolist()
@@ -176,16 +195,29 @@ class _Crossing(torch.autograd.Function):
     """A copy from lazy to plain or from plain to lazy, whose gradient goes the other way."""
 
     @staticmethod
-    def forward(context: Any, tensor: torch.Tensor, cause: str) -> torch.Tensor:
-        context.was_lazy = type(tensor) is LazyTensor
+    def forward(tensor: torch.Tensor, cause: str) -> torch.Tensor:
         return readable(tensor, cause).clone() if type(tensor) is LazyTensor else lazy_copy(tensor)
 
     @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], _output: torch.Tensor) -> None:
+        context.was_lazy = type(inputs[0]) is LazyTensor
+
+    @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        (gradient,) = gradients
-        if (type(gradient) is LazyTensor) == context.was_lazy or gradient.layout != torch.strided:
-            return gradient, None
-        return crossed(gradient, "the gradient of a plain tensor"), None
+        return _on_side(gradients[0], "the gradient of a plain tensor", lazy=context.was_lazy), None
+
+    @staticmethod
+    def jvp(context: Any, *tangents: torch.Tensor) -> torch.Tensor:
+        return _on_side(tangents[0], "the tangent of a plain tensor", lazy=not context.was_lazy)
+
+    @staticmethod
+    def vmap(_info: Any, axes: Any, *inputs: Any) -> tuple[torch.Tensor, int | None]:
+        return crossed(*inputs), axes[0]
+
+
+def _on_side(tensor: torch.Tensor, cause: str, *, lazy: bool) -> torch.Tensor:
+    stays = (type(tensor) is LazyTensor) == lazy or (lazy and obstacle(tensor))
+    return tensor if stays else crossed(tensor, cause)
 
 
 def crossed(tensor: torch.Tensor, cause: str) -> torch.Tensor:
