@@ -172,8 +172,8 @@ static void choose_bands(const dense_kernels *k, const division *d, separable *s
     const conv_shape *shape = &s->shape;
     s->slice = d->by_rows ? shape->groups : slice_channels(k, shape);
     s->pixel_stride = spread_pixel_stride(round_up(s->slice, k->lanes));
-    const int64_t pixels = (d->takes_front ? shape->y.stride * shape->x.input : 0) +
-                           (d->takes_back ? shape->x.output : 0);
+    const int64_t pixels =
+        (d->takes_front ? shape->y.stride * shape->x.input : 0) + shape->x.output;
     const int64_t fitting = this_processor()->second_cache_floats / 4 / (pixels * s->pixel_stride);
     const int64_t rows = larger_of(fitting, piece_count(BAND_PIXELS_MIN, shape->x.output));
 

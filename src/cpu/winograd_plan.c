@@ -78,9 +78,13 @@ static double axis_products(const winograd *s, const tile_axis *a) {
     return (double)products;
 }
 
+static double output_vectors(const winograd *s) {
+    return 2 * (double)piece_count(s->seen.outputs, s->pair);
+}
+
 /* To transform all the weights once. */
-static double weight_cycles(const dense_kernels *k, const winograd *s) {
-    return (double)(round_up(s->seen.outputs, s->pair) / k->lanes) * (double)s->seen.inputs *
+static double weight_cycles(const winograd *s) {
+    return output_vectors(s) * (double)s->seen.inputs *
            (double)(WINOGRAD_POINTS * s->phases * WEIGHT_CYCLES);
 }
 
@@ -90,11 +94,11 @@ static double input_cycles(const dense_kernels *k, const winograd *s) {
 }
 
 static double winograd_cycles(const dense_kernels *k, const winograd *s) {
-    const double vectors = (double)(round_up(s->seen.outputs, s->pair) / k->lanes);
+    const double vectors = output_vectors(s);
     const double products = (double)s->shape.images * axis_products(s, &s->down) *
                             axis_products(s, &s->across) * (double)(s->seen.inputs + SUM_STEPS);
     return vectors * (products / 2 + (double)s->blocks.items * TILE_CYCLES) + input_cycles(k, s) +
-           (double)piece_count(s->blocks.items, BLOCK_TILES_MAX) * weight_cycles(k, s);
+           (double)piece_count(s->blocks.items, BLOCK_TILES_MAX) * weight_cycles(s);
 }
 
 bool winograd_pays(const dense_kernels *k, const conv_shape *s) {
@@ -173,7 +177,7 @@ static void choose_blocks(const planning *p, winograd *s) {
     const bool fits = all_weight_floats(s) <= this_processor()->second_cache_floats * 3 / 5;
     s->keeps_weights = s->folds || (fits && tiles > threads * KEPT_BLOCK_TILES);
 
-    const double ideal = sqrt((double)threads * input_cycles(k, s) / weight_cycles(k, s));
+    const double ideal = sqrt((double)threads * input_cycles(k, s) / weight_cycles(s));
     int64_t blocks = piece_count(tiles, s->keeps_weights ? KEPT_BLOCK_TILES : BLOCK_TILES_MAX);
     blocks =
         larger_of(blocks, smaller_of(llround(fmin(ideal, (double)threads)), tiles / k->tile_rows));
