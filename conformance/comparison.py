@@ -79,7 +79,8 @@ def _leaf_difference(
         if reference is not None:
             error = (pair[0] - pair[1]).nan_to_num(0, 0, 0).abs().max().item()
             is_near = torch.isclose(actual, reference, rtol, atol + ERROR_MULTIPLE * error)
-            wrong &= ~(is_near & expected.isfinite())
+            is_undefined = actual.isnan() & reference.isnan()
+            wrong &= ~((is_near | is_undefined) & expected.isfinite())
     return _describe(actual, expected, wrong, reference) if wrong.any() else None
 
 

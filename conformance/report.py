@@ -41,7 +41,9 @@ writes to arguments, which results alias them, gradients, and the class of any e
 Integers must be equal. A float must be within the default tolerance of `torch.testing.assert_close`
 of eager's. Failing that, it may be no further from the float64 result than that tolerance plus
 {multiple} times eager's own largest error in that tensor, on these inputs or on {neighbours} others
-a few roundings away. NaN and infinity must be where eager has them. These are all the exceptions:
+a few roundings away. NaN and infinity must be where eager has them, but NaN may also be where the
+float64 result has it, as when eager rounds a negative number's exponent to an integer. These are
+all the exceptions:
 
 {exemptions}
 

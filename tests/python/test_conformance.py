@@ -131,6 +131,13 @@ def test_a_16_bit_quotient_by_one_number_is_not_rounded_before_it_is_cut(mode):
     assert_equal(rushlight.compile(function, fullgraph=True)(x, y), function(x, y))
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+@as_in_eager(fullgraph=False)
+def test_evenly_spaced_integers_start_from_an_integer_if_an_end_is_a_tensor(compile, dtype):
+    fast = compile(lambda end: torch.linspace(4.3, end, 50, dtype=dtype))
+    yield [fast(torch.tensor(end)) for end in (0, 9)]
+
+
 @as_in_eager
 def test_a_cosine_whose_gradient_cancels_in_16_bits_or_whose_norm_is_clamped(compile):
     x = torch.tensor(-5.125, dtype=torch.bfloat16, requires_grad=True)

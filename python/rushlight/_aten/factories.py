@@ -179,7 +179,7 @@ def iota(
     return tape.iota(length, start, step).cast(dtype)
 
 
-@factory("linspace")
+@factory("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor")
 def linspace(
     tape: Tape,
     start: Any,
@@ -193,7 +193,8 @@ def linspace(
     dtype = dtype or torch.get_default_dtype()
     require(dtype.is_floating_point)
     index = tape.iota(steps).cast(torch.float64)
-    first, last = index.like(start), index.like(end)
+    first, last = (index.like(bound).cast(torch.float64) for bound in (start, end))
+    require(first.rank == last.rank == 0)
     step = (last - first) / larger(steps - 1, 1)
     from_start = index < larger(steps // 2, 1)
     return from_start.where(
