@@ -78,5 +78,5 @@ ALWAYS_INLINE void multiply_add(vec *sum, vec a, vec b) {
 
 #include "cpu/kernels/narrow_tile.h"
 
-const narrow_tile KERNEL(i8_tile) = {VECTOR_TILE, .dtype = RUSH_I8,
-                                     .splits = LEFT == ROW_LEVELS_I16, .speed = SPEED};
+const narrow_tile KERNEL(i8_tile) = {VECTOR_TILE, .dtype = RUSH_I8, .splits = PARTS == 2,
+                                     .speed = SPEED};
