@@ -109,7 +109,9 @@ class Store:
             with self._writing(name) as path:
                 # Shape inference does not know the types that the fused operators give.
                 options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
-                quantize_dynamic(export, path, extra_options=options)
+                # By default it would also take ONNX's Attention for its own operator of that name.
+                kinds = ["MatMul", "Gather"]
+                quantize_dynamic(export, path, op_types_to_quantize=kinds, extra_options=options)
         return self.folder / name
 
     @contextmanager
