@@ -132,15 +132,24 @@ static void plan_narrow_matmul(planning *p, const narrow_tile *t) {
     if (what.packed)
         what.b = (place){.fixed = s->prepared.state};
     what.finishing = plan_finishing(p, &c, NULL);
-    plan_narrow_product(p, &what, t, NULL);
+    plan_narrow_product(p, &(narrow_product){.of = what,
+                                             .tile = t,
+                                             .narrows = s->operands[1].layout.dtype != t->dtype});
     plan_finish(p, &c);
+}
+
+/* What the right operand is, or is to be narrowed to unless it has been packed in f32. */
+static dtype weights_dtype(const step *s) {
+    const bool narrows =
+        node_main(s->node)->is.attr_count > 0 && !s->prepared.state && !s->prepared.right_is_packed;
+    return narrows ? (dtype)s->attrs[0] : s->operands[1].layout.dtype;
 }
 
 void plan_matmul(planning *p) {
     const step *s = p->step;
     view a = s->operands[0];
-    const narrow_tile *narrow = narrow_tile_for(
-        p->kernels, a.layout.dtype, s->operands[1].layout.dtype, a.layout.shape[a.layout.rank - 1]);
+    const narrow_tile *narrow = narrow_tile_for(p->kernels, a.layout.dtype, weights_dtype(s),
+                                                a.layout.shape[a.layout.rank - 1]);
     if (narrow) {
         plan_narrow_matmul(p, narrow);
         return;

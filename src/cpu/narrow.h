@@ -33,10 +33,16 @@ typedef struct windows {
 
 void gather_window(const windows *from, const worker *w, int64_t pixel, float *to);
 
-/* The left operand is `rows` unless that is NULL, and is neither transposed nor gathered. The right
- * one has the tile's dtype and one tap. */
-void plan_narrow_product(planning *p, const product *what, const narrow_tile *t,
-                         const windows *rows);
+/* The left operand is neither transposed nor gathered, and the right one has one tap. */
+typedef struct narrow_product {
+    product of;
+    const narrow_tile *tile;
+    bool narrows; /* the right operand is f32, and not of the tile's dtype */
+    bool has_windows;
+    windows windows; /* the left operand, if it has them */
+} narrow_product;
+
+void plan_narrow_product(planning *p, const narrow_product *what);
 
 /* Makes a node's prepared state the panels of its constant right operand. `depth` gives the offsets
  * of a column's elements. */

@@ -15,10 +15,11 @@ enum {
     ROUNDED_AGAIN_MAX = 16 * 1024
 };
 
-static narrow_route choose_route(const product *p, const narrow_tile *t, bool has_windows) {
+static narrow_route choose_route(const narrow_product *what) {
+    const product *p = &what->of;
     if (p->packed)
         return NARROW_PACKED;
-    if (t->dtype == RUSH_I8 || has_windows)
+    if (what->tile->dtype == RUSH_I8 || what->narrows || what->has_windows)
         return NARROW_PACKING;
     if (p->b_layout.channel_stride == 1 &&
         (p->rows <= BY_COLUMNS_ROWS_MAX || p->columns <= UNPACKED_COLUMNS_MAX))
@@ -28,12 +29,16 @@ static narrow_route choose_route(const product *p, const narrow_tile *t, bool ha
     return NARROW_PACKING;
 }
 
-static void choose_pieces(const product *p, const narrow_tile *t, narrow_blocking *s) {
+static void choose_pieces(const narrow_product *what, narrow_blocking *s) {
+    const product *p = &what->of;
+    const narrow_tile *t = what->tile;
     const bool row_major = !p->packed && p->b_layout.channel_stride != 1;
     s->piece_columns = row_major ? round_up(ROW_MAJOR_COLUMNS, t->columns) : t->columns;
     s->steps = step_count(t, p->depth);
     s->piece_steps = s->steps;
     if (p->packed && p->rows <= t->rows) /* nothing is read twice */
+        return;
+    if (what->narrows && t->dtype == RUSH_I8) /* a scale comes from a whole column */
         return;
     const int64_t deepest = t->block_steps * t->columns / s->piece_columns;
     const int64_t even = piece_count(s->steps, piece_count(s->steps, deepest));
@@ -77,18 +82,19 @@ static void choose_blocks(const planning *plan, const product *p, const narrow_t
     s->tasks = wanted > 1 ? smaller_of(s->blocks, TASKS_PER_THREAD_MAX * threads) : 1;
 }
 
-narrow_blocking choose_narrow_blocking(const planning *plan, const product *p, const narrow_tile *t,
-                                       bool has_windows) {
-    narrow_blocking s = {.route = choose_route(p, t, has_windows), .form = t->left};
+narrow_blocking choose_narrow_blocking(const planning *plan, const narrow_product *what) {
+    const product *p = &what->of;
+    const narrow_tile *t = what->tile;
+    narrow_blocking s = {.route = choose_route(what), .form = t->left};
     if (s.route == NARROW_BY_COLUMNS || s.route == NARROW_BY_ROWS)
         s.form = t->dtype == RUSH_F16 ? ROW_F32 : ROW_BF16_IN_F32;
-    choose_pieces(p, t, &s);
+    choose_pieces(what, &s);
     choose_blocks(plan, p, t, &s);
 
     const int64_t padded = s.steps * step_depth(t);
     s.row_bytes = (piece_count(padded * row_element_bytes(s.form), LINE_BYTES) | 1) * LINE_BYTES;
     const bool shares_rows = batch_count(p) * s.row_blocks < smaller_of(s.tasks, plan->threads);
-    if (s.form == ROW_F32 && padded == p->depth && !has_windows)
+    if (s.form == ROW_F32 && padded == p->depth && !what->has_windows)
         s.rounding = ROUND_NOTHING;
     else if (shares_rows && p->rows * p->depth > ROUNDED_AGAIN_MAX)
         s.rounding = ROUND_AHEAD;

@@ -28,7 +28,6 @@ typedef struct narrow_blocking {
     int64_t blocks, tasks;             /* over the whole batch */
 } narrow_blocking;
 
-narrow_blocking choose_narrow_blocking(const planning *plan, const product *p, const narrow_tile *t,
-                                       bool has_windows);
+narrow_blocking choose_narrow_blocking(const planning *plan, const narrow_product *what);
 
 #endif

@@ -82,5 +82,6 @@ void plan_narrow_conv(planning *p, const narrow_tile *t, const conv_shape *shape
     }
     const bool is_matmul = is_pointwise(&shape->y) && is_pointwise(&shape->x) &&
                            layout_is_dense(&rows.image.layout, CHANNELS_LAST);
-    plan_narrow_product(p, &what, t, is_matmul ? NULL : &rows);
+    plan_narrow_product(
+        p, &(narrow_product){.of = what, .tile = t, .has_windows = !is_matmul, .windows = rows});
 }

@@ -52,6 +52,7 @@ typedef struct panel_product {
     const uint32_t *panel;
     /* Or NULL. Each row's sums lose these times its zero, once for the steps that they cover. */
     const uint32_t *column_sums;
+    const float *column_scales; /* of i8 weights, or NULL */
 
     /* Until the last piece of the depth, it holds sums in the tile's own type, unscaled. */
     float *c;
@@ -109,6 +110,16 @@ typedef struct narrow_matrix {
     int64_t depth_stride, column_stride;
 } narrow_matrix;
 
+/* Writes panels of `steps` steps one after another, but not their sums. */
+typedef struct packing {
+    const narrow_tile *tile;
+    narrow_matrix from; /* of the tile's dtype, or f32 */
+    uint32_t *panels;
+    int64_t steps;
+    float *scales;    /* from f32 to i8, it receives each column's; otherwise NULL */
+    lookahead *ahead; /* its `lines` are fetched for every FETCH_STEPS steps of a vector */
+} packing;
+
 /* c = a x b for a few rows of floats and a 16-bit `b`, which is read where it lies. */
 typedef struct few_rows {
     int64_t rows;
@@ -124,8 +135,7 @@ typedef struct narrow_kernels {
     row_grid (*round_row)(row_form form, void *to, const float *from, int64_t count,
                           int64_t padded);
 
-    /* Writes panels of `steps` steps one after another, but not their sums. */
-    void (*pack)(const narrow_tile *t, const narrow_matrix *from, uint32_t *panels, int64_t steps);
+    void (*pack)(const packing *p);
     /* Completes one panel, if its tile needs that. */
     void (*sum_columns)(const narrow_tile *t, uint32_t *panel, int64_t steps);
 

@@ -6,11 +6,12 @@ typedef struct narrow_plan {
     narrow_blocking cut;
     const narrow_tile *tile;
     product of;
+    dtype stored; /* what the right operand is */
     bool has_windows;
     windows windows;
     view rows, grids; /* of the whole batch, if they are rounded ahead */
     sharing rounders;
-    size_t window_at, rows_at, grids_at, panels_at, rest_at; /* in local memory */
+    size_t window_at, rows_at, grids_at, panels_at, scales_at, rest_at; /* in local memory */
 } narrow_plan;
 
 typedef struct narrow_block {
@@ -110,7 +111,7 @@ static narrow_block block_at(const narrow_plan *s, const worker *w, int64_t inde
                                   index % cut->column_blocks)};
     const batch_offsets at = batch_position(p, b.matrix);
     const int64_t offset = at.c + b.rows.first * p->c_stride + b.columns.first;
-    b.b = (const char *)place_to_read(w, &p->b) + at.b * (int64_t)dtype_size(s->tile->dtype);
+    b.b = (const char *)place_to_read(w, &p->b) + at.b * (int64_t)dtype_size(s->stored);
     b.c = place_to_write(w, &p->c) + offset;
     b.finish_row = offset / p->c_stride;
     b.finish_column = offset % p->c_stride;
@@ -136,8 +137,8 @@ static narrow_matrix plain_weights(const narrow_plan *s, const narrow_piece *p) 
     const weight_layout *l = &s->of.b_layout;
     const int64_t unit = step_depth(s->tile);
     const int64_t offset = p->first * unit * l->channel_stride + p->column * l->column_stride;
-    return (narrow_matrix){.dtype = s->tile->dtype,
-                           .data = p->matrix + offset * (WORD_BYTES / unit),
+    return (narrow_matrix){.dtype = s->stored,
+                           .data = p->matrix + offset * (int64_t)dtype_size(s->stored),
                            .depth = smaller_of(p->steps * unit, s->of.depth - p->first * unit),
                            .columns = p->columns,
                            .depth_stride = l->channel_stride,
@@ -177,26 +178,39 @@ static lookahead piece_after(const narrow_plan *s, const worker *w, const narrow
         return (lookahead){0};
     }
     lookahead ahead = memory_of(s, &next);
-    const int64_t pauses = piece_count(b->rows.end - b->rows.first, s->tile->rows) *
-                           piece_count(now->columns, s->tile->columns) *
-                           piece_count(now->steps, FETCH_STEPS);
+    const int64_t tiles = piece_count(b->rows.end - b->rows.first, s->tile->rows) *
+                          piece_count(now->columns, s->tile->columns);
+    const int64_t strips =
+        s->of.packed ? 0 : now->columns / w->kernels->lanes * (s->stored == RUSH_F32 ? 2 : 1);
+    const int64_t pauses = (tiles + strips) * piece_count(now->steps, FETCH_STEPS);
     ahead.lines = piece_count(ahead.runs * piece_count(ahead.run_bytes, LINE_BYTES), pauses);
     return ahead;
 }
 
 /* ---- Multiplying. */
 
+/* Constant scales join a bias in one rounding, so these do too, or else are given back. The next
+ * layer would turn a difference in the last bit into one of a whole level. */
+static const float *join_scales(finish *terms, const float *scales) {
+    if (!terms->bias || terms->scale)
+        return scales;
+    terms->scale = scales;
+    terms->shift = terms->bias;
+    terms->bias = NULL;
+    return NULL;
+}
+
 static void multiply_by_piece(const narrow_plan *s, const worker *w, const narrow_block *b,
                               const narrow_piece *p, rounded_rows left) {
     const narrow_tile *t = s->tile;
     const narrow_kernels *k = w->kernels->narrow;
     uint32_t *panel = local_part(w, s->panels_at);
-    if (!s->of.packed) {
-        const narrow_matrix plain = plain_weights(s, p);
-        k->pack(t, &plain, panel, p->steps);
-    }
+    const bool quantises = t->dtype == RUSH_I8 && s->stored == RUSH_F32;
+    float *scales = quantises ? local_part(w, s->scales_at) : NULL;
     lookahead ahead = piece_after(s, w, b, p);
-    finish terms;
+    if (!s->of.packed)
+        k->pack(&(packing){t, plain_weights(s, p), panel, p->steps, scales, &ahead});
+    finish terms = {0};
     panel_product call = {.rows = b->rows.end - b->rows.first,
                           .steps = p->steps,
                           .a = left.data + p->first * step_depth(t) * row_element_bytes(t->left),
@@ -217,6 +231,8 @@ static void multiply_by_piece(const narrow_plan *s, const worker *w, const narro
             terms = finishing_terms(&s->of.finishing, w, b->finish_row, b->finish_column + column);
             call.finish = &terms;
         }
+        if (scales)
+            call.column_scales = join_scales(&terms, scales + j);
         call.columns = smaller_of(t->columns, p->columns - j);
         call.c = b->c + column;
         t->multiply(&call);
@@ -289,18 +305,19 @@ static void plan_rounding(planning *p, narrow_plan *s, size_t local_bytes) {
     plan_phase(p, rounding_task, s, sizeof *s, s->rounders.tasks, local_bytes);
 }
 
-void plan_narrow_product(planning *p, const product *what, const narrow_tile *t,
-                         const windows *rows) {
-    narrow_plan s = {.cut = choose_narrow_blocking(p, what, t, rows != NULL),
+void plan_narrow_product(planning *p, const narrow_product *narrow) {
+    const product *what = &narrow->of;
+    const narrow_tile *t = narrow->tile;
+    narrow_plan s = {.cut = choose_narrow_blocking(p, narrow),
                      .tile = t,
                      .of = *what,
-                     .has_windows = rows != NULL};
+                     .stored = narrow->narrows ? RUSH_F32 : t->dtype,
+                     .has_windows = narrow->has_windows,
+                     .windows = narrow->windows};
     size_t local = 0;
     reserve(&local, sizeof(int64_t));
-    if (rows) {
-        s.windows = *rows;
+    if (s.has_windows)
         s.window_at = reserve(&local, what->depth * (int64_t)sizeof(float));
-    }
     if (s.cut.rounding == ROUND_AHEAD)
         plan_rounding(p, &s, local);
     if (s.cut.rounding == ROUND_BY_BLOCK) {
@@ -312,6 +329,7 @@ void plan_narrow_product(planning *p, const product *what, const narrow_tile *t,
     if (s.cut.route == NARROW_PACKING)
         s.panels_at = reserve(&local, s.cut.piece_columns / t->columns *
                                           panel_words(t, s.cut.piece_steps) * WORD_BYTES);
+    s.scales_at = reserve(&local, s.cut.piece_columns * (int64_t)sizeof(float));
     s.rest_at = reserve(&local, (int64_t)finishing_local_bytes(&what->finishing));
     plan_phase(p, narrow_task, &s, sizeof s, s.cut.tasks, local);
 }

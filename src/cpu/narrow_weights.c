@@ -68,7 +68,7 @@ static void pack_share(const void *params, int64_t share, int64_t shares) {
                                     .depth_stride = key->depth.strides[2],
                                     .column_stride = key->column_stride};
         if (part.depth == key->depth.shape[2]) {
-            key->kernels->pack(t, &part, panel, steps);
+            key->kernels->pack(&(packing){t, part, panel, steps, NULL, &(lookahead){0}});
         } else {
             memset(panel, 0, (size_t)words_of_panel(key) * WORD_BYTES);
             transfer(key, (char *)part.data, (char *)panel, part.columns, false);

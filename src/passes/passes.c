@@ -41,6 +41,8 @@ status optimize(graph **g, const target *t) {
     RUN(sink_views);
     RUN(merge_common);
     RUN(fold_constants);
+    if (graph_has_narrow_products(*g))
+        RUN(narrow_in_products);
     RUN(fuse);
     RUN(choose_layouts);
     return RUSH_OK;

@@ -14,4 +14,8 @@ pass simplify, merge_common, fold_constants, sink_constants, sink_views, fuse, c
 pass narrow_products;
 bool graph_has_halves(const graph *g);
 
+/* Nor has this, unless some matmul has narrow weights. */
+pass narrow_in_products;
+bool graph_has_narrow_products(const graph *g);
+
 #endif

@@ -180,7 +180,7 @@ static value simplify_matmul(rewriter *r, value n, value *x) {
         if (t->shape[axis] != 1)
             return NULL;
     x[1] = make_reshape(r, source, 2, matrix);
-    return make_expand(r, emit_like(r, n, x, 2, NULL), n->type.rank, n->type.shape);
+    return make_expand(r, emit_like(r, n, x, 2, n->is.attrs), n->type.rank, n->type.shape);
 }
 
 /* The [B, G, 1, S, D] of which `v` is [B, G * R, S, D] with each head repeated, or NULL. */

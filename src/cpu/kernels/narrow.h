@@ -80,6 +80,8 @@ ALWAYS_INLINE void settle_sums(const panel_product *p, row_form left, vec *sums,
             if (integers)
                 sums[v] = __builtin_convertvector((vec_int)sums[v], vec);
             sums[v] *= scale;
+            if (p->column_scales)
+                sums[v] *= vec_load_up_to(p->column_scales + column + v * VEC_LANES, count);
         }
     }
 }
@@ -120,8 +122,7 @@ extern const narrow_tile KERNEL(f16_tile), KERNEL(bf16_tile), KERNEL(i8_tile);
 
 row_grid KERNEL(narrow_round_row)(row_form form, void *to, const float *from, int64_t count,
                                   int64_t padded);
-void KERNEL(narrow_pack)(const narrow_tile *t, const narrow_matrix *from, uint32_t *panels,
-                         int64_t steps);
+void KERNEL(narrow_pack)(const packing *p);
 void KERNEL(narrow_sum_columns)(const narrow_tile *t, uint32_t *panel, int64_t steps);
 void KERNEL(narrow_by_columns)(const few_rows *p);
 void KERNEL(narrow_by_rows)(const few_rows *p);

@@ -3,9 +3,6 @@
 
 #include <float.h>
 
-/* Floats this large are 1 apart, so adding it rounds, and leaves an integer in the lowest bits. */
-#define ROUNDER 0x1.8p23F
-
 enum { TOP_LEVEL = 255, SETS = 2 };
 
 static row_grid find_grid(const float *x, int64_t count) {
@@ -36,14 +33,14 @@ static row_grid find_grid(const float *x, int64_t count) {
     /* Neither the span nor the scale's inverse may overflow. */
     const float gap = (float)(((double)below + above) * (1.0 / TOP_LEVEL));
     const float scale = gap > FLT_MIN ? gap : FLT_MIN;
-    return (row_grid){scale, (int32_t)(below * (1 / scale) + ROUNDER - ROUNDER)};
+    return (row_grid){scale, (int32_t)(below * (1 / scale) + INTEGER_ROUNDER - INTEGER_ROUNDER)};
 }
 
 ALWAYS_INLINE void round_vector(row_form form, char *to, vec x, row_grid grid) {
     /* Both ends of the row may round outwards, and then the upper one is a level too high. */
     const vec level = vec_min_fast(x * vec_broadcast(1 / grid.scale),
                                    vec_broadcast((float)(TOP_LEVEL - grid.zero))) +
-                      ROUNDER;
+                      INTEGER_ROUNDER;
     switch (form) {
     case ROW_F32: vec_store_words(to, (vec_bits)x); break;
     case ROW_BF16: vec_store_halves(to, vec_round_bf16(x) >> 16); break;
@@ -53,7 +50,7 @@ ALWAYS_INLINE void round_vector(row_form form, char *to, vec x, row_grid grid) {
         vec_store_octets(to, (vec_bits)level + (uint32_t)zero_byte(form, grid));
         break;
     case ROW_LEVELS_I16: vec_store_halves(to, (vec_bits)level); break;
-    case ROW_LEVELS_F32: vec_store_words(to, (vec_bits)(level - ROUNDER)); break;
+    case ROW_LEVELS_F32: vec_store_words(to, (vec_bits)(level - INTEGER_ROUNDER)); break;
     }
 }
 

@@ -12,6 +12,19 @@ typedef uint8_t vec_octets __attribute__((vector_size(VEC_LANES)));
 #define NARROW_AVX512
 #endif
 
+/* Floats this large are 1 apart, so adding it rounds, and leaves an integer in the lowest bits. */
+#define INTEGER_ROUNDER 0x1.8p23F
+
+ALWAYS_INLINE vec_int vec_int_max(vec_int a, vec_int b) {
+#if defined(NARROW_AVX512)
+    return (vec_int)_mm512_max_epi32((__m512i)a, (__m512i)b);
+#elif defined(KERNELS_AVX2)
+    return (vec_int)_mm256_max_epi32((__m256i)a, (__m256i)b);
+#else
+    return (a & (a > b)) | (b & (a <= b));
+#endif
+}
+
 /* None of these needs any alignment. */
 
 ALWAYS_INLINE vec_bits vec_load_words(const void *p) {

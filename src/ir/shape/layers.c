@@ -13,8 +13,20 @@ static bool need_factors(rule *r) {
     return need_dtype(r, 0, narrow ? 0 : 1);
 }
 
+static bool need_narrowing(rule *r) {
+    if (r->is->attr_count == 0)
+        return true;
+    if (r->is->attr_count > 1)
+        return reject(r, "it takes at most one attribute");
+    return need_exact_dtype(r, 1, RUSH_F32, "what it narrows") &&
+           need_number(r, 0, 0, DTYPE_COUNT - 1, "the dtype") &&
+           (is_narrow_pair(RUSH_F32, (dtype)r->attrs[0]) ||
+            reject(r, "it narrows only to f16, bf16 or i8"));
+}
+
 bool rule_matmul(rule *r) {
-    if (!need_factors(r) || !need_rank(r, 0, 2, RANK_MAX) || !need_rank(r, 1, 2, RANK_MAX))
+    if (!need_factors(r) || !need_narrowing(r) || !need_rank(r, 0, 2, RANK_MAX) ||
+        !need_rank(r, 1, 2, RANK_MAX))
         return false;
     if (!same(r, operand_size(r, 0, -1), operand_size(r, 1, -2)))
         return reject(r, "inner sizes differ");

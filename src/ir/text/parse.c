@@ -65,7 +65,8 @@ static status parse_attribute(parser *p, statement *s) {
     while (name && !accept_keyword(p, name))
         name = attribute_word(s->is.op, s->attrs.count, ++d);
     if (!name && d > 0 && !is_digit(parser_peek(p)))
-        return parser_expected(p, op_table[s->is.op].family == FAMILY_RANDOM || s->is.op == OP_CAST
+        return parser_expected(p, op_table[s->is.op].family == FAMILY_RANDOM ||
+                                          s->is.op == OP_CAST || s->is.op == OP_MATMUL
                                       ? "a dtype"
                                       : "a mode");
     if (!name)

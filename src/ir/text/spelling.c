@@ -126,7 +126,8 @@ const char *attribute_word(opcode op, int attr, int64_t number) {
     static const char *const resize_modes[] = {"nearest", "nearest_exact", "linear", "cubic"};
     if (number < 0)
         return NULL;
-    if ((op == OP_CAST && attr == 0) || (op_table[op].family == FAMILY_RANDOM && attr == 1))
+    if (((op == OP_CAST || op == OP_MATMUL) && attr == 0) ||
+        (op_table[op].family == FAMILY_RANDOM && attr == 1))
         return number < DTYPE_COUNT ? dtype_name((dtype)number) : NULL;
     if ((op == OP_SCATTER && attr == 1) ||
         ((op == OP_SEGMENT_REDUCE || op == OP_SEGMENT_SCAN) && attr == SEGMENT_MODE))
