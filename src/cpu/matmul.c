@@ -25,7 +25,7 @@ status prepare_matmul(const kernel_table *kernels, value n, arena *lasting, prep
     if (has_narrow_weights(n))
         return prepare_narrow_matmul(kernels, n, result);
     const constant *c = constant_weights(n);
-    if (!c)
+    if (!c || narrows_weights(n))
         return RUSH_OK;
     for (int axis = 0; axis < c->layout.rank - 2; axis++)
         if (c->layout.shape[axis] > 1 && c->layout.strides[axis] != 0)
@@ -40,7 +40,7 @@ status prepare_matmul(const kernel_table *kernels, value n, arena *lasting, prep
 bool matmul_takes_packed_right(const kernel_table *kernels, value n) {
     /* A larger matrix streams from memory in each iteration, packed or not. */
     enum { ELEMENTS_MAX = 1 << 23 };
-    if (node_main(n)->is.op != OP_MATMUL)
+    if (node_main(n)->is.op != OP_MATMUL || narrows_weights(n))
         return false;
     const graph *fused = n->is.regions[0];
     const type *b = &n->is.operands[1]->type;
@@ -132,24 +132,18 @@ static void plan_narrow_matmul(planning *p, const narrow_tile *t) {
     if (what.packed)
         what.b = (place){.fixed = s->prepared.state};
     what.finishing = plan_finishing(p, &c, NULL);
-    plan_narrow_product(p, &(narrow_product){.of = what,
-                                             .tile = t,
-                                             .narrows = s->operands[1].layout.dtype != t->dtype});
+    plan_narrow_product(
+        p, &(narrow_product){.of = what, .tile = t, .narrows = narrows_weights(s->node)});
     plan_finish(p, &c);
-}
-
-/* What the right operand is, or is to be narrowed to unless it has been packed in f32. */
-static dtype weights_dtype(const step *s) {
-    const bool narrows =
-        node_main(s->node)->is.attr_count > 0 && !s->prepared.state && !s->prepared.right_is_packed;
-    return narrows ? (dtype)s->attrs[0] : s->operands[1].layout.dtype;
 }
 
 void plan_matmul(planning *p) {
     const step *s = p->step;
     view a = s->operands[0];
-    const narrow_tile *narrow = narrow_tile_for(p->kernels, a.layout.dtype, weights_dtype(s),
-                                                a.layout.shape[a.layout.rank - 1]);
+    const dtype weights =
+        narrows_weights(s->node) ? (dtype)s->attrs[0] : s->operands[1].layout.dtype;
+    const narrow_tile *narrow =
+        narrow_tile_for(p->kernels, a.layout.dtype, weights, a.layout.shape[a.layout.rank - 1]);
     if (narrow) {
         plan_narrow_matmul(p, narrow);
         return;

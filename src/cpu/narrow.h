@@ -9,6 +9,11 @@ static inline bool has_narrow_weights(value n) {
     return is_narrow_pair(n->is.operands[0]->type.dtype, n->is.operands[1]->type.dtype);
 }
 
+/* Whether a matmul is to narrow its f32 weights, to the dtype that is its attribute. */
+static inline bool narrows_weights(value n) {
+    return node_main(n)->is.attr_count > 0;
+}
+
 /* The tile for weights of that dtype and depth, or NULL if they must be widened first. */
 static inline const narrow_tile *narrow_tile_for(const kernel_table *k, dtype left, dtype right,
                                                  int64_t depth) {

@@ -45,6 +45,18 @@ static void choose_pieces(const narrow_product *what, narrow_blocking *s) {
     s->piece_steps = smaller_of(s->steps, round_up(even, FETCH_STEPS));
 }
 
+/* Threads that divide the rows all read the weights, but pass no activations between their caches,
+ * and need no phase for rounding. That pays if the weights are small, or if they need no packing
+ * and a block is so high that it takes at most 2 bytes of them in a cycle. */
+static bool divides_rows(const planning *plan, const product *p, const narrow_tile *t,
+                         int64_t row_blocks) {
+    const int64_t rows = p->rows / row_blocks;
+    const bool is_small = (double)p->depth * (double)p->columns <
+                          2 * (double)p->rows * (double)(p->depth + p->columns);
+    const double high = plan->kernels->lanes * t->speed * (double)dtype_size(t->dtype);
+    return rows >= BLOCK_ROWS_MIN && (is_small || (p->packed && (double)rows >= high));
+}
+
 static void choose_blocks(const planning *plan, const product *p, const narrow_tile *t,
                           narrow_blocking *s) {
     const int64_t batch = batch_count(p);
@@ -59,12 +71,8 @@ static void choose_blocks(const planning *plan, const product *p, const narrow_t
     const int64_t threads = smaller_of(wanted, plan->threads);
     const int64_t evenly = is_balanced(batch, threads) ? 1 : threads;
 
-    /* Threads that divide the rows all read the weights, but pass no activations between their
-     * caches, and need no phase for rounding. */
     s->row_blocks = piece_count(p->rows, t->block_rows);
-    const bool small_right = (double)p->depth * (double)p->columns <
-                             2 * (double)p->rows * (double)(p->depth + p->columns);
-    if (small_right && round_up(s->row_blocks, evenly) <= p->rows / BLOCK_ROWS_MIN)
+    if (divides_rows(plan, p, t, round_up(s->row_blocks, evenly)))
         s->row_blocks = round_up(s->row_blocks, evenly);
 
     const int64_t unit_floats = piece_count(p->rows, s->row_blocks) * s->piece_columns;
@@ -88,6 +96,8 @@ narrow_blocking choose_narrow_blocking(const planning *plan, const narrow_produc
     narrow_blocking s = {.route = choose_route(what), .form = t->left};
     if (s.route == NARROW_BY_COLUMNS || s.route == NARROW_BY_ROWS)
         s.form = t->dtype == RUSH_F16 ? ROW_F32 : ROW_BF16_IN_F32;
+    /* One tile reads panels in a single run, which the processor follows best by itself. */
+    s.looks_ahead = s.route == NARROW_PACKING || (s.route == NARROW_PACKED && p->rows > t->rows);
     choose_pieces(what, &s);
     choose_blocks(plan, p, t, &s);
 

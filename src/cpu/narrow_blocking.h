@@ -20,6 +20,7 @@ typedef enum rounding {
 typedef struct narrow_blocking {
     narrow_route route;
     rounding rounding;
+    bool looks_ahead; /* whether it fetches each piece while it works on the one before */
     row_form form;
     int64_t row_bytes; /* between rounded rows */
     int64_t steps;     /* of the whole depth */

@@ -163,21 +163,42 @@ static lookahead memory_of(const narrow_plan *s, const narrow_piece *p) {
                        .runs = by_columns ? m.columns : m.depth};
 }
 
-/* The piece after `now`: in its block, or else in the next, which this thread most likely runs. */
+static lookahead first_piece(const narrow_plan *s, const worker *w, int64_t index) {
+    const narrow_block b = block_at(s, w, index);
+    const narrow_piece first = piece_of(s, &b, 0, b.columns.first);
+    return memory_of(s, &first);
+}
+
+static item_range blocks_of(const narrow_plan *s, int64_t task) {
+    return share_of((sharing){s->cut.blocks, s->cut.tasks}, task);
+}
+
+static lookahead narrow_opening(const void *params, int64_t task, const worker *w) {
+    return first_piece(params, w, blocks_of(params, task).first);
+}
+
+/* The piece after `now`: in its block; or in the next, which this thread most likely runs; or,
+ * after its share, in the next layer. */
 static lookahead piece_after(const narrow_plan *s, const worker *w, const narrow_block *b,
                              const narrow_piece *now) {
-    narrow_piece next;
-    if (now->column + now->columns < b->columns.end) {
-        next = piece_of(s, b, now->first, now->column + now->columns);
-    } else if (now->first + now->steps < s->cut.steps) {
-        next = piece_of(s, b, now->first + now->steps, b->columns.first);
-    } else if (b->index + 1 < s->cut.blocks) {
-        const narrow_block following = block_at(s, w, b->index + 1);
-        next = piece_of(s, &following, 0, following.columns.first);
-    } else {
-        return (lookahead){0};
+    const bool ends_row = now->column + now->columns == b->columns.end;
+    if (!ends_row || now->first + now->steps < s->cut.steps) {
+        const narrow_piece next = ends_row
+                                      ? piece_of(s, b, now->first + now->steps, b->columns.first)
+                                      : piece_of(s, b, now->first, now->column + now->columns);
+        return memory_of(s, &next);
     }
-    lookahead ahead = memory_of(s, &next);
+    if (w->ends_share && b->index + 1 == blocks_of(s, w->task).end)
+        return next_opening(w);
+    return first_piece(s, w, b->index + 1);
+}
+
+/* Spreads the fetching of the next piece over the packing of this one, and its tiles. */
+static lookahead look_past(const narrow_plan *s, const worker *w, const narrow_block *b,
+                           const narrow_piece *now) {
+    if (!s->cut.looks_ahead)
+        return (lookahead){0};
+    lookahead ahead = piece_after(s, w, b, now);
     const int64_t tiles = piece_count(b->rows.end - b->rows.first, s->tile->rows) *
                           piece_count(now->columns, s->tile->columns);
     const int64_t strips =
@@ -207,7 +228,7 @@ static void multiply_by_piece(const narrow_plan *s, const worker *w, const narro
     uint32_t *panel = local_part(w, s->panels_at);
     const bool quantises = t->dtype == RUSH_I8 && s->stored == RUSH_F32;
     float *scales = quantises ? local_part(w, s->scales_at) : NULL;
-    lookahead ahead = piece_after(s, w, b, p);
+    lookahead ahead = look_past(s, w, b, p);
     if (!s->of.packed)
         k->pack(&(packing){t, plain_weights(s, p), panel, p->steps, scales, &ahead});
     finish terms = {0};
@@ -277,7 +298,7 @@ static void narrow_task(const void *params, int64_t task, const worker *w) {
         *held = -1;
     if (uses_tile && s->tile->begin)
         s->tile->begin();
-    const item_range blocks = share_of((sharing){s->cut.blocks, s->cut.tasks}, task);
+    const item_range blocks = blocks_of(s, task);
     for (int64_t i = blocks.first; i < blocks.end; i++) {
         const narrow_block b = block_at(s, w, i);
         (uses_tile ? multiply_by_pieces : multiply_in_place)(s, w, &b, supply_rows(s, w, &b, held));
@@ -332,4 +353,6 @@ void plan_narrow_product(planning *p, const narrow_product *narrow) {
     s.scales_at = reserve(&local, s.cut.piece_columns * (int64_t)sizeof(float));
     s.rest_at = reserve(&local, (int64_t)finishing_local_bytes(&what->finishing));
     plan_phase(p, narrow_task, &s, sizeof s, s.cut.tasks, local);
+    if (s.cut.looks_ahead)
+        plan_opening(p, narrow_opening);
 }

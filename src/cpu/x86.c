@@ -61,8 +61,7 @@ static bool has_palette(void) {
 x86_extensions x86_find_extensions(void) {
     const registers first = ask(7, 0);
     const registers second = first.eax >= 1 ? ask(7, 1) : (registers){0};
-    /* Zen 4 and 5 start as many vdpbf16ps in a cycle as FMAs. Intel's start at most half as many.
-     */
+    /* AMD's processors start as many vdpbf16ps in a cycle as FMAs, and Intel's at most half. */
     return (x86_extensions){.avx_vnni = has_bit(second.eax, AVX_VNNI),
                             .avx512_vnni = has_bit(first.ecx, AVX512_VNNI),
                             .avx512_bf16 = has_bit(second.eax, AVX512_BF16),

@@ -13,8 +13,7 @@ typedef struct x86_extensions {
 
 x86_extensions x86_find_extensions(void);
 
-/* Asks the system, for the whole process and its forks. From then on signal stacks must be larger.
- */
+/* Asks the system, for the whole process and its forks. Signal stacks must then be larger. */
 bool x86_request_amx(void);
 
 #endif
