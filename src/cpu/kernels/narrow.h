@@ -44,7 +44,7 @@ ALWAYS_INLINE void fetch_result(const panel_product *p, int64_t row, int64_t row
     for (int64_t r = row; r < row + rows; r++) {
         UNROLL
         for (int j = 0; j < vectors * VEC_LANES; j += LINE_FLOATS) {
-            __builtin_prefetch(p->c + r * p->c_stride + j);
+            fetch_to_write(p->c + r * p->c_stride + j);
             if (residual)
                 __builtin_prefetch(residual + r * p->finish->residual_stride + j);
         }

@@ -42,9 +42,8 @@ ALWAYS_INLINE vec_int reach_with(vec_int reach, vec x) {
     return vec_int_max(reach, (vec_int)vec_abs(x));
 }
 
-static float scale_for(int32_t reach_bits) {
-    float reach;
-    memcpy(&reach, &reach_bits, sizeof reach);
+/* Keeps NaN. */
+static float scale_for(float reach) {
     const float scale = reach / TOP_QUANTUM;
     return scale < FLT_MIN ? FLT_MIN : scale;
 }
@@ -65,7 +64,9 @@ static float scale_of_column(const float *x, int64_t count, int64_t stride) {
     int32_t most = 0;
     for (int lane = 0; lane < VEC_LANES; lane++)
         most = reach[0][lane] > most ? reach[0][lane] : most;
-    return scale_for(most);
+    float magnitude;
+    memcpy(&magnitude, &most, sizeof magnitude);
+    return scale_for(magnitude);
 }
 
 static void find_scales_by_columns(const packing *p, int64_t first, int64_t end) {
@@ -89,7 +90,7 @@ static void find_scales_by_rows(const packing *p, int64_t columns) {
         }
     }
     for (int64_t j = 0; j < columns; j++)
-        scales[j] = scale_for(((vec_int)vec_broadcast(scales[j]))[0]);
+        scales[j] = scale_for(scales[j]);
 }
 
 /* ---- Elements. */
