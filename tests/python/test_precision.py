@@ -252,15 +252,16 @@ def test_a_matrix_that_is_an_argument_is_narrowed_and_attention_is_not():
 
 @each_precision
 @each_own_way
-def test_a_table_is_rounded_by_row_and_a_buffer_is_not(way, precision):
+def test_a_table_is_rounded_by_row_unless_it_is_a_buffer_or_tiny(way, precision):
     class Tables(nn.Module):
         def __init__(self):
             super().__init__()
             self.table = nn.Embedding(20, 16, padding_idx=0)
+            self.types = nn.Embedding(2, 16)
             self.register_buffer("angles", torch.randn(20, 16))
 
         def forward(self, tokens):
-            return torch.cat([self.table(tokens), self.angles[tokens]], -1)
+            return torch.cat([self.table(tokens), self.types(tokens % 2), self.angles[tokens]], -1)
 
     model, tokens = Tables(), torch.arange(20)
     expected = with_rounded(model, precision, "table")(tokens)

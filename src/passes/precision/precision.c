@@ -95,10 +95,14 @@ static value import(scope *s, value outer) {
     return own;
 }
 
+static bool is_passed_in(const scope *s, const entry *e) {
+    return s->parent && e->outer;
+}
+
 static value made(scope *s, value v) {
     entry *e = &s->entries[v->id];
     if (!e->made)
-        e->made = e->outer ? import(s, made(s->parent, e->outer)) : translate(s, v);
+        e->made = is_passed_in(s, e) ? import(s, made(s->parent, e->outer)) : translate(s, v);
     return e->made;
 }
 
@@ -106,8 +110,9 @@ static value made(scope *s, value v) {
 static value wide(scope *s, value v) {
     entry *e = &s->entries[v->id];
     if (!e->wide)
-        e->wide = e->outer && v->type.dtype == RUSH_BF16 ? import(s, wide(s->parent, e->outer))
-                                                         : emit_widen(s->to, made(s, v));
+        e->wide = is_passed_in(s, e) && v->type.dtype == RUSH_BF16
+                      ? import(s, wide(s->parent, e->outer))
+                      : emit_widen(s->to, made(s, v));
     return e->wide;
 }
 
@@ -143,7 +148,7 @@ static narrow_weight narrow_constant(scope *s, value v, axis_set summed) {
 
 static narrow_weight make_narrow(scope *s, value v, axis_set summed) {
     const entry *e = &s->entries[v->id];
-    if (e->outer) {
+    if (is_passed_in(s, e)) {
         narrow_weight w = narrowed(s->parent, e->outer, summed);
         value elements = import(s, w.elements);
         return (narrow_weight){elements, import(s, w.scales)};
@@ -179,7 +184,7 @@ static narrow_weight narrowed(scope *s, value v, axis_set summed) {
 /* A matrix that is any other view of a weight than its transpose has none. */
 static exact_terms exact_terms_of(scope *s, value v, int axis) {
     const entry *e = &s->entries[v->id];
-    if (e->outer) {
+    if (is_passed_in(s, e)) {
         const exact_terms terms = exact_terms_of(s->parent, e->outer, axis);
         value positions = import(s, terms.positions);
         return (exact_terms){positions, import(s, terms.weights)};

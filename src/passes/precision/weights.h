@@ -22,7 +22,8 @@ static inline bool dtype_is_half(dtype t) {
  * those that rounding harms most. */
 bool product_is_worth_narrowing(value product);
 
-/* Likewise for a table, [entries, width]. */
+/* Likewise for a table, [entries, width]. One of few entries, such as the types of tokens, is a
+ * bias that nearly all rows share, and so would be its error. */
 bool table_is_worth_narrowing(value table);
 
 /* The elements that differ only on the `summed` axes share a scale. */
