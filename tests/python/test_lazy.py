@@ -257,6 +257,59 @@ def test_numbers_and_offsets_cause_no_new_compile(function):
     assert totals[0] == totals[-1]
 
 
+@pytest.mark.parametrize(
+    ("draw", "moments"),
+    [
+        (lambda x, s: x.uniform_(-s, 2 * s), lambda s: (0.75 * s**2, s / 2)),
+        (lambda x, s: x.normal_(-s, s), lambda s: (s**2, -s)),
+        (torch.normal, lambda s: (s**2, 1)),
+        (lambda x, s: x.bernoulli_(s), lambda s: (s * (1 - s), s)),
+        (nn.functional.dropout, lambda s: (s / (1 - s), 1)),
+    ],
+)
+def test_a_distributions_numbers_cause_no_new_compile(draw, moments):
+    def step(setting):
+        draws = draw(wrap(torch.ones(40_000)), setting).cpu()
+        assert torch.var_mean(draws) == pytest.approx(moments(setting), abs=0.02)
+
+    torch.manual_seed(0)
+    with torch.inference_mode(False):
+        totals = compiles_by_round(step, [0.1, 0.3, 0.4])
+    assert totals[0] == totals[-1]
+
+
+def test_a_cumulative_batch_norm_causes_no_new_compile():
+    theirs = nn.BatchNorm1d(3, momentum=None)
+    ours = wrap(copy.deepcopy(theirs))
+
+    def step(x):
+        same(ours(wrap(x)), theirs(x))
+        same(ours.running_var, theirs.running_var)
+
+    totals = compiles_by_round(step, torch.randn(5, 4, 3))
+    assert totals[1] == totals[-1]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, y: x.addr_(y[0], y[1], alpha=2),
+        lambda x, y: x.relu_().heaviside_(y),
+        lambda x, y: x.ldexp_(y.int()),
+        lambda x, _: x.renorm_(2, 0, 0.5),
+        lambda x, _: x.round_(decimals=1),
+        lambda x, _: nn.init.eye_(x[1:]),
+    ],
+)
+def test_a_write_with_no_row_only_records(write):
+    x, y = torch.randn(2, 3, 3)
+    ours = wrap(x)
+    write(ours, wrap(y))
+    assert count("syncs") == 0
+    write(x, y)
+    same(ours, x)
+
+
 def test_a_number_that_eager_refuses_is_refused_after_others_passed():
     x = wrap(torch.ones(3, dtype=torch.int8))
     same(x.fill_(3) ** 4, torch.full((3,), 81, dtype=torch.int8))

@@ -78,6 +78,7 @@ def test_a_step_between_forward_and_backward_is_noticed(make):
         loss.backward()
 
 
+@pytest.mark.filterwarnings("ignore:Error detected in")
 def test_forward_mode_and_the_anomaly_check_leave_nothing_to_pytorch():
     x, tangent = torch.randn(2, 3)
     same(torch.func.jvp(torch.sin, (wrap(x),), (wrap(tangent),))[1], x.cos() * tangent)

@@ -84,7 +84,11 @@ def bernoulli(tape: Tape, x: Value, chances: Value | None = None) -> Value:
     return overwriting(chances, is_drawn.cast(chances.dtype))
 
 
-@rows("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor", takes_tape=True)
+@rows(
+    "normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor",
+    takes_tape=True,
+    varying=("mean", "std"),
+)
 def normal(tape: Tape, mean: Any, std: Any = 1.0, *, generator: object = None) -> Value:
     no_generator(generator)
     dtype = (mean if isinstance(mean, Value) else std).dtype

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rushlight._aten.gradients import untracked
+from rushlight._aten.open_numbers import operand_of
 from rushlight._aten.table import Rows, along_last, like_first, like_image, require, same_dtype
 from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
@@ -157,7 +158,8 @@ def _scale_and_shift(
 def _track(x: Value, running: Traced | None, seen: Value, momentum: float) -> None:
     if running is not None:
         old = parameter(x, running.value, x.shape[1:2], 0)
-        running.write((seen * momentum + old * (1 - momentum)).detach().cast(running.dtype))
+        share = operand_of(momentum, seen.dtype)
+        running.write((seen * share + old * (1 - share)).detach().cast(running.dtype))
 
 
 def _batch_norm(
@@ -194,12 +196,17 @@ def _batch_norm(
     return result, mean, variance
 
 
-@rows("batch_norm", takes_tensors=True, order=like_image)
+@rows("batch_norm", takes_tensors=True, order=like_image, varying=("momentum",))
 def batch_norm(image: Traced, *settings: Any) -> Value:
     return _batch_norm(image.value, *settings[:-1])[0]  # the last is a switch for cuDNN
 
 
-@rows("native_batch_norm _native_batch_norm_legit", takes_tensors=True, order=like_image)
+@rows(
+    "native_batch_norm _native_batch_norm_legit",
+    takes_tensors=True,
+    order=like_image,
+    varying=("momentum",),
+)
 def batch_norm_and_statistics(image: Traced, *settings: Any) -> tuple[Value, Traced, Traced]:
     *parameters, training, _, eps = settings
     dtype = _statistics_dtype(image, *parameters)

@@ -62,5 +62,10 @@ class OpenNumber(Real):
 Comparable: TypeAlias = int | float | OpenNumber | GuardedReal
 
 
+def operand_of(number: float | OpenNumber, dtype: torch.dtype) -> float | Value:
+    """For arithmetic with a value of that dtype."""
+    return number.as_value(dtype) if isinstance(number, OpenNumber) else number
+
+
 def is_integer(scalar: object) -> bool:
     return isinstance(scalar.hint if isinstance(scalar, OpenNumber) else scalar, int)

@@ -9,6 +9,7 @@ import torch
 
 from rushlight._aten.factories import add_factories
 from rushlight._aten.gradients import overwriting
+from rushlight._aten.open_numbers import operand_of
 from rushlight._aten.table import Rows, like_first, require
 from rushlight._capture.tape import Tape
 from rushlight._capture.traced import Traced
@@ -68,30 +69,32 @@ def randint(tape: Tape, *bounds_and_shape: Any, **options: Any) -> Any:
     return rows["randint_like.default"].build(model, *bounds, **options)
 
 
-@rows("uniform", takes_tape=True, order=like_first)
+@rows("uniform", takes_tape=True, order=like_first, varying=("from", "to"))
 def uniform(
     tape: Tape, x: Value, low: float = 0, high: float = 1, *, generator: object = None
 ) -> Value:
     no_generator(generator)
-    require(low <= high)
-    return overwriting(x, _uniform(tape, x.shape, x.dtype) * (high - low) + low)
+    require(low <= 0 <= high or low <= high)  # the first test leaves both open
+    least, most = operand_of(low, x.dtype), operand_of(high, x.dtype)
+    return overwriting(x, _uniform(tape, x.shape, x.dtype) * (most - least) + least)
 
 
-@rows("normal_functional normal", takes_tape=True, order=like_first)
+@rows("normal_functional normal", takes_tape=True, order=like_first, varying=("mean", "std"))
 def normal(
     tape: Tape, x: Value, mean: float = 0, std: float = 1, *, generator: object = None
 ) -> Value:
     no_generator(generator)
     require(std >= 0)
-    return overwriting(x, draw_normal(tape, x.shape, x.dtype) * std + mean)
+    spread, centre = operand_of(std, x.dtype), operand_of(mean, x.dtype)
+    return overwriting(x, draw_normal(tape, x.shape, x.dtype) * spread + centre)
 
 
 def draw_kept(tape: Tape, shape: Sequence[Int], chance: float) -> Value:
     require(0 <= chance <= 1)
-    return tape.random("uniform", shape, torch.float32) < chance
+    return tape.random("uniform", shape, torch.float32) < operand_of(chance, torch.float32)
 
 
-@rows("bernoulli.p bernoulli.float", takes_tape=True, order=like_first)
+@rows("bernoulli.p bernoulli.float", takes_tape=True, order=like_first, varying=("p",))
 def bernoulli(tape: Tape, x: Value, chance: float = 0.5, *, generator: object = None) -> Value:
     no_generator(generator)
     return overwriting(x, draw_kept(tape, x.shape, chance).cast(x.dtype))

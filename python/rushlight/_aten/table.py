@@ -64,6 +64,7 @@ class Row:
     takes_tape: bool = False  # before the operator's own arguments
     takes_tensors: bool = False  # Traced tensors instead of Values
     takes_reals: bool = False  # symbolic floats, which are otherwise pinned
+    varying: tuple[str, ...] = ()  # else the arguments that lazy tensors may give as OpenNumbers
     takes_nested: bool = False
     is_view: bool = False
     has_gradient: bool = True

@@ -53,13 +53,13 @@ def draw_seed() -> int:
 @functools.cache
 def variable_arguments(func: Any) -> frozenset[int | str]:
     row = look_up(func).row
-    if row is None or not row.takes_reals or func in special.HANDLERS:
+    if row is None or func in special.HANDLERS:
         return frozenset()
-    kinds = ("number", "Tensor", "float")
+    kinds = ("number", "Tensor", "float") if row.takes_reals else ()
     return frozenset(
         place
         for position, argument in enumerate(func._schema.arguments)
-        if any(kind in str(argument.type) for kind in kinds)
+        if argument.name in row.varying or any(kind in str(argument.type) for kind in kinds)
         for place in (position, argument.name)
     )
 

@@ -58,6 +58,26 @@ def _copy_of(view: Any) -> Callable[..., Tensor]:
     return copy
 
 
+def _in_place(function: Any) -> Callable[..., Any]:
+    """For an operator that has no row, and whose functional form is recorded by its parts."""
+
+    def write(x: Tensor, *args: Any, **options: Any) -> Any:
+        shared = [y._view.storage for y in args if type(y) is LazyTensor]
+        if type(x) is not LazyTensor or x._view.storage in shared:
+            return NotImplemented
+        result = function(x, *args, **options)
+        fits = (result.shape, result.dtype) == (x.shape, x.dtype)
+        return x.copy_(result) if fits else NotImplemented
+
+    return write
+
+
+def _eye(*shape: int, out: Tensor) -> Any:
+    if out.shape != shape:
+        return NotImplemented
+    return out.copy_(torch.eye(*shape, dtype=out.dtype, device=out.device))
+
+
 def _written(view: Any, base: Tensor, part: Tensor, *where: Any) -> Tensor:
     target = view(base, *where)
     if target.shape != part.shape:
@@ -124,6 +144,12 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     aten._is_all_true.default: torch.all,
     aten.is_pinned.default: lambda *_args: False,
     aten.new_empty_strided.default: _with_strides,
+    aten.addr_.default: _in_place(aten.addr.default),
+    aten.heaviside_.default: _in_place(aten.heaviside.default),
+    aten.ldexp_.default: _in_place(aten.ldexp.Tensor),
+    aten.renorm_.default: _in_place(aten.renorm.default),
+    aten.round_.decimals: _in_place(aten.round.decimals),
+    aten.eye.m_out: _eye,
     aten.as_strided_copy.default: _copy_of(aten.as_strided.default),
     aten.narrow_copy.default: _copy_of(torch.narrow),
     aten.select_copy.int: _copy_of(aten.select.int),
