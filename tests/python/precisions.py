@@ -121,12 +121,13 @@ def program_text(fast):
 
 
 def weight_dtypes(text):
-    """Those of the second operands of a printed graph's matmuls. A conv's depends on the CPU."""
+    """Those in which a printed graph's matmuls take their weights. A conv's depends on the CPU."""
     types, found = {}, []
     for line in text.splitlines():
         label, _, rest = line.strip().partition(" = ")
         if rest.startswith("matmul("):
-            found.append(types[rest.partition(", ")[2].partition(")")[0].partition(";")[0]])
+            weights, _, narrowed_to = rest.partition(", ")[2].partition(")")[0].partition("; ")
+            found.append(narrowed_to or types[weights])
         declared = rest.partition(" ")[2] if rest.startswith(("input", "constant")) else rest
         types[label] = declared.rpartition(" : ")[2].partition("[")[0]
     return found
