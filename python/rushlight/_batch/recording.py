@@ -166,7 +166,8 @@ class _Attempt:
         self._checks = Checks(call.args, call.kwargs)
         self._tracer = ExampleTracer(subject.lessons, self._checks)
         self._tracer.reach.divert = self._divert
-        self._tracer.tape.narrowing = subject.policy and Narrowing(subject.policy, self._tracer)
+        if subject.policy:
+            self._tracer.tape.narrowing = Narrowing(subject.policy, self._tracer)
         self._environment = Environment(self._tracer, stand_ins())
         self._batched: dict[int, tuple[Source, Met]] = {}  # by the id of the BatchTensor
         self._symbols: list[tuple[Axis, Size]] = []

@@ -133,7 +133,7 @@ class Input:
                 f"native code cannot read {self.source.path}, of dtype {self.tensor.dtype}"
             )
         if self.snapshot is not None:
-            name = tape.narrowing and tape.narrowing.constant_name(self)
+            name = tape.narrowing.constant_name(self) if tape.narrowing else None
             return tape.constant(self.snapshot.blob(self.tensor), name)
         self.node = tape.input(self.tensor.dtype, self.shape, self.source.path)
         tape.given[self.node.id] = self.tensor

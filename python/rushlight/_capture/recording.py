@@ -150,7 +150,7 @@ class _Attempt:
         self._recorder = recorder = Recorder(
             self._checks, self._tape, subject.snapshot, subject.exclusion, call.compile_part
         )
-        self._tape.narrowing = subject.policy and Narrowing(subject.policy, recorder)
+        self._tape.narrowing = Narrowing(subject.policy, recorder) if subject.policy else None
         self._environment = Environment(recorder)
         recorder.pauses = Pauses(recorder, call, self._environment, hands_over=hands_over)
         self._grad_mode = torch.is_grad_enabled()

@@ -66,7 +66,7 @@ def plan_for(
 def _weights_held_by(traced: object) -> Mapping[str, Tensor]:
     """With the other names of tied weights, and those that the graph does not read."""
     if isinstance(traced, torch.export.ExportedProgram):
-        return traced.state_dict
+        return dict(traced.state_dict)
     return choice.named_weights(traced) if isinstance(traced, torch.nn.Module) else {}
 
 

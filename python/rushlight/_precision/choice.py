@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from fnmatch import fnmatchcase
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
@@ -37,8 +37,8 @@ class Precision(NamedTuple):
         return [entry for entry in self.kept if isinstance(entry, str)]
 
     @property
-    def classes(self) -> tuple[type, ...]:
-        return tuple(entry for entry in self.kept if isinstance(entry, type))
+    def classes(self) -> tuple[type[Module], ...]:
+        return tuple(entry for entry in self.kept if _is_module_class(entry))
 
     @property
     def instances(self) -> list[Module]:
@@ -67,7 +67,7 @@ def choose(precision: object, keep_fp32: object) -> Precision | None:
     return Precision(name, kept)
 
 
-def _is_module_class(entry: object) -> bool:
+def _is_module_class(entry: object) -> TypeGuard[type[Module]]:
     return isinstance(entry, type) and issubclass(entry, Module)
 
 
