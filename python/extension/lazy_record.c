@@ -179,8 +179,7 @@ static PyObject *make_result(const recording *c, PyObject *form) {
 }
 
 /* Autograd counts the writes of an operator that returns what it wrote. A list operator returns
- * nothing, and must count its own, or a step between a forward pass and its backward goes unseen.
- */
+ * nothing, so without this a step between a forward pass and its backward would go unseen. */
 static PyObject *count_writes(const recipe_object *r, const arguments *a) {
     PyObject *list = PyList_New(r->written_count);
     for (int i = 0; list && i < r->written_count; i++)
@@ -202,12 +201,12 @@ static PyObject *record_and_make(recording *c) {
 }
 
 PyObject *recipe_follow(const recipe_object *r, const arguments *a) {
-    recording c = {.recipe = r, .arguments = a};
+    lazy *few[FEW_VALUES] = {0};
+    recording c = {.recipe = r, .arguments = a, .outputs = few};
     if (!r->fragment)
         return make_result(&c, r->result);
     const graph *g = fragment_graph(r->fragment);
     size_t count = (size_t)g->input_count + (size_t)g->output_count;
-    lazy *few[FEW_VALUES] = {0};
     c.inputs = count <= FEW_VALUES ? few : (lazy **)PyMem_Calloc(count, sizeof(lazy *));
     if (!c.inputs)
         return PyErr_NoMemory();
