@@ -326,24 +326,24 @@ static void plan_rounding(planning *p, narrow_plan *s, size_t local_bytes) {
     plan_phase(p, rounding_task, s, sizeof *s, s->rounders.tasks, local_bytes);
 }
 
-void plan_narrow_product(planning *p, const narrow_product *narrow) {
-    const product *what = &narrow->of;
-    const narrow_tile *t = narrow->tile;
-    narrow_plan s = {.cut = choose_narrow_blocking(p, narrow),
+void plan_narrow_product(planning *p, const narrow_product *what) {
+    const product *of = &what->of;
+    const narrow_tile *t = what->tile;
+    narrow_plan s = {.cut = choose_narrow_blocking(p, what),
                      .tile = t,
-                     .of = *what,
-                     .stored = narrow->narrows ? RUSH_F32 : t->dtype,
-                     .has_windows = narrow->has_windows,
-                     .windows = narrow->windows};
+                     .of = *of,
+                     .stored = what->narrows ? RUSH_F32 : t->dtype,
+                     .has_windows = what->has_windows,
+                     .windows = what->windows};
     size_t local = 0;
     reserve(&local, sizeof(int64_t));
     if (s.has_windows)
-        s.window_at = reserve(&local, what->depth * (int64_t)sizeof(float));
+        s.window_at = reserve(&local, of->depth * (int64_t)sizeof(float));
     if (s.cut.rounding == ROUND_AHEAD)
         plan_rounding(p, &s, local);
     if (s.cut.rounding == ROUND_BY_BLOCK) {
-        const int64_t strips = piece_count(piece_count(what->rows, t->rows), s.cut.row_blocks);
-        const int64_t most = smaller_of(strips * t->rows, round_up(what->rows, t->row_unit));
+        const int64_t strips = piece_count(piece_count(of->rows, t->rows), s.cut.row_blocks);
+        const int64_t most = smaller_of(strips * t->rows, round_up(of->rows, t->row_unit));
         s.rows_at = reserve(&local, most * s.cut.row_bytes);
         s.grids_at = reserve(&local, most * (int64_t)sizeof(row_grid));
     }
@@ -351,7 +351,7 @@ void plan_narrow_product(planning *p, const narrow_product *narrow) {
         s.panels_at = reserve(&local, s.cut.piece_columns / t->columns *
                                           panel_words(t, s.cut.piece_steps) * WORD_BYTES);
     s.scales_at = reserve(&local, s.cut.piece_columns * (int64_t)sizeof(float));
-    s.rest_at = reserve(&local, (int64_t)finishing_local_bytes(&what->finishing));
+    s.rest_at = reserve(&local, (int64_t)finishing_local_bytes(&of->finishing));
     plan_phase(p, narrow_task, &s, sizeof s, s.cut.tasks, local);
     if (s.cut.looks_ahead)
         plan_opening(p, narrow_opening);
