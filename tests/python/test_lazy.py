@@ -503,6 +503,7 @@ def test_the_report_gives_the_line_and_cause_of_each_sync_and_compile():
         (lambda: wrap(nn.Linear(1, 1, device="meta")), "weight is a tensor on the device meta"),
         (lambda: lazy.to_text(torch.ones(1)), "lazy tensor"),
         (lambda: wrap(torch.ones(1)).data_ptr(), "no address"),
+        (lambda: torch.empty(0).set_(wrap(torch.ones(1)).untyped_storage()), "materialize it"),
     ],
 )
 def test_a_wrong_argument_is_named(call, message):

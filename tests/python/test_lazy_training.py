@@ -15,6 +15,7 @@ import rushlight
 from checks import count, left_to_pytorch
 from rushlight import lazy
 from rushlight.lazy import is_lazy, sync, wrap
+from rushlight.testing import check_backward
 
 pytestmark = pytest.mark.usefixtures("native_training")
 
@@ -230,6 +231,25 @@ def test_an_optimisers_state_follows_its_parameters():
             optimiser.step()
         assert is_lazy(optimisers[ours].state[ours[0].bias]["exp_avg"]) == is_lazy(ours)
     same_state(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        functional.elu,
+        functional.celu,
+        lambda x, n: functional.hardtanh(x, -n, n),
+        lambda x, n: functional.huber_loss(x, x.flip(0), delta=n),
+        lambda x, n: functional.smooth_l1_loss(x, x.flip(0), beta=n),
+        lambda x, n: x * (torch.empty_like(x).exponential_(n) > 0),
+    ],
+)
+def test_a_changing_setting_compiles_once_in_both_directions(function):
+    compiles = []
+    for number in (0.3, 0.4, 1.7):
+        check_backward(lambda x, n=number: function(x, n), torch.randn(9), order=1)
+        compiles.append(count("compiles"))
+    assert compiles[0] == compiles[-1]
 
 
 def test_a_moving_slice_of_a_parameter_compiles_once_in_both_directions():

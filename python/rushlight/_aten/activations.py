@@ -62,9 +62,11 @@ def _between(x: Value, least: float, most: float) -> Value:
     return ((x > least) & (x < most)).where((x - least).map("relu"), 0)
 
 
-@rows("hardtanh", order=like_operands)
+@rows("hardtanh", order=like_operands, varying=("min_val", "max_val"))
 def hardtanh(x: Value, least: float = -1, most: float = 1) -> Value:
     require(x.dtype != torch.bool and (x.dtype.is_signed or least >= 0))
+    if x.dtype.is_floating_point:
+        least, most = settings_like(x, (least, most))
     return differentiated_as(x.clamp(least, most), lambda: _between(x, least, most))
 
 

@@ -79,12 +79,14 @@ def leaky_relu_backward(dy: Value, saved: Value, slope: Scalar, is_result: bool)
     return gradient_of(lambda x: activations.rows["leaky_relu.default"].build(x, slope), saved, dy)
 
 
-@rows("elu_backward", order=like_operands)
+@rows("elu_backward", order=like_operands, varying=("alpha", "scale", "input_scale"))
 def elu_backward(
     dy: Value, alpha: float, scale: float, input_scale: float, is_result: bool, saved: Value
 ) -> Value:
     require(not is_result or alpha >= 0)
-    x, depth = saved.widen(), alpha * scale
+    x = saved.widen()
+    alpha, scale, input_scale = settings_like(x, (alpha, scale, input_scale))
+    depth = alpha * scale
     curve = x + depth if is_result else (x * input_scale).map("exp") * depth
     return (dy.widen() * (x <= 0).where(curve * input_scale, scale)).cast(saved.dtype)
 
@@ -113,7 +115,7 @@ def _loss_backward(loss: Callable[..., Value]) -> Callable[..., Value]:
 
 
 for _name in ("mse_loss", "huber_loss", "smooth_l1_loss", "soft_margin_loss"):
-    rows.add(f"{_name}_backward", _loss_backward(getattr(losses, _name)))
+    rows.add(f"{_name}_backward", _loss_backward(getattr(losses, _name)), varying=("beta", "delta"))
 rows.add("binary_cross_entropy_backward", backward_of(losses.binary_cross_entropy))
 rows.add("multi_margin_loss_backward", backward_of(losses.multi_margin_loss))
 

@@ -11,6 +11,7 @@ import torch
 from rushlight._aten import activations
 from rushlight._aten.factories import assume
 from rushlight._aten.gradients import overwriting
+from rushlight._aten.open_numbers import operand_of
 from rushlight._aten.ordering import bisect
 from rushlight._aten.random import draw_integers, draw_normal, no_generator
 from rushlight._aten.table import Function, Rows, like_first, on_cpu, promote, require
@@ -23,7 +24,7 @@ from rushlight._ir.values import Value
 rows = Rows()
 
 
-def filling(names: str) -> Callable[[Function], Function]:
+def filling(names: str, varying: tuple[str, ...] = ()) -> Callable[[Function], Function]:
     """An operator that overwrites a tensor with draws of its shape."""
 
     def decorate(draw: Function) -> Function:
@@ -31,7 +32,7 @@ def filling(names: str) -> Callable[[Function], Function]:
             no_generator(generator)
             return overwriting(x, draw(tape, x, *settings).cast(x.dtype))
 
-        rows.add(names, build, takes_tape=True, order=like_first)
+        rows.add(names, build, takes_tape=True, order=like_first, varying=varying)
         return draw
 
     return decorate
@@ -43,10 +44,10 @@ def _unit_exponential(tape: Tape, shape: Sequence[Int], dtype: torch.dtype) -> V
     return (-(-uniform).map("log1p")).map("max", torch.finfo(dtype).eps / 4)
 
 
-@filling("exponential")
+@filling("exponential", varying=("lambd",))
 def exponential(tape: Tape, x: Value, rate: float = 1) -> Value:
     require(x.dtype.is_floating_point and rate > 0)
-    return _unit_exponential(tape, x.shape, widened(x.dtype)) / rate
+    return _unit_exponential(tape, x.shape, widened(x.dtype)) / operand_of(rate, widened(x.dtype))
 
 
 @filling("geometric")

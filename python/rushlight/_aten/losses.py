@@ -10,6 +10,7 @@ import torch
 from rushlight._aten.activations import log_sigmoid
 from rushlight._aten.gradients import differentiated_as, untracked
 from rushlight._aten.indexing import scatter_add
+from rushlight._aten.open_numbers import operand_of
 from rushlight._aten.table import Rows, like_operands, promote, require, same_dtype
 from rushlight._capture.strides import Order
 from rushlight._capture.tape import Tape
@@ -154,8 +155,8 @@ def _like_errors(result: Value, operands: Sequence[Traced]) -> Order | None:
     return like_operands(result, operands) if result.rank else None
 
 
-def _huber(error: Value, limit: float) -> Value:
-    size = error.map("abs")
+def _huber(error: Value, setting: float) -> Value:
+    size, limit = error.map("abs"), operand_of(setting, error.dtype)
     return (size < limit).where(error * error * 0.5, (size - limit / 2) * limit)
 
 
@@ -191,18 +192,18 @@ def mse_loss(x: Value, target: Value, reduction: int = MEAN) -> Value:
     return _of_errors(x, target, reduction, lambda error: error * error)
 
 
-@rows("huber_loss", order=_like_errors)
+@rows("huber_loss", order=_like_errors, varying=("delta",))
 def huber_loss(x: Value, target: Value, reduction: int = MEAN, delta: float = 1.0) -> Value:
     require(delta > 0)
     return _of_errors(x, target, reduction, lambda error: _huber(error, delta))
 
 
-@rows("smooth_l1_loss", order=_like_errors)
+@rows("smooth_l1_loss", order=_like_errors, varying=("beta",))
 def smooth_l1_loss(x: Value, target: Value, reduction: int = MEAN, beta: float = 1.0) -> Value:
     require(beta >= 0)
-    return _of_errors(
-        x, target, reduction, lambda error: _huber(error, beta) / beta if beta else error.map("abs")
-    )
+    if not beta:
+        return _of_errors(x, target, reduction, lambda error: error.map("abs"))
+    return _of_errors(x, target, reduction, lambda e: _huber(e, beta) / operand_of(beta, e.dtype))
 
 
 def _margin_rows(x: Value, target: Value) -> Value:

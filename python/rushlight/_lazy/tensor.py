@@ -163,6 +163,9 @@ class LazyTensor(torch.Tensor):
     def data_ptr(self) -> NoReturn:
         raise UnsupportedError("a lazy tensor has no address: use that of its .cpu() copy")
 
+    def untyped_storage(self) -> NoReturn:
+        raise UnsupportedError("a lazy tensor has no storage: materialize it, or its module, first")
+
     def share_memory_(self) -> NoReturn:
         raise UnsupportedError("a lazy tensor cannot be in shared memory: share its .cpu() copy")
 
