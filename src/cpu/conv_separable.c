@@ -105,7 +105,8 @@ static item_range rows_wanted(const conv_axis *a, const band *b) {
                         smaller_of(conv_source(a, b->rows.end - 1, a->window - 1) + 1, a->input)};
 }
 
-/* Also brings in the weights, if the band is cold, even with no row to make. */
+/* Which band makes a row that two read depends on timing, and must not change its bits. Also brings
+ * in the weights, if the band is cold, even with no row to make. */
 static void make_front(const separable *s, const worker *w, const band *b, lookahead after) {
     const product *of = &s->front.of;
     const int64_t width = s->shape.x.input;
@@ -121,7 +122,8 @@ static void make_front(const separable *s, const worker *w, const band *b, looka
                                      .a = place_to_read(w, &of->a),
                                      .a_stride = of->a_stride,
                                      .c = ring_row(s, w, y),
-                                     .c_stride = s->pixel_stride},
+                                     .c_stride = s->pixel_stride,
+                                     .sums_in_order = true},
                             .row = end > y ? (b->image * s->shape.y.input + y) * width : 0,
                             .columns = b->channels,
                             .is_cold = is_cold,

@@ -73,6 +73,7 @@ typedef struct block_product {
     float *c;
     int64_t c_stride;
     bool accumulates;
+    bool sums_in_order;   /* so that a row's bits do not depend on the rows that come with it */
     bool fetches_result;  /* set if it is not in the nearest caches */
     const finish *finish; /* or NULL */
     lookahead *ahead;     /* or NULL */

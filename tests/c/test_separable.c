@@ -159,6 +159,31 @@ static void many_bands_slices_and_pieces(void **state) {
         check_block(&cases[i], 1000 + (uint64_t)i);
 }
 
+/* Which band makes a row of the front depends on the threads' timing, as it does on their count. */
+static void bits_do_not_depend_on_who_makes_a_row(void **state) {
+    (void)state;
+    for (int64_t width = 1; width <= 4; width++) {
+        const block_case c = {1, 50, width, 300, 66, 0, 1, 1, 3, 1, 1, 1, 0, false};
+        network n = build(&c, (uint64_t)width, true, false);
+        FOR_EACH_BACKEND(be) {
+            program *p = NULL;
+            sample alone;
+            assert_ok(program_create(n.g, be, &p));
+            assert_ok(run_program(p, 1, n.inputs, &alone));
+            for (int threads = 2; threads <= 5; threads++) {
+                sample shared;
+                assert_ok(run_program(p, threads, n.inputs, &shared));
+                assert_memory_equal(shared.tensor.data, alone.tensor.data,
+                                    (size_t)sample_count(&alone) * sizeof(float));
+                sample_free(&shared);
+            }
+            sample_free(&alone);
+            program_destroy(p);
+        }
+        network_free(&n);
+    }
+}
+
 static status allocate(void *context, int output, const layout *l, void **data) {
     *data = ((void **)context)[output] = malloc((size_t)layout_count(l) * sizeof(float));
     return *data ? RUSH_OK : RUSH_NO_MEMORY;
@@ -193,6 +218,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_geometry),
         cmocka_unit_test(many_bands_slices_and_pieces),
+        cmocka_unit_test(bits_do_not_depend_on_who_makes_a_row),
         cmocka_unit_test(a_profile_shows_one_step_with_all_the_work),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

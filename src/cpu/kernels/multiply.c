@@ -103,7 +103,8 @@ ALWAYS_INLINE void step_in_depth(vec *sums, const float *const *a, int64_t at, c
 ALWAYS_INLINE void sum_tile(const block_product *p, vec *sums, const float *const *a,
                             const float *b, int rows, int vectors, bool gathers) {
     /* Eight independent sums hide the latency of a multiply-add, so a small tile keeps several
-     * sets of them and gives its steps to each in turn. */
+     * sets of them and gives its steps to each in turn. To sum in order, it leaves them all to the
+     * last loop. */
     const int count = rows * vectors;
     const int sets = count <= 2 ? 4 : count <= 4 ? 2 : 1;
     UNROLL
@@ -112,7 +113,7 @@ ALWAYS_INLINE void sum_tile(const block_product *p, vec *sums, const float *cons
 
     const int64_t *offsets = p->depth_offsets;
     const int64_t b_stride = p->b_stride;
-    const int64_t unrolled = p->depth & -STEPS_UNROLLED;
+    const int64_t unrolled = sets > 1 && p->sums_in_order ? 0 : p->depth & -STEPS_UNROLLED;
     const int fetches = rows >= PACING_ROWS_MIN ? FETCHES : 0;
     int64_t k = 0;
     while (k < unrolled) {
@@ -134,6 +135,8 @@ ALWAYS_INLINE void sum_tile(const block_product *p, vec *sums, const float *cons
     for (; k < p->depth; k++, b += b_stride)
         step_in_depth(sums, a, gathers ? offsets[k] : k, b, rows, vectors);
 
+    if (unrolled == 0)
+        return;
     UNROLL
     for (int i = count; i < sets * count; i++)
         sums[i % count] += sums[i];
