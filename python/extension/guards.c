@@ -283,6 +283,7 @@ static bool read_checks(guards_object *self) {
         if (!check_from_tuple(PyTuple_GetItem(self->description, i), c))
             return false;
         c->target = c->load ? self->register_count++ : -1;
+        c->latest = c; /* fetching from an unmapped address walks the page tables each time */
         self->tensor_count += c->test == test_tensor;
         distinct += c->test == test_distinct;
     }
