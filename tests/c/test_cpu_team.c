@@ -12,13 +12,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* LLVM's OpenMP runtime leaks a few blocks of its own under these tests' changing teams. */
-__attribute__((visibility("default"))) const char *__lsan_default_suppressions(void);
-
-const char *__lsan_default_suppressions(void) {
-    return "leak:libomp.so\n";
-}
-
 static void every_operator_that_computes_has_a_planner(void **state) {
     (void)state;
     for (opcode op = 0; op < OP_COUNT; op++) {
