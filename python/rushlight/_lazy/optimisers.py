@@ -22,7 +22,7 @@ from rushlight._lazy.tensor import LazyTensor, lazy_copy, materialized
 _NAMES = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD"
 _LISTING = frozenset(getattr(torch.optim, name) for name in _NAMES.split())
 _FUSING = (torch.optim.Adam, torch.optim.AdamW)
-_WIDE = (torch.float32, torch.float64)  # in narrower dtypes, a fused step rounds less often
+_WIDE = {torch.float32, torch.float64}  # in narrower dtypes, a fused step rounds less often
 _SCALARS = ("step", "mu_product", "mu", "eta")  # state that Python reads
 
 _Group = dict[str, Any]
@@ -45,15 +45,16 @@ def _move_state(parameter: torch.Tensor, state: dict[str, Any]) -> None:
 
 def _is_open(group: _Group) -> bool:
     is_unset = group.get("foreach") is None and group.get("fused") is None
-    if not (is_unset and all(type(parameter) is LazyTensor for parameter in group["params"])):
+    if not (is_unset and set(map(type, group["params"])) == {LazyTensor}):
         return False
     # The other forms have no gradients, and some take no tensor in place of a number.
-    has_tensor = any(map(torch.is_tensor, (*group.values(), *group.get("betas", ()))))
+    kinds = set(map(type, (*group.values(), *group.get("betas", ()))))
+    has_tensor = any(issubclass(kind, torch.Tensor) for kind in kinds)
     return not (has_tensor or group.get("differentiable") or group.get("capturable"))
 
 
 def _form(optimiser: Optimizer, group: _Group) -> str:
-    fuses = type(optimiser) in _FUSING and all(p.dtype in _WIDE for p in group["params"])
+    fuses = type(optimiser) in _FUSING and {p.dtype for p in group["params"]} <= _WIDE
     return "fused" if fuses else "foreach"
 
 
@@ -67,15 +68,16 @@ def _before_step(optimiser: Optimizer, *_call: object) -> None:
     if type(optimiser) in _LISTING and (groups := list(filter(_is_open, optimiser.param_groups))):
         if optimiser not in _chosen:  # a checkpoint is often taken after an interrupted step
             optimiser.register_state_dict_pre_hook(_after_step)
-        _chosen[optimiser] = [(group, _form(optimiser, group)) for group in groups]
-        for group, option in _chosen[optimiser]:
+        chosen = _chosen[optimiser] = [(group, _form(optimiser, group)) for group in groups]
+        for group, option in chosen:
             group[option] = True
 
 
 def _after_step(optimiser: Optimizer, *_call: object) -> None:
     if not torch.compiler.is_compiling():
-        while _chosen.get(optimiser):
-            group, option = _chosen[optimiser].pop()
+        chosen = _chosen.get(optimiser)
+        while chosen:
+            group, option = chosen.pop()
             group[option] = None
 
 
