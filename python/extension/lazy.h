@@ -79,7 +79,7 @@ extern PyTypeObject *storage_type, *view_type, *recipe_type;
 /* The module's functions. */
 PyObject *lazy_module_evaluate(PyObject *module, PyObject *args);
 PyObject *lazy_module_graph(PyObject *module, PyObject *views);
-PyObject *lazy_module_connect(PyObject *module, PyObject *python);
+PyObject *lazy_module_connect(PyObject *module, PyObject *side);
 PyObject *lazy_module_dispatch(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 #endif
